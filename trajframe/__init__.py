@@ -1,0 +1,120 @@
+"""The dataframe toolkit for reinforcement-learning experience.
+
+Public names are imported on first use, so that `import trajframe` loads none of the heavy libraries.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+_MODULES = ("arrays", "plot")
+_HOMES = {
+    "check": "analysis.checks",
+    "compare": "analysis.comparison",
+    "to_numpy": "analysis.reshape",
+    "unnest_state": "analysis.reshape",
+    "by_episode": "analysis.sampling",
+    "minibatches": "analysis.sampling",
+    "sample_episodes": "analysis.sampling",
+    "windows": "analysis.sampling",
+    "explained_variance": "analysis.statistics",
+    "iqm": "analysis.statistics",
+    "describe": "analysis.summary",
+    "TrajframeError": "errors",
+    "TrajframeNote": "errors",
+    "TrajframeWarning": "errors",
+    "discount_grid": "estimators.discounts",
+    "gae": "estimators.expressions",
+    "geometric_cumsum": "estimators.expressions",
+    "lambda_returns": "estimators.expressions",
+    "nstep_returns": "estimators.expressions",
+    "returns": "estimators.expressions",
+    "td_error": "estimators.expressions",
+    "vtrace": "estimators.expressions",
+    "next_state": "estimators.next_states",
+    "read": "formats.sources",
+    "runs": "formats.sources",
+    "scan": "formats.sources",
+    "as_steps": "formats.tables",
+    "convert": "jobs.conversion",
+    "recompute": "jobs.recomputation",
+    "run_suite": "jobs.suites",
+    "imitate": "learn.imitation",
+    "fit_critic": "learn.offline_critic",
+    "with_logprobs": "learn.relabel",
+    "with_values": "learn.relabel",
+    "train": "learn.training",
+    "trpo_step": "learn.trpo",
+    "Critic": "nets.critic",
+    "Policy": "nets.policy",
+    "collect": "rollout.collection",
+    "evaluate": "rollout.evaluation",
+    "Recorder": "rollout.recorder",
+    "metrics": "table.catalog",
+    "episodes": "table.episodes",
+    "RunInfo": "table.info",
+    "write": "table.write",
+}
+
+if TYPE_CHECKING:
+    from trajframe import arrays as arrays
+    from trajframe import plot as plot
+    from trajframe.analysis.checks import check as check
+    from trajframe.analysis.comparison import compare as compare
+    from trajframe.analysis.reshape import to_numpy as to_numpy
+    from trajframe.analysis.reshape import unnest_state as unnest_state
+    from trajframe.analysis.sampling import by_episode as by_episode
+    from trajframe.analysis.sampling import minibatches as minibatches
+    from trajframe.analysis.sampling import sample_episodes as sample_episodes
+    from trajframe.analysis.sampling import windows as windows
+    from trajframe.analysis.statistics import explained_variance as explained_variance
+    from trajframe.analysis.statistics import iqm as iqm
+    from trajframe.analysis.summary import describe as describe
+    from trajframe.errors import TrajframeError as TrajframeError
+    from trajframe.errors import TrajframeNote as TrajframeNote
+    from trajframe.errors import TrajframeWarning as TrajframeWarning
+    from trajframe.estimators.discounts import discount_grid as discount_grid
+    from trajframe.estimators.expressions import gae as gae
+    from trajframe.estimators.expressions import geometric_cumsum as geometric_cumsum
+    from trajframe.estimators.expressions import lambda_returns as lambda_returns
+    from trajframe.estimators.expressions import nstep_returns as nstep_returns
+    from trajframe.estimators.expressions import returns as returns
+    from trajframe.estimators.expressions import td_error as td_error
+    from trajframe.estimators.expressions import vtrace as vtrace
+    from trajframe.estimators.next_states import next_state as next_state
+    from trajframe.formats.sources import read as read
+    from trajframe.formats.sources import runs as runs
+    from trajframe.formats.sources import scan as scan
+    from trajframe.formats.tables import as_steps as as_steps
+    from trajframe.jobs.conversion import convert as convert
+    from trajframe.jobs.recomputation import recompute as recompute
+    from trajframe.jobs.suites import run_suite as run_suite
+    from trajframe.learn.imitation import imitate as imitate
+    from trajframe.learn.offline_critic import fit_critic as fit_critic
+    from trajframe.learn.relabel import with_logprobs as with_logprobs
+    from trajframe.learn.relabel import with_values as with_values
+    from trajframe.learn.training import train as train
+    from trajframe.learn.trpo import trpo_step as trpo_step
+    from trajframe.nets.critic import Critic as Critic
+    from trajframe.nets.policy import Policy as Policy
+    from trajframe.rollout.collection import collect as collect
+    from trajframe.rollout.evaluation import evaluate as evaluate
+    from trajframe.rollout.recorder import Recorder as Recorder
+    from trajframe.table.catalog import metrics as metrics
+    from trajframe.table.episodes import episodes as episodes
+    from trajframe.table.info import RunInfo as RunInfo
+    from trajframe.table.write import write as write
+else:
+    __all__ = [*_MODULES, *_HOMES]
+
+    def __getattr__(name: str) -> object:
+        if name in _MODULES:
+            return import_module(f"trajframe.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'trajframe' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"trajframe.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted([*__all__, "__version__"])

@@ -1,0 +1,3 @@
+from trajframe.cli.app import main
+
+main()

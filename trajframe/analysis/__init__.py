@@ -1,0 +1,1 @@
+"""Summaries, checks and samples of a steps table."""

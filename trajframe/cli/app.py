@@ -1,0 +1,59 @@
+"""The `trajframe` command: its subcommands, and how errors and warnings reach the terminal."""
+
+import os
+import sys
+import warnings
+from importlib import import_module, util
+from typing import Annotated
+
+import typer
+
+import trajframe
+from trajframe.errors import TrajframeError, TrajframeNote, TrajframeWarning
+
+COMMANDS = ("collect", "train", "evaluate", "advantages", "describe", "check", "plot", "convert", "imitate", "suite")
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for _name in COMMANDS:
+    if util.find_spec(f"trajframe.cli.{_name}"):
+        app.command(_name)(import_module(f"trajframe.cli.{_name}").command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"trajframe {trajframe.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """The dataframe toolkit for reinforcement-learning experience."""
+
+
+def _show_warnings_as_lines() -> None:
+    said: set[str] = set()
+    show_others = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: object) -> None:
+        if not issubclass(category, TrajframeNote | TrajframeWarning):
+            show_others(message, category, filename, lineno)
+        elif str(message) not in said:
+            said.add(str(message))
+            print(f"{'note' if issubclass(category, TrajframeNote) else 'warning'}: {message}", file=sys.stderr)
+
+    warnings.showwarning = show  # type: ignore[assignment]
+
+
+def main() -> None:
+    _show_warnings_as_lines()
+    # As under `python -m`, so that `--env module:Id` finds a module in the working folder; last, so that it hides none.
+    sys.path.append(os.curdir)
+    try:
+        app(prog_name="trajframe")
+    except TrajframeError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

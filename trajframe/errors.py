@@ -1,0 +1,65 @@
+"""How trajframe tells its user that something is wrong, doubtful or assumed."""
+
+import importlib
+import math
+import numbers
+import sys
+import warnings
+from types import FrameType, ModuleType
+
+
+class TrajframeError(Exception):
+    """A mistake that the user can mend. The message says what is wrong, where, and what to do."""
+
+
+class TrajframeWarning(UserWarning):
+    """A result was produced, but may not be the one that the user meant."""
+
+
+class TrajframeNote(UserWarning):
+    """Something was assumed or substituted on the user's behalf."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, TrajframeWarning, stacklevel=_depth_of_caller())
+
+
+def note(message: str) -> None:
+    warnings.warn(message, TrajframeNote, stacklevel=_depth_of_caller())
+
+
+def _depth_of_caller() -> int:
+    depth = 1
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("trajframe", "polars"):
+        depth, frame = depth + 1, frame.f_back
+    return depth
+
+
+def install_hint(extra: str) -> str:
+    return f'In your clone of trajframe, run: pip install ".[{extra}]"'
+
+
+def import_extra(module: str, *, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say which extra supplies it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise TrajframeError(f"{purpose} needs {module}, which is not installed. {install_hint(extra)}") from error
+
+
+def require_whole(name: str, number: object, *, least: int = 1) -> int:
+    """`number` as an int. A float such as 1e6 is accepted if it is whole."""
+    if isinstance(number, numbers.Real) and not isinstance(number, bool):
+        real = float(number)
+        if real.is_integer() and real >= least:
+            return int(number) if isinstance(number, numbers.Integral) else int(real)
+    raise TrajframeError(f"{name} must be a whole number of at least {least}, not {number!r}.")
+
+
+def require_between(name: str, number: object, low: float, high: float = math.inf) -> float:
+    """`number` as a finite float in [low, high]."""
+    if isinstance(number, numbers.Real) and math.isfinite(number) and low <= float(number) <= high:
+        return float(number)
+    bounds = f"between {low:g} and {high:g}" if math.isfinite(high) else f"of at least {low:g}"
+    raise TrajframeError(f"{name} must be a number {bounds}, not {number!r}.")

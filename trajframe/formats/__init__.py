@@ -1,0 +1,1 @@
+"""Reading any source as a steps table, and writing other tools' formats."""

@@ -1,0 +1,34 @@
+"""Any source as a steps table."""
+
+import polars as pl
+
+from trajframe.errors import TrajframeError
+from trajframe.table.catalog import count_steps, runs_table, scan_runs, union
+from trajframe.table.store import Names, Source, StoredRun, read_part, select_runs, stored_runs
+
+
+def _find(source: Source, run: Names, env: Names) -> list[StoredRun]:
+    if not (found := stored_runs(source)):
+        raise TrajframeError(f"no runs are in {source}. Make one with `trajframe collect --env CartPole-v1 --out DIR`.")
+    return select_runs(found, run=run, env=env)
+
+
+def scan(source: Source, *, run: Names = None, env: Names = None) -> pl.LazyFrame:
+    """The steps in a folder, file, glob or list of them, lazily. `run` and `env` choose among the runs."""
+    return union(scan_runs(_find(source, run, env)))
+
+
+def read(source: Source, *, run: Names = None, env: Names = None) -> pl.DataFrame:
+    """`scan`, collected."""
+    found = _find(source, run, env)
+    try:
+        return union(scan_runs(found)).collect()
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
+        for part in (part for stored in found for part in stored.parts):
+            read_part(part.path)  # names the damaged file, which polars does not
+        raise
+
+
+def runs(source: Source) -> pl.DataFrame:
+    """A row for each run: run, env, seed, group, algo, gamma, lam, steps, status, tags, settings."""
+    return runs_table([(found.info, count_steps(found), found.status) for found in _find(source, None, None)])

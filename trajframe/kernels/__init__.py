@@ -1,0 +1,1 @@
+"""numba loops over NumPy arrays. They know nothing of polars."""

@@ -1,0 +1,1 @@
+"""NumPy networks with hand-derived derivatives."""

@@ -1,0 +1,1 @@
+"""Finding environments, stepping them and recording what happens."""

@@ -1,0 +1,1 @@
+"""The steps table: its schema, its episodes and its store."""

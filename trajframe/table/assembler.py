@@ -1,0 +1,165 @@
+"""From the interleaved rows of several lanes to whole, numbered episodes."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from trajframe.kernels.lanes import gather_episodes, label_episodes
+from trajframe.table import arrow
+from trajframe.table.schema import FINAL_COLUMNS
+
+MEMORY_BUDGET = 256 * 2**20
+
+Integers = NDArray[np.int64]
+
+
+class Episodes(NamedTuple):
+    steps: pa.Table
+    split: tuple[int, ...] = ()
+
+
+@dataclass
+class _Head:
+    """The first rows of a lane's open episode, which have been given out already."""
+
+    episode: int
+    length: int
+
+
+class Assembler:
+    """Holds rows until their episode ends, then gives it out contiguous, with `episode` and `step`.
+
+    Episodes are numbered as they are given out, which is in the order that they ended: by `global_step` where the rows
+    have it, else as the rows came. A lane's latest row may carry final columns in case nothing follows it. With an
+    `iteration` column, they are cleared if the episode goes on within the same iteration.
+    """
+
+    def __init__(self, *, first_episode: int = 0, stride: int = 1, memory_budget: int = MEMORY_BUDGET) -> None:
+        self.next_episode, self._stride, self._budget = first_episode, stride, memory_budget
+        self._tables: list[pa.Table] = []
+        self._lanes: list[NDArray[np.int32]] = []
+        self._heads: dict[int, _Head] = {}
+        self._held_bytes = self._new_bytes = 0
+
+    def add(self, rows: pa.Table, lane: NDArray[np.int32]) -> None:
+        """Take rows with a Boolean `done`, each lane's in time order. A column absent from some rows is null there."""
+        self._tables.append(rows)
+        self._lanes.append(lane.astype(np.int32, copy=False))
+        self._new_bytes += rows.nbytes
+
+    @property
+    def is_ripe(self) -> bool:
+        """Whether `take` is worth its cost now. Waiting for this keeps the time linear in rows."""
+        return self._new_bytes >= max(self._held_bytes, 2**21) or self._held_bytes + self._new_bytes > self._budget
+
+    def take(self, *, unfinished: Collection[int] | bool = False) -> Episodes | None:
+        """Give out the episodes that have ended, and the open ones of the `unfinished` lanes (True for all).
+
+        Past the memory budget the longest open episodes are given out in pieces, and named in `split`.
+        Returns None if no table was ever added.
+        """
+        if not self._tables:
+            return None
+        rows, lane = pa.concat_tables(self._tables, promote_options="permissive"), np.concatenate(self._lanes)
+        if not len(lane):
+            return Episodes(_with_keys(rows, np.empty(0, np.int64), np.empty(0, np.int32)))
+        done = arrow.to_numpy(rows["done"])
+        label, length, last_row = _label(lane, done)
+        closing = done[last_row] | (
+            unfinished if isinstance(unfinished, bool) else np.isin(lane[last_row], [*unfinished])
+        )
+        given = np.where(closing, length, 0)
+        self._make_room(given, length, closing, row_bytes=rows.nbytes / len(lane))
+
+        ended_at = last_row
+        if "global_step" in rows.column_names and not rows["global_step"].null_count:
+            ended_at = arrow.to_numpy(rows["global_step"])[last_row]
+        chosen = np.flatnonzero(given)
+        chosen = chosen[np.lexsort((ended_at[chosen], ~done[last_row[chosen]]))]
+        sizes = given[chosen]
+        stop, order = np.zeros_like(given), np.empty_like(label)
+        stop[chosen] = np.cumsum(sizes)
+        gather_episodes(label, stop - given, stop, order)
+        total = int(sizes.sum())
+
+        rows = _without_stale_finals(rows, label, last_row).combine_chunks()
+        self._tables, self._lanes = [rows.take(arrow.from_numpy(order[total:]))], [lane[order[total:]]]
+        self._held_bytes, self._new_bytes = self._tables[0].nbytes, 0
+        number, first_step, split = self._number(lane[last_row[chosen]], sizes, closing[chosen])
+        step = np.arange(total, dtype=np.int32) - np.repeat((stop[chosen] - sizes - first_step).astype(np.int32), sizes)
+        return Episodes(_with_keys(rows.take(arrow.from_numpy(order[:total])), np.repeat(number, sizes), step), split)
+
+    def rank(self, episode: Integers) -> Integers:
+        """The place of each episode number among those that this assembler gives."""
+        return episode // self._stride
+
+    def discard(self, lanes: Collection[int]) -> None:
+        """Forget the open episodes of `lanes`. Call it straight after `take`."""
+        if self._tables:
+            kept = np.flatnonzero(~np.isin(self._lanes[0], list(lanes)))
+            self._tables, self._lanes = [self._tables[0].take(arrow.from_numpy(kept))], [self._lanes[0][kept]]
+        self._heads = {lane: head for lane, head in self._heads.items() if lane not in lanes}
+
+    def _make_room(self, given: Integers, length: Integers, closing: NDArray[np.bool_], *, row_bytes: float) -> None:
+        still_open = np.flatnonzero(~closing)
+        held = int(length[still_open].sum())
+        if held * row_bytes <= self._budget:
+            return
+        for episode in still_open[np.argsort(-length[still_open], kind="stable")]:
+            # The latest row stays: only the next one can tell whether its final columns hold.
+            given[episode] = length[episode] - 1
+            held -= int(given[episode])
+            if held * row_bytes <= self._budget / 2:
+                return
+
+    def _number(
+        self, lane: NDArray[np.int32], sizes: Integers, closing: NDArray[np.bool_]
+    ) -> tuple[Integers, Integers, tuple[int, ...]]:
+        """Each piece's episode number and first step, and the numbers of those that are not whole."""
+        number, first_step = np.full(len(lane), -1), np.zeros_like(sizes)
+        for headed in self._heads.keys() & set(lane.tolist() if self._heads else ()):
+            piece, head = int(np.argmax(lane == headed)), self._heads.pop(headed)
+            number[piece], first_step[piece] = head.episode, head.length
+        fresh = number < 0
+        number[fresh] = self.next_episode + self._stride * np.arange(fresh.sum())
+        self.next_episode += self._stride * int(fresh.sum())
+        for piece in np.flatnonzero(~closing).tolist():
+            self._heads[int(lane[piece])] = _Head(int(number[piece]), int(first_step[piece] + sizes[piece]))
+        return number, first_step, tuple(number[~fresh | ~closing].tolist())
+
+
+def _label(lane: NDArray[np.int32], done: NDArray[np.bool_]) -> tuple[Integers, Integers, Integers]:
+    lanes = int(lane.max()) + 1
+    label = np.empty(len(lane), np.int64)
+    length, last_row = np.empty((2, np.count_nonzero(done) + lanes), np.int64)
+    count = label_episodes(lane, done, np.full(lanes, -1), label, length, last_row)
+    return label, length[:count], last_row[:count]
+
+
+def _without_stale_finals(rows: pa.Table, label: Integers, last_row: Integers) -> pa.Table:
+    finals = [name for name in FINAL_COLUMNS if name in rows.column_names]
+    if not finals or "iteration" not in rows.column_names or rows["iteration"].null_count:
+        return rows
+    has_final = np.logical_or.reduce([arrow.to_numpy(rows[name].is_valid()) for name in finals])
+    marked = np.flatnonzero(has_final)
+    if (last_row[label[marked]] == marked).all():
+        return rows
+    # Iterations only rise along an episode, so a row is stale if a later one has the same pair.
+    followed = np.zeros(len(last_row), np.bool_)
+    followed[label[marked[last_row[label[marked]] != marked]]] = True
+    members = np.flatnonzero(followed[label])
+    members = members[np.argsort(label[members], kind="stable")]
+    iteration, episode = arrow.to_numpy(rows["iteration"])[members], label[members]
+    has_final[members[:-1][(episode[1:] == episode[:-1]) & (iteration[1:] == iteration[:-1])]] = False
+    kept = arrow.masked(np.arange(len(label)), has_final)
+    for name in finals:
+        rows = rows.set_column(rows.column_names.index(name), name, rows[name].take(kept))
+    return rows
+
+
+def _with_keys(rows: pa.Table, episode: Integers, step: NDArray[np.int32]) -> pa.Table:
+    return rows.add_column(0, "episode", arrow.from_numpy(episode)).add_column(1, "step", arrow.from_numpy(step))

@@ -1,0 +1,1 @@
+"""One protocol, "call this on every worker", and the engines behind it."""
