@@ -1,10 +1,27 @@
 """Any source as a steps table."""
 
+from dataclasses import dataclass
+
 import polars as pl
 
 from trajframe.errors import TrajframeError
 from trajframe.table.catalog import count_steps, runs_table, scan_runs, union
+from trajframe.table.info import RunInfo
 from trajframe.table.store import Names, Source, StoredRun, read_part, select_runs, stored_runs
+
+
+@dataclass(frozen=True)
+class Run:
+    """One run of a source. `stored` has its Parquet files, and is None if it came from another tool's files."""
+
+    info: RunInfo
+    steps: pl.LazyFrame
+    stored: StoredRun | None
+
+
+def open_runs(source: Source, *, run: Names = None, env: Names = None) -> list[Run]:
+    """Each run in `source`, with its provenance beside its lazy steps. There is at least one."""
+    return [Run(found.info, union(scan_runs([found])), found) for found in _find(source, run, env)]
 
 
 def _find(source: Source, run: Names, env: Names) -> list[StoredRun]:
