@@ -1,0 +1,87 @@
+"""Reverse scans over time-major [T, N] arrays, in which any entry may end its lane's episode.
+
+Each accumulates in float64, and selects where it could multiply by a mask, so that a NaN stays in its own episode.
+`gamma` has one row, or one for each step.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trajframe.kernels.jit import fused_kernel
+
+Floats = NDArray[np.floating[Any]]
+Flags = NDArray[np.bool_]
+
+
+def frozen(array: NDArray[Any], dtype: Any = None) -> NDArray[Any]:
+    """A contiguous, read-only view. numba compiles a kernel once more for each mix of writable arguments."""
+    view = np.ascontiguousarray(array, dtype).view()
+    view.flags.writeable = False
+    return view
+
+
+@fused_kernel
+def reverse_scan(x: Floats, c: Floats, last: Flags, out: Floats) -> None:
+    """y[t] = x[t] + c[t]·y[t+1], or x[t] alone where `last`."""
+    y = np.zeros(x.shape[1])
+    for t in range(len(x) - 1, -1, -1):
+        for lane in range(len(y)):
+            y[lane] = x[t, lane] + (0.0 if last[t, lane] else c[t, lane] * y[lane])
+            out[t, lane] = y[lane]
+
+
+@fused_kernel
+def gae_lanes(
+    reward: Floats,
+    value: Floats,
+    next_value: Floats,
+    terminated: Flags,
+    truncated: Flags,
+    gamma: Floats,
+    lam: float,
+    out: Floats,
+) -> None:
+    """`reverse_scan` of the TD errors with c = γλ, in one pass."""
+    y = np.zeros(reward.shape[1])
+    for t in range(len(reward) - 1, -1, -1):
+        discount = gamma[min(t, len(gamma) - 1)]
+        for lane in range(len(y)):
+            ahead, trace = np.float64(next_value[t, lane]), lam * y[lane]
+            ahead = 0.0 if terminated[t, lane] else ahead
+            trace = 0.0 if terminated[t, lane] | truncated[t, lane] | (lam == 0) else trace
+            y[lane] = np.float64(reward[t, lane]) - value[t, lane] + discount[lane] * (ahead + trace)
+            out[t, lane] = y[lane]
+
+
+@fused_kernel
+def nstep_lanes(reward: Floats, ahead: Floats, last: Flags, gamma: Floats, n: int, out: Floats) -> None:
+    """The discounted sum of up to `n` rewards, plus the discounted `ahead` of the last of them.
+
+    The time does not grow with `n`. An episode is cut into blocks of `n` steps, so a window is the tail of one block
+    and the head of the next. Nothing is subtracted, which would lose precision and spread a NaN beyond its windows.
+    """
+    steps, lanes = reward.shape
+    head = np.empty(n)
+    for lane in range(lanes):
+        start = 0
+        for stop in range(1, steps + 1):
+            if stop < steps and not last[stop - 1, lane]:
+                continue
+            for block in range(start, stop, n):
+                edge = min(block + n, stop)
+                # head[k] is the k-step return from `edge`, cut short at the episode's end.
+                head[0], total, weight = ahead[edge - 1, lane], 0.0, 1.0
+                for k in range(1, edge - block):
+                    t = edge + k - 1
+                    if t < stop:
+                        total += weight * reward[t, lane]
+                        weight *= gamma[min(t, len(gamma) - 1), lane]
+                    head[k] = total + weight * ahead[t, lane] if t < stop else head[k - 1]
+                total, weight = 0.0, 1.0
+                for t in range(edge - 1, block - 1, -1):
+                    discount = gamma[min(t, len(gamma) - 1), lane]
+                    total, weight = reward[t, lane] + discount * total, discount * weight
+                    out[t, lane] = total + weight * head[t - block]
+            start = stop
