@@ -1,0 +1,110 @@
+"""A batch of action distributions, with the derivatives that policy gradients need.
+
+A derivative has two parts: one in the network's outputs, a row each, and one in `log_std`, summed over rows.
+"""
+
+import math
+from typing import Protocol, Self
+
+import numpy as np
+
+from trajframe.kernels import categorical
+from trajframe.nets.mlp import Floats
+
+Derivative = tuple[Floats, Floats]
+
+
+class Distribution(Protocol):
+    """Actions here are in the head's own coordinates: see `heads`."""
+
+    def sample(self, rng: np.random.Generator) -> Floats: ...
+    def mode(self) -> Floats: ...
+    def logprob(self, actions: Floats) -> Floats: ...
+
+    def total_entropy(self) -> float: ...
+
+    def total_kl(self, other: Self) -> float:
+        """Σ KL(self‖other) over rows."""
+
+    def gradient(self, actions: Floats, weights: Floats, entropy_weight: float) -> Derivative:
+        """Of Σ weights·logprob(actions) + entropy_weight·Σ entropy."""
+
+    def fisher_product(self, outputs: Floats, log_std: Floats) -> Derivative:
+        """M·t, for the Fisher matrix M of the distribution's own parameters. Overwrites `outputs`."""
+
+
+class Categorical:
+    """Independent choices side by side: choice p has the logits in columns edges[p]:edges[p + 1]."""
+
+    def __init__(self, logits: Floats, edges: Floats) -> None:
+        self.edges, self.p, self.log_p = edges, np.empty_like(logits), np.empty_like(logits)
+        categorical.softmax(logits, edges, self.p, self.log_p)
+
+    def sample(self, rng: np.random.Generator) -> Floats:
+        choice = np.empty((len(self.p), len(self.edges) - 1), np.int64)
+        categorical.draw(self.p, self.edges, rng.random(choice.shape), choice)
+        return choice
+
+    def mode(self) -> Floats:
+        return np.stack([part.argmax(axis=1) for part in np.split(self.log_p, self.edges[1:-1], axis=1)], axis=1)
+
+    def logprob(self, actions: Floats) -> Floats:
+        logprob = np.empty(len(actions), self.p.dtype)
+        categorical.sum_chosen(self.log_p, self.edges, actions, logprob)
+        return logprob
+
+    def total_entropy(self) -> float:
+        return -float((self.p * self.log_p).sum(dtype=np.float64))
+
+    def total_kl(self, other: Self) -> float:
+        return float((self.p * (self.log_p - other.log_p)).sum(dtype=np.float64))
+
+    def gradient(self, actions: Floats, weights: Floats, entropy_weight: float) -> Derivative:
+        gradient = self.p * -weights[:, None]
+        gradient[np.arange(len(actions))[:, None], actions + self.edges[:-1]] += weights[:, None]
+        if entropy_weight:
+            gradient += self.fisher_product(self.log_p * -entropy_weight, gradient[0, :0])[0]
+        return gradient, gradient[0, :0]
+
+    def fisher_product(self, outputs: Floats, log_std: Floats) -> Derivative:
+        categorical.center_and_weigh(self.p, self.edges, outputs)
+        return outputs, log_std
+
+
+class Gaussian:
+    """Independent normal entries, whose `log_std` is the same in every state.
+
+    `log_volume` is the log of the factor by which the head stretches these coordinates into the environment's.
+    """
+
+    def __init__(self, mean: Floats, log_std: Floats, log_volume: float = 0.0) -> None:
+        self.mean, self.log_std, self.std = mean, log_std, np.exp(log_std)
+        self._log_normalizer = float(log_std.sum()) + log_volume + len(log_std) * math.log(2 * math.pi) / 2
+
+    def sample(self, rng: np.random.Generator) -> Floats:
+        sample: Floats = self.mean + self.std * rng.standard_normal(self.mean.shape, np.float32)
+        return sample
+
+    def mode(self) -> Floats:
+        return self.mean
+
+    def logprob(self, actions: Floats) -> Floats:
+        z = (actions - self.mean) / self.std
+        logprob: Floats = np.vecdot(z, z) * -0.5 - self._log_normalizer
+        return logprob
+
+    def total_entropy(self) -> float:
+        return len(self.mean) * (self._log_normalizer + len(self.log_std) / 2)
+
+    def total_kl(self, other: Self) -> float:
+        widening = other.log_std.astype(np.float64) - self.log_std
+        moved = np.square((self.mean - other.mean) / other.std).sum(dtype=np.float64)
+        return float(len(self.mean) * (widening + np.expm1(-2 * widening) / 2).sum() + moved / 2)
+
+    def gradient(self, actions: Floats, weights: Floats, entropy_weight: float) -> Derivative:
+        z = (actions - self.mean) / self.std
+        return z * weights[:, None] / self.std, weights @ (z * z - 1) + entropy_weight * len(z)
+
+    def fisher_product(self, outputs: Floats, log_std: Floats) -> Derivative:
+        outputs /= self.std * self.std
+        return outputs, 2 * len(outputs) * log_std
