@@ -1,0 +1,215 @@
+"""Where each episode's rows are in a table in memory, whatever their order."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from trajframe.errors import TrajframeError, warn
+from trajframe.kernels.keys import mark_breaks, pairs_are_alike
+from trajframe.kernels.scans import frozen
+from trajframe.table import arrow
+from trajframe.table.boundaries import FLAGS, flags, require_flag_type
+from trajframe.table.chunks import BLOCK_ROWS, Chunks, for_each_block, to_flags
+from trajframe.table.schema import KEY
+
+Columns = Mapping[str, pl.Series]
+Integers = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+BOUNDARY_COLUMNS = (*KEY, *FLAGS)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A table's episodes, once its rows are taken in `order`, which is None if they are in order as they stand.
+
+    `last` marks each episode's last row, and `last_rows` lists them. `terminated` is null where the table cannot tell.
+    """
+
+    order: Integers | None
+    last: Flags
+    last_rows: Integers
+    terminated: pl.Series
+
+    def arrange(self, column: pl.Series) -> pl.Series:
+        return column if self.order is None else column.gather(self.order)
+
+    def restore(self, arranged: NDArray[Any]) -> NDArray[Any]:
+        """The inverse of `arrange`."""
+        if self.order is None:
+            return arranged
+        restored = np.empty_like(arranged)
+        restored[self.order] = arranged
+        return restored
+
+
+class _Stretches(NamedTuple):
+    """Rows that continue one another. `repeated` is one of the stretches whose episode an earlier one has too."""
+
+    last: Flags
+    last_rows: Integers
+    repeated: int | None
+
+
+def find_episodes(columns: Columns, length: int) -> Layout:
+    """The layout given by whichever of `BOUNDARY_COLUMNS` there are. A hole or a repeated key is an error."""
+    keys = {name: _key(name, columns[name]) for name in KEY if name in columns}
+    done, terminated = _endings(columns, length)
+    order, found = None, _stretches(keys, length)
+    if found.repeated is not None:
+        sorting = [name for name in keys if name != "step" or "episode" in keys]
+        order = pl.DataFrame(keys).select(pl.arg_sort_by(sorting, maintain_order=True)).to_series().to_numpy()
+        keys = {name: key.gather(order) for name, key in keys.items()}
+        done, terminated = done.gather(order), terminated.gather(order)
+        found = _stretches(keys, length)
+        if found.repeated is not None:
+            raise _broken_episode(keys, int(found.last_rows[found.repeated - 1]), columns, order)
+
+    last, last_rows = found.last, found.last_rows
+    if done.has_nulls() and not keys.keys() - {"run"}:
+        raise null_error("done", done, "Fill them, or add episode and step columns")
+    ends = to_flags(done.fill_null(False) if done.has_nulls() else done)
+    if early := np.count_nonzero(ends) - np.count_nonzero(ends[last_rows]):
+        if "episode" in keys:
+            warn(f"{early:,} rows are done although their episode goes on. Each is taken as an end; see tj.check.")
+        last |= ends
+    if "step" in keys and "episode" not in keys:
+        _split_where_step_falls(keys, last, columns, order)
+    return Layout(order, last, np.flatnonzero(last) if early or "episode" not in keys else last_rows, terminated)
+
+
+def null_error(name: str, column: pl.Series, remedy: str) -> TrajframeError:
+    return TrajframeError(f"{name} is null on {column.null_count():,} of {len(column):,} rows. {remedy}.")
+
+
+def _key(name: str, column: pl.Series) -> pl.Series:
+    if name == "run":
+        return column
+    if column.has_nulls():
+        raise null_error(name, column, "Fill them, filter those rows out, or drop the column to go by row order")
+    if column.dtype == pl.Int64 or (name == "step" and column.dtype == pl.Int32):
+        return column
+    if name == "episode":
+        return (column if column.dtype.is_signed_integer() else column.rank("dense")).cast(pl.Int64)
+    if not column.dtype.is_numeric() or not (column.cast(pl.Int64, strict=False) == column).all(ignore_nulls=False):
+        raise TrajframeError(f"step must hold whole numbers, and this {column.dtype} column does not. Mend or drop it.")
+    return column.cast(pl.Int64)
+
+
+def _endings(columns: Columns, length: int) -> tuple[pl.Series, pl.Series]:
+    """Whether each row ends its episode by any flag, and whether it terminated."""
+    given = {name: columns[name] for name in FLAGS if name in columns}
+    if not given:
+        return (never := pl.Series(np.zeros(length, np.bool_))), never
+    for name, column in given.items():
+        require_flag_type(name, column.dtype)
+    # Inside `over` this runs for each group, so the usual table is spared a query.
+    if len(given) == len(FLAGS) and all(flag.dtype == pl.Boolean and not flag.has_nulls() for flag in given.values()):
+        return given["done"] | given["terminated"] | given["truncated"], given["terminated"]
+    table = pl.DataFrame(given)
+    ending = flags(table.schema)
+    table = table.select(done=pl.any_horizontal(ending.values()), terminated=ending["terminated"])
+    return table["done"], table["terminated"]
+
+
+def _stretches(keys: Columns, length: int) -> _Stretches:
+    last = np.zeros(length, np.bool_)
+    if "episode" in keys:
+        _mark_breaks(Chunks(keys["episode"]), Chunks(keys["step"]) if "step" in keys else None, last)
+    run_stops, run_codes = _runs(keys["run"]) if "run" in keys else (np.array([length]), np.zeros(1, np.int64))
+    last[run_stops - 1] = True
+    last_rows = np.flatnonzero(last)
+    if len(last_rows) == 1:
+        return _Stretches(last, last_rows, None)
+
+    episode = pick(keys["episode"], last, last_rows).to_numpy() if "episode" in keys else np.zeros_like(last_rows)
+    closers = np.searchsorted(last_rows, run_stops - 1)
+    rises = episode[1:] > episode[:-1]
+    rises[closers[:-1]] = True
+    if rises.all() and len(np.unique(run_codes)) == len(run_codes):
+        return _Stretches(last, last_rows, None)
+    names = pl.DataFrame({"run": np.repeat(run_codes, np.diff(closers, prepend=-1)), "episode": episode})
+    again = names.select(pl.struct("run", "episode").is_first_distinct().not_().arg_true().first()).item()
+    return _Stretches(last, last_rows, again)
+
+
+def pick(column: pl.Series, mask: Flags, rows: Integers) -> pl.Series:
+    """The entries at `rows`, which are those where `mask` is set. Filtering is the quicker way across chunks."""
+    if column.n_chunks() == 1:
+        return column.gather(rows)
+    return column.filter(pl.Series(arrow.from_numpy(mask)))
+
+
+def _mark_breaks(episode: Chunks, step: Chunks | None, last: Flags) -> None:
+    def mark(start: int, stop: int) -> None:
+        rows = slice(start, stop)
+        steps = step[rows] if step else frozen(np.arange(stop - start))
+        mark_breaks(episode[rows], steps, last[start : stop - 1])
+        if stop < len(last):
+            pair = slice(stop - 1, stop + 1)
+            last[stop - 1] = np.ptp(episode[pair]) != 0 or (step is not None and np.diff(step[pair])[0] != 1)
+
+    for_each_block(mark, sorted({*episode.edges, *range(0, len(last), 4 * BLOCK_ROWS)}), rows=len(last))
+
+
+def _runs(run: pl.Series) -> tuple[Integers, Integers]:
+    """Where each stretch of one run stops, and a number for its run."""
+    chunks = [chunk for chunk in run.get_chunks() if len(chunk)]
+    uniform = [False] * len(chunks)
+
+    def inspect(index: int, _: int) -> None:
+        uniform[index] = _is_one_string(chunks[index])
+
+    for_each_block(inspect, range(len(chunks) + 1), rows=len(run))
+    if all(uniform) and len({chunk[0] for chunk in chunks}) == 1:
+        return np.array([len(run)]), np.zeros(1, np.int64)
+    # A uniform chunk is stood in for by its last row.
+    shown = [chunk[-1:] if alike else chunk for chunk, alike in zip(chunks, uniform, strict=True)]
+    stops = np.cumsum([len(chunk) for chunk in chunks])
+    row_stops = np.concatenate([np.arange(stop - len(part), stop) + 1 for stop, part in zip(stops, shown, strict=True)])
+    lengths, names = pl.concat(shown).rle().struct.unnest()
+    codes = names.cast(pl.String).rank("dense").fill_null(0).cast(pl.Int64)
+    return row_stops[np.cumsum(lengths.to_numpy(), dtype=np.int64) - 1], codes.to_numpy()
+
+
+def _is_one_string(chunk: pl.Series) -> bool:
+    """True only if every entry is the same string. Comparing the 16-byte views is far quicker than the text."""
+    if chunk.dtype != pl.String or chunk.has_nulls():
+        return False
+    array = chunk.to_arrow(compat_level=pl.CompatLevel.newest())
+    if str(array.type) != "string_view":
+        return False
+    return pairs_are_alike(frozen(np.frombuffer(array.buffers()[1], np.uint64, 2 * len(array), 16 * array.offset)))
+
+
+def _split_where_step_falls(keys: Columns, last: Flags, columns: Columns, order: Integers | None) -> None:
+    rise = np.diff(keys["step"].to_numpy().astype(np.int64))
+    last[:-1] |= rise <= 0
+    if len(holes := np.flatnonzero((rise > 1) & ~last[:-1])):
+        raise _broken_episode(keys, int(holes[0]), columns, order, episode=np.count_nonzero(last[: holes[0]]))
+
+
+def _broken_episode(
+    keys: Columns, row: int, columns: Columns, order: Integers | None, episode: object = None
+) -> TrajframeError:
+    """The error for an episode in which the row after `row` does not hold the next step."""
+    source = row if order is None else int(order[row])
+    episode = columns["episode"][source] if "episode" in columns else episode
+    return broken_episode(columns["run"][source] if "run" in columns else None, episode, *keys["step"][row : row + 2])
+
+
+def broken_episode(run: object, episode: object, step: int, next_step: int) -> TrajframeError:
+    place = f"episode {episode}" if run is None else f"run {run!r}, episode {episode}"
+    if step == next_step:
+        advice = (
+            "Keep the run column if the table holds several runs" if run is None else "Check the last join or concat"
+        )
+        return TrajframeError(f"{place} has step {step} more than once. {advice}, or drop the repeated rows.")
+    return TrajframeError(
+        f"{place} has a hole: step {step + 1} is missing, and the next is {next_step}. "
+        "Filter whole episodes, or compute first and filter afterwards."
+    )
