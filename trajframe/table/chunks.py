@@ -35,6 +35,12 @@ class Chunks:
         ]
         return frozen(pieces[0] if len(pieces) == 1 else np.concatenate(pieces))
 
+    def take(self, rows: NDArray[np.int64]) -> NDArray[Any]:
+        """The entries at `rows`, which must rise."""
+        shares = pairwise(np.searchsorted(rows, self.edges).tolist())
+        chunks = zip(self._arrays, self.edges, shares, strict=False)
+        return np.concatenate([array[rows[first:stop] - edge] for array, edge, (first, stop) in chunks])
+
 
 def to_flags(column: pl.Series) -> NDArray[np.bool_]:
     """A Boolean column with no nulls. NumPy unpacks a long one several times faster than polars does."""

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from trajframe.errors import TrajframeError, warn
 from trajframe.kernels.keys import mark_breaks, pairs_are_alike
 from trajframe.kernels.scans import frozen
-from trajframe.table import arrow
 from trajframe.table.boundaries import FLAGS, flags, require_flag_type
 from trajframe.table.chunks import BLOCK_ROWS, Chunks, for_each_block, to_flags
 from trajframe.table.schema import KEY
@@ -118,15 +117,16 @@ def _endings(columns: Columns, length: int) -> tuple[pl.Series, pl.Series]:
 
 def _stretches(keys: Columns, length: int) -> _Stretches:
     last = np.zeros(length, np.bool_)
-    if "episode" in keys:
-        _mark_breaks(Chunks(keys["episode"]), Chunks(keys["step"]) if "step" in keys else None, last)
+    episodes = Chunks(keys["episode"]) if "episode" in keys else None
+    if episodes is not None:
+        _mark_breaks(episodes, Chunks(keys["step"]) if "step" in keys else None, last)
     run_stops, run_codes = _runs(keys["run"]) if "run" in keys else (np.array([length]), np.zeros(1, np.int64))
     last[run_stops - 1] = True
     last_rows = np.flatnonzero(last)
     if len(last_rows) == 1:
         return _Stretches(last, last_rows, None)
 
-    episode = pick(keys["episode"], last, last_rows).to_numpy() if "episode" in keys else np.zeros_like(last_rows)
+    episode = np.zeros_like(last_rows) if episodes is None else episodes.take(last_rows)
     closers = np.searchsorted(last_rows, run_stops - 1)
     rises = episode[1:] > episode[:-1]
     rises[closers[:-1]] = True
@@ -135,13 +135,6 @@ def _stretches(keys: Columns, length: int) -> _Stretches:
     names = pl.DataFrame({"run": np.repeat(run_codes, np.diff(closers, prepend=-1)), "episode": episode})
     again = names.select(pl.struct("run", "episode").is_first_distinct().not_().arg_true().first()).item()
     return _Stretches(last, last_rows, again)
-
-
-def pick(column: pl.Series, mask: Flags, rows: Integers) -> pl.Series:
-    """The entries at `rows`, which are those where `mask` is set. Filtering is the quicker way across chunks."""
-    if column.n_chunks() == 1:
-        return column.gather(rows)
-    return column.filter(pl.Series(arrow.from_numpy(mask)))
 
 
 def _mark_breaks(episode: Chunks, step: Chunks | None, last: Flags) -> None:

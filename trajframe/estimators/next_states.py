@@ -1,0 +1,55 @@
+"""The state that each step led to."""
+
+import math
+
+import numpy as np
+import polars as pl
+
+from trajframe.errors import TrajframeError
+from trajframe.estimators.arguments import Inputs, over_episodes
+from trajframe.table import arrow
+from trajframe.table.layout import find_episodes
+
+
+def next_state() -> pl.Expr:
+    """`next_state`, of exactly `state`'s type: the next step's state, and `final_state` on an episode's last row.
+
+    It is null where the table has neither.
+    """
+    columns = {"state": "state", "final_state": "final_state"}
+    return over_episodes(_next_states, pl.dtype_of("state"), columns).alias("next_state")
+
+
+def _next_states(inputs: Inputs) -> pl.Series:
+    states = inputs["state"]
+    if not inputs.length:
+        return states
+    layout = find_episodes(inputs.boundaries, inputs.length)
+    order = np.arange(inputs.length) if layout.order is None else layout.order.astype(np.int64)
+    source, known = np.roll(order, -1), ~layout.last
+    if "final_state" in inputs.given:
+        finals = inputs["final_state"].gather(order[layout.last_rows])
+        ends = layout.last_rows[finals.is_not_null().to_numpy()]
+        source[ends], known[ends] = inputs.length + np.arange(len(ends)), True
+        if len(ends):
+            states = pl.concat([states, as_states(finals.drop_nulls(), states.dtype)])
+    return states.gather(pl.Series(arrow.masked(layout.restore(np.where(known, source, 0)), layout.restore(known))))
+
+
+def as_states(finals: pl.Series, dtype: pl.DataType) -> pl.Series:
+    """Entries of `final_state`, none of them null, in `state`'s type."""
+    try:
+        return _unflatten(finals, dtype)
+    except pl.exceptions.PolarsError as error:
+        raise TrajframeError(f"final_state ({finals.dtype}) does not fit state ({dtype}). Mend or drop it.") from error
+
+
+def _unflatten(finals: pl.Series, dtype: pl.DataType) -> pl.Series:
+    if finals.dtype == dtype:
+        return finals
+    if isinstance(dtype, pl.Struct):
+        fields = [_unflatten(finals.struct.field(part.name), part.dtype) for part in dtype.fields]  # type: ignore[arg-type]
+        return pl.DataFrame(fields).to_struct(finals.name)
+    if isinstance(dtype, pl.Array) and isinstance(finals.dtype, pl.List) and not finals.dtype.inner.is_nested():
+        finals = finals.list.to_array(math.prod(dtype.shape)).reshape((len(finals), *dtype.shape))
+    return finals.cast(dtype)

@@ -1,0 +1,196 @@
+"""A table's rows as segments: stretches of an episode that one critic valued, each with the value of what follows."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from trajframe.arrays import require_discounts
+from trajframe.errors import TrajframeError, warn
+from trajframe.estimators.arguments import Discount, Inputs
+from trajframe.kernels.scans import Floats, frozen
+from trajframe.table import arrow
+from trajframe.table.chunks import BLOCK_ROWS, Chunks, for_each_block, to_flags
+from trajframe.table.layout import Flags, Integers, Layout, find_episodes, null_error
+
+_NULL_REMEDIES = {
+    "value": "Give every row one with tj.with_values(steps, critic) or --critic fit, or use tj.returns, which needs none",
+    "logprob": "V-trace needs the acting policy's log-probabilities: keep only the runs that recorded them",
+}
+
+
+@dataclass(frozen=True)
+class Block:
+    """Whole segments. Segment s ends before row stops[s], and ahead[s] is V′ on its last row.
+
+    `gamma` has a column for each discount, and one row or one for each step. `ahead` and `value` have a column for
+    each head.
+    """
+
+    columns: Mapping[str, Floats]
+    gamma: Floats
+    stops: Integers
+    ahead: Floats
+
+
+def scan_segments(
+    inputs: Inputs,
+    fill: Callable[[Block, Floats], None],
+    discount: Discount,
+    *,
+    needs: tuple[str, ...],
+    bootstrap: bool = True,
+    outputs: int = 1,
+) -> Floats:
+    """Have `fill(block, out)` compute every block, and return [rows, outputs × discounts] in the table's order.
+
+    Segments end at batch cuts if the estimator `needs` the value on every row, and else only with their episodes.
+    """
+    out = np.empty((inputs.length, outputs * max(len(discount.numbers), 1)))
+    if not inputs.length:
+        return out
+    names = (*needs, *([discount.name] if discount.column is not None else []))
+    numbers = {name: _numbers(inputs, name, discount) for name in names}
+    layout = find_episodes(inputs.boundaries, inputs.length)
+    columns = {name: Chunks(layout.arrange(column)) for name, column in numbers.items()}
+    if bootstrap:
+        last_rows, ahead = _ends(inputs, layout, discount, cut="value" in needs)
+    else:
+        last_rows, ahead = layout.last_rows, np.zeros((len(layout.last_rows), 1))
+
+    def work(first: int, stop: int) -> None:
+        rows = slice(int(last_rows[first - 1]) + 1 if first else 0, int(last_rows[stop - 1]) + 1)
+        given = {name: _floats(name, column[rows]) for name, column in columns.items()}
+        gamma = given[discount.name][:, None] if discount.column is not None else np.array([discount.numbers])
+        if discount.column is not None:
+            require_discounts(discount.name, gamma)
+        stops = last_rows[first:stop] + (1 - rows.start)
+        fill(Block(given, frozen(gamma), stops, frozen(ahead[first:stop])), out[rows])
+
+    for_each_block(work, _block_edges(last_rows, columns[needs[0]].edges), rows=out.size)
+    return layout.restore(out)
+
+
+def _block_edges(last_rows: Integers, chunk_edges: list[int]) -> list[int]:
+    """Edges between segments. One that straddles two long chunks is a block by itself, so that only it is copied."""
+    if chunk_edges[-1] <= BLOCK_ROWS:
+        return [0, len(last_rows)]
+    edges = np.array(chunk_edges)
+    straddlers = np.searchsorted(last_rows, edges[1:][np.diff(edges) > BLOCK_ROWS // 8])
+    regular = np.searchsorted(last_rows, np.arange(0, edges[-1], 2 * BLOCK_ROWS))
+    return sorted(
+        {*np.concatenate([straddlers, straddlers + 1, regular]).clip(0, len(last_rows)).tolist(), len(last_rows)}
+    )
+
+
+def _floats(name: str, numbers: NDArray[Any]) -> Floats:
+    if name != "value":
+        return frozen(numbers, np.float64)
+    return frozen(numbers, np.float32 if numbers.dtype == np.float32 else np.float64).reshape(len(numbers), -1)
+
+
+def _numbers(inputs: Inputs, argument: str, discount: Discount) -> pl.Series:
+    column, label = inputs[argument], inputs.labels[argument]
+    if column.has_nulls():
+        raise null_error(label, column, _NULL_REMEDIES.get(argument, "Fill them, or filter out their episodes"))
+    return _checked(column, label, heads=discount if argument == "value" else None)
+
+
+def _checked(column: pl.Series, label: str, *, heads: Discount | None) -> pl.Series:
+    """A column without nulls as numbers, or as an Array with a head for each discount if `heads` allows that."""
+    dtype = column.dtype
+    if dtype.is_numeric() or dtype == pl.Boolean:
+        return column if dtype in (pl.Float32, pl.Float64) else column.cast(pl.Float64)
+    if not isinstance(dtype, pl.Array | pl.List) or not dtype.inner.is_numeric():
+        raise TrajframeError(f"{label} holds {dtype}, not numbers. Cast it, or name another column.")
+    widths = {dtype.size} if isinstance(dtype, pl.Array) else set(column.list.len().unique())
+    width = len(heads.numbers) if heads and heads.is_list else 1
+    if widths not in ({1}, {width}):
+        remedy = "Give gamma as a list with a discount for each" if heads else "Choose one, or sum them"
+        raise TrajframeError(f"{label} has {max(widths)} entries on a row, where {width} can be used. {remedy}.")
+    column = column.cast(pl.Array(pl.Float32 if dtype.inner == pl.Float32 else pl.Float64, max(widths)))
+    if (entries := column.explode()).has_nulls():
+        raise TrajframeError(f"{label} has null entries. Fill them, or filter out their episodes.")
+    return entries if widths == {1} else column
+
+
+def _ends(inputs: Inputs, layout: Layout, discount: Discount, *, cut: bool) -> tuple[Integers, Floats]:
+    """Each segment's last row, and V′ there."""
+    final = layout.arrange(inputs.given["final_value"]) if "final_value" in inputs.given else None
+    if final is None and inputs.labels.get("final_value", "final_value") != "final_value":
+        final = inputs["final_value"]
+    known = np.zeros_like(layout.last) if final is None else to_flags(final.is_not_null())
+    last_rows = _with_cuts(inputs, layout, known) if cut else layout.last_rows
+
+    terminated = layout.terminated
+    if terminated.has_nulls() and (ends := terminated.gather(last_rows[layout.last[last_rows]])).has_nulls():
+        raise TrajframeError(
+            f"done is null at the end of {ends.null_count():,} episodes, so it is unknown whether they bootstrap. "
+            "Fill done or terminated."
+        )
+    going_on = np.flatnonzero(
+        ~to_flags(terminated.fill_null(False) if terminated.has_nulls() else terminated)[last_rows]
+    )
+    has_final = known[last_rows[going_on]]
+    found = {}
+    if final is not None and has_final.any():
+        found["final_value"] = going_on[has_final], final
+    if not has_final.all():
+        found["value"] = going_on[~has_final], layout.arrange(inputs["value"])
+    values = {name: _at(inputs, name, column, last_rows[at], discount) for name, (at, column) in found.items()}
+    if "value" in found:
+        _warn_of_fallback(len(found["value"][0]), inputs)
+
+    heads = _heads(inputs, discount, values)
+    ahead = np.zeros((len(last_rows), heads))
+    for name, (at, _) in found.items():
+        ahead[at] = values[name]
+    return last_rows, ahead
+
+
+def _heads(inputs: Inputs, discount: Discount, ends: Mapping[str, Floats]) -> int:
+    """How many values a row has. `value` and `final_value` must agree on it."""
+    widths = {name: values.shape[1] for name, values in ends.items()}
+    if (value := inputs.given.get("value")) is not None and not value.has_nulls():
+        widths["value"] = _at(inputs, "value", value, np.zeros(1, np.int64), discount).shape[1]
+    if len(set(widths.values())) > 1:
+        raise TrajframeError(
+            f"{inputs.labels['value']} has {widths['value']} heads, and {inputs.labels['final_value']} has "
+            f"{widths['final_value']}. Give final_value= from the same critic, such as final_value_heads."
+        )
+    return max(widths.values(), default=1)
+
+
+def _with_cuts(inputs: Inputs, layout: Layout, has_final: Flags) -> Integers:
+    """The episodes' last rows, and those with a final value whose next row has another `iteration`."""
+    inside = np.count_nonzero(has_final) - np.count_nonzero(has_final[layout.last_rows])
+    if not inside or "iteration" not in inputs.boundaries:
+        return layout.last_rows
+    rows, iteration = np.flatnonzero(has_final & ~layout.last), layout.arrange(inputs.boundaries["iteration"])
+    changes = (iteration.gather(rows) != iteration.gather(rows + 1)).fill_null(False).to_numpy()
+    return np.sort(np.concatenate([layout.last_rows, rows[changes]]), kind="stable")
+
+
+def _at(inputs: Inputs, argument: str, column: pl.Series, rows: Integers, discount: Discount) -> Floats:
+    entries, label = column.gather(rows), inputs.labels[argument]
+    if entries.has_nulls():
+        raise TrajframeError(
+            f"{label} is null, and so is the final value, at the end of {entries.null_count():,} episodes that did not "
+            "terminate. Give them one with tj.with_values(steps, critic)."
+        )
+    return _checked(entries, label, heads=discount).to_numpy().reshape(len(rows), -1)
+
+
+def _warn_of_fallback(count: int, inputs: Inputs) -> None:
+    remedy = "tj.with_values gives the right number where final_state is stored"
+    if "final_value" not in inputs.labels:
+        remedy = "The stored final_value belongs to another critic: pass final_value= too"
+    episodes = "1 episode ends" if count == 1 else f"{count:,} episodes end"
+    warn(f"{episodes} without terminating and without a final value, so the last row's own value stands in. {remedy}.")
+
+
+def as_column(out: Floats, discount: Discount) -> pl.Series:
+    return pl.Series(arrow.from_numpy(out if discount.is_list else out[:, 0]))
