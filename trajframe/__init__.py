@@ -51,6 +51,7 @@ _HOMES = {
     "collect": "rollout.collection",
     "evaluate": "rollout.evaluation",
     "Recorder": "rollout.recorder",
+    "SB3Recorder": "rollout.sb3",
     "metrics": "table.catalog",
     "episodes": "table.episodes",
     "RunInfo": "table.info",
@@ -101,6 +102,7 @@ if TYPE_CHECKING:
     from trajframe.rollout.collection import collect as collect
     from trajframe.rollout.evaluation import evaluate as evaluate
     from trajframe.rollout.recorder import Recorder as Recorder
+    from trajframe.rollout.sb3 import SB3Recorder as SB3Recorder
     from trajframe.table.catalog import metrics as metrics
     from trajframe.table.episodes import episodes as episodes
     from trajframe.table.info import RunInfo as RunInfo

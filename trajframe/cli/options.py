@@ -1,6 +1,8 @@
 """Options that several commands share."""
 
 import ast
+import re
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,6 +20,32 @@ Tags = Annotated[list[str] | None, typer.Option("--tag", metavar="KEY=VALUE", he
 Workers = Annotated[int | None, typer.Option(help="Worker count. Default: the cores, where that pays.")]
 Backend = Annotated[str, typer.Option(metavar="process|ray|mpi", help="What runs the workers.")]
 Address = Annotated[str | None, typer.Option(help="A Ray cluster to join.")]
+SharedDisk = Annotated[bool, typer.Option("--shared-disk", help="Workers write their own files into --out.")]
+Env = Annotated[str, typer.Option(metavar="ID", help="A Gymnasium id, or module:Id for your own environment.")]
+EnvArgs = Annotated[
+    list[str] | None, typer.Option("--env-arg", metavar="KEY=VALUE", help="An argument for gymnasium.make; repeatable.")
+]
+MaxEpisodeSteps = Annotated[int | None, typer.Option(help="The time limit. Default: the environment's, else 10,000.")]
+Lanes = Annotated[int | None, typer.Option(help="Environments stepped side by side.")]
+BlockLanes = Annotated[int | None, typer.Option(help="Lanes in a block. A worker takes whole blocks.")]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="STANDARD=THEIRS", help="Which of a file's columns is which; repeatable."),
+]
+TimeLimit = Annotated[int | None, typer.Option(help="In a file that does not say: episodes this long were truncated.")]
+
+
+def count(text: str) -> int:
+    """A whole number as people type it: 1000000, 1_000_000, 1,000,000, 1e6, 200k or 1M."""
+    digits = re.sub(r",(?=\d{3}(?!\d))", "", str(text))
+    factor = {"k": 10**3, "m": 10**6}.get(digits[-1:].lower(), 1)
+    try:
+        number = Decimal(digits[:-1] if factor > 1 else digits) * factor
+        if abs(number) < 2**63 and number == int(number):
+            return int(number)
+    except ArithmeticError:
+        pass
+    raise typer.BadParameter(f"{text!r} is not a whole number such as 50000, 200k or 1e6.")
 
 
 def pairs(option: str, entries: list[str] | None) -> dict[str, str]:

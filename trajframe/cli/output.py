@@ -4,7 +4,8 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Any
 
 Update = Callable[[float, float | None, str], None]
@@ -14,6 +15,30 @@ def print_json(document: Any) -> None:
     """Strict JSON: a number that is not finite becomes null."""
     text = json.dumps(document, default=str)
     print(json.dumps(json.loads(text, parse_constant=lambda _: None)))
+
+
+def is_speaker(backend: str) -> bool:
+    """Under MPI every rank runs the command, and only the first prints."""
+    if backend != "mpi":
+        return True
+    from trajframe.workers.mpi import is_first_rank
+
+    return is_first_rank()
+
+
+@contextmanager
+def stopping_politely() -> Iterator[None]:
+    """Say what an interrupted job kept, and exit with the signal's usual status."""
+    from trajframe.rollout.interrupts import Interrupted
+
+    try:
+        # What an environment prints must not end up among the results.
+        with redirect_stdout(sys.stderr):
+            yield
+    except Interrupted as stopped:
+        kept = f" What was collected is in {stopped.kept}" if Path(str(stopped.kept)).is_dir() else ""
+        print(f"Interrupted.{kept}", file=sys.stderr)
+        sys.exit(128 + stopped.signal_number)
 
 
 @contextmanager

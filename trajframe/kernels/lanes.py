@@ -47,3 +47,23 @@ def gather_episodes(
         else:
             order[left_over] = row
             left_over += 1
+
+
+@kernel
+def run_counters(
+    valid: NDArray[np.bool_],
+    done: NDArray[np.bool_],
+    reward: NDArray[np.float64],
+    length: NDArray[np.int32],
+    total: NDArray[np.float64],
+    step: NDArray[np.int32],
+    return_so_far: NDArray[np.float64],
+) -> None:
+    """Fill `step` and `return_so_far` on a [ticks, lanes] grid. `length` and `total` carry each lane between calls."""
+    for tick in range(valid.shape[0]):
+        for lane in range(valid.shape[1]):
+            step[tick, lane] = length[lane]
+            if valid[tick, lane]:
+                return_so_far[tick, lane] = total[lane] + reward[tick, lane]
+                length[lane] = 0 if done[tick, lane] else length[lane] + 1
+                total[lane] = 0.0 if done[tick, lane] else return_so_far[tick, lane]

@@ -82,9 +82,8 @@ def check_run_name(name: str) -> str:
 def claim_run_folder(out: StrPath, name: str) -> Path:
     """Make `out/name`, which must not exist, in a folder that is not itself inside a run."""
     folder = Path(out).expanduser() / check_run_name(name)
-    for outer in folder.resolve().parents:
-        if (outer / "part-000000.parquet").exists() or (outer / TRAIN_FOLDER / METRICS_FILE).exists():
-            raise TrajframeError(f"{outer} is a run, and nothing is written into one. Choose another --out.")
+    if run := next(filter(_is_run, folder.resolve().parents), None):
+        raise TrajframeError(f"{run} is a run, and nothing is written into one. Choose another --out.")
     if folder.parent.is_file():
         raise TrajframeError(f"{folder.parent} is a file, not a folder. Choose another --out.")
     with writing(folder):
@@ -94,3 +93,8 @@ def claim_run_folder(out: StrPath, name: str) -> Path:
         except FileExistsError:
             raise TrajframeError(f"the run {folder} already exists. Choose another --name or --out.") from None
     return folder
+
+
+def _is_run(folder: Path) -> bool:
+    marks = ("part-000000.parquet", "part-000000-0000-000000.parquet", f"{TRAIN_FOLDER}/{METRICS_FILE}")
+    return any(os.path.lexists(folder / mark) for mark in marks)

@@ -173,7 +173,7 @@ def as_batch(space: Space, values: Any, name: str) -> Batch:
         if isinstance(values, list):
             found = {key: [value[key] for value in values] for key in inner}
         else:
-            by_name = isinstance(values, Mapping) and isinstance(space, spaces.Tuple) or is_arrow
+            by_name = (isinstance(values, Mapping) and isinstance(space, spaces.Tuple)) or is_arrow
             found = {key: values[str(key) if by_name else key] for key in inner}
     except (LookupError, TypeError, AttributeError) as error:
         raise TrajframeError(f"{name} does not have the parts of the space {space}.") from error

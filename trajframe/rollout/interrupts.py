@@ -1,0 +1,51 @@
+"""Ctrl-C and SIGTERM, held back until the work in hand can be stored."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+class Interrupted(KeyboardInterrupt):
+    """A job was stopped. `kept` is what it leaves: a run's folder, or the table of a `collect` with no `out`."""
+
+    def __init__(self, signal_number: int = signal.SIGINT) -> None:
+        super().__init__()
+        self.signal_number = signal_number
+        self.kept: object = None
+
+
+@contextmanager
+def deferred_interrupts() -> Iterator[Callable[[], None]]:
+    """Yield a function that raises `Interrupted` once a signal has come. A second signal raises at once."""
+    received: list[int] = []
+
+    def receive(number: int, _: object) -> None:
+        received.append(number)
+        if len(received) > 1:
+            raise Interrupted(number)
+
+    def raise_if_received() -> None:
+        if received:
+            raise Interrupted(received[0])
+
+    can_handle = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if can_handle else ()
+    previous = {n: signal.signal(n, receive) for n in numbers if signal.getsignal(n) not in (signal.SIG_IGN, None)}
+    try:
+        yield raise_if_received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    raise_if_received()
+
+
+@contextmanager
+def keeping(kept: Callable[[], object]) -> Iterator[None]:
+    """Make any interruption an `Interrupted` that says what was kept."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        stopped = interrupt if isinstance(interrupt, Interrupted) else Interrupted()
+        stopped.kept = kept()
+        raise stopped from None

@@ -1,0 +1,82 @@
+"""Workers as long-lived child processes.
+
+They are started afresh, never forked (a fork after polars has run hangs), and not through `multiprocessing`, which
+would run the user's script again.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import IO, Any
+
+from trajframe.workers.engines import WORKER_ENVIRONMENT
+from trajframe.workers.messages import decode_answer, encode_call
+from trajframe.workers.pipes import receive, send
+from trajframe.workers.pool import Lost, Result, raise_failures
+
+_BOOTSTRAP = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from trajframe.workers.pipes import serve; serve()"
+)
+
+
+class _Child:
+    def __init__(self) -> None:
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps([os.fspath(entry) for entry in sys.path])],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | WORKER_ENVIRONMENT,
+            # Ctrl-C then reaches the driver alone, which still needs its workers' last rows.
+            start_new_session=True,
+        )
+        assert self.process.stdin and self.process.stdout
+        self.calls: IO[bytes] = self.process.stdin
+        self.answers: IO[bytes] = self.process.stdout
+
+    def stop(self) -> str:
+        """End the process, and say how it ended."""
+        for pipe in (self.calls, self.answers):
+            with suppress(OSError):
+                pipe.close()
+        try:
+            status = self.process.wait(timeout=2)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            status = self.process.wait()
+        return f"exit status {status}" if status >= 0 else f"signal {-status}: {signal.strsignal(-status)}"
+
+
+class Processes:
+    is_local = False
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._children = [_Child() for _ in range(size)]
+        self._is_mid_call = False
+
+    def call(self, function: Callable[..., Result], arguments: Sequence[tuple[Any, ...]]) -> list[Result | Lost]:
+        if self._is_mid_call:  # an interruption left answers unread, and no later answer could be trusted
+            return [Lost("interrupted")] * len(arguments)
+        calls = [encode_call(function, each) for each in arguments]
+        self._is_mid_call = True
+        for child, call in zip(self._children, calls, strict=False):
+            with suppress(OSError):  # a dead child shows in the missing answer
+                send(child.calls, call)
+        answers = [self._answer(worker) for worker in range(len(calls))]
+        self._is_mid_call = False
+        return raise_failures(answers)
+
+    def _answer(self, worker: int) -> Any:
+        if (message := receive(self._children[worker].answers)) is not None:
+            return decode_answer(message)
+        reason = self._children[worker].stop()
+        self._children[worker] = _Child()
+        return Lost(reason)
+
+    def close(self) -> None:
+        for child in self._children:
+            child.stop()

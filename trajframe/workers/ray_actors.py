@@ -1,0 +1,92 @@
+"""Workers as Ray actors."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trajframe.errors import TrajframeError, import_extra
+from trajframe.workers.engines import WORKER_ENVIRONMENT
+from trajframe.workers.messages import answer, decode_answer, encode_call
+from trajframe.workers.pool import Lost, Memory, Result, available_cores, raise_failures
+
+START_SECONDS = 120
+
+
+def _ray() -> Any:
+    return import_extra("ray", extra="ray", purpose="--backend ray")
+
+
+@contextmanager
+def ray_cluster(address: str | None, workers: int | None) -> Iterator[int]:
+    """Use the caller's own Ray session, or join the cluster at `address`, or start one here. Yields its core count."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    ray = _ray()
+    is_ours = not ray.is_initialized()
+    if is_ours:
+        local = {"num_cpus": workers or available_cores(), "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+        try:
+            ray.init(address or "local", logging_level=logging.ERROR, **({} if address else local))
+        except (ConnectionError, RuntimeError, ValueError) as error:
+            raise TrajframeError(f"cannot {f'join Ray at {address}' if address else 'start Ray'}: {error}") from error
+    try:
+        cores = int(ray.cluster_resources().get("CPU", 0))
+        if cores < (workers or 1):
+            raise TrajframeError(f"the Ray cluster has {cores} CPUs, too few for {workers or 1} workers.")
+        yield cores
+    finally:
+        if is_ours:
+            ray.shutdown()
+
+
+class _Worker:
+    def __init__(self, path: list[str]) -> None:
+        # Where the driver's folders exist here too, its modules can be imported.
+        sys.path += [entry for entry in path if entry not in sys.path]
+        self._memory: Memory = {}
+
+    def answer(self, call: bytes) -> bytes:
+        return answer(self._memory, call)
+
+
+class RayActors:
+    is_local = False
+
+    def __init__(self, size: int) -> None:
+        self.size, self._ray = size, _ray()
+        self._class = self._ray.remote(_Worker).options(
+            num_cpus=1, scheduling_strategy="SPREAD", runtime_env={"env_vars": WORKER_ENVIRONMENT}
+        )
+        self._actors = self._start(size)
+
+    def _start(self, count: int) -> list[Any]:
+        actors = [self._class.remote([str(Path(entry).absolute()) for entry in sys.path]) for _ in range(count)]
+        try:
+            self._ray.get([actor.__ray_ready__.remote() for actor in actors], timeout=START_SECONDS)
+        except self._ray.exceptions.GetTimeoutError as error:
+            raise TrajframeError(
+                f"Ray found no free CPU for a worker in {START_SECONDS} s. Lower --workers."
+            ) from error
+        except self._ray.exceptions.RayError as error:
+            raise TrajframeError(f"a Ray worker cannot start. Is trajframe on every node?\n{error}") from error
+        return actors
+
+    def call(self, function: Callable[..., Result], arguments: Sequence[tuple[Any, ...]]) -> list[Result | Lost]:
+        calls = [encode_call(function, each) for each in arguments]
+        pending = [actor.answer.remote(call) for actor, call in zip(self._actors, calls, strict=False)]
+        return raise_failures([self._answer(worker, future) for worker, future in enumerate(pending)])
+
+    def _answer(self, worker: int, future: Any) -> Any:
+        try:
+            return decode_answer(self._ray.get(future))
+        except self._ray.exceptions.RayError as error:
+            self._ray.kill(self._actors[worker])
+            self._actors[worker] = self._start(1)[0]
+            return Lost(type(error).__name__)
+
+    def close(self) -> None:
+        for actor in self._actors:
+            self._ray.kill(actor)
