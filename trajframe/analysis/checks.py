@@ -1,0 +1,177 @@
+"""`check`: a linter for rollouts. It reads a file at a time, and goes on past one that it cannot read."""
+
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from trajframe.analysis.findings import Finding, findings_table
+from trajframe.analysis.inputs import StepsOrSource, Table
+from trajframe.analysis.policy_check import LogprobAudit, Policies
+from trajframe.analysis.reshape import rows_within
+from trajframe.analysis.run_check import RunCheck, Task, unusable_columns
+from trajframe.errors import TrajframeError, TrajframeNote, require_whole
+from trajframe.nets.policy import Policy
+from trajframe.rollout.task import DEFAULT_TIME_LIMIT, EnvSource, find_task
+from trajframe.table.boundaries import with_keys
+from trajframe.table.files import StrPath
+from trajframe.table.info import RunInfo
+from trajframe.table.metrics_log import metrics_path, read_metrics
+from trajframe.table.space_json import space_from_json
+from trajframe.table.store import Part, Source, list_files, open_part, read_part
+
+_PIECE_BYTES = 256 * 2**20
+
+
+def check(
+    steps: StepsOrSource,
+    *,
+    policy: Policy | StrPath | None = None,
+    env: EnvSource | None = None,
+    env_args: Mapping[str, Any] | None = None,
+    time_limit: int | None = None,
+    columns: Mapping[str, str] | None = None,
+) -> pl.DataFrame:
+    """A row for each kind of fault in each run: its severity, count, first place and remedy. Sound runs give no rows.
+
+    With `policy`, the logprobs are recomputed; a training run's own folder checks each iteration that kept a checkpoint.
+    Stored runs know their spaces and time limit. For other tables they come from `env` and `time_limit`, and without
+    those the spaces go unchecked. `columns` names another tool's columns, as in `tj.scan`.
+    """
+    limit = None if time_limit is None else require_whole("time_limit", time_limit)
+    linter = _Linter(Task(time_limit=limit), _task_of(env, env_args), None if policy is None else Policies.open(policy))
+    if isinstance(steps, Table):
+        if columns:
+            raise TrajframeError("columns= is for files. Rename a table's columns first, or use tj.as_steps.")
+        linter.check_rows(_pieces(steps, None), {})
+    else:
+        linter.check_source(steps, columns)
+    if not linter.found and not linter.has_seen_rows:
+        linter.found.append(Finding("note" if linter.names else "warning", "no_rows", "there are no steps to check"))
+    return findings_table(linter.found)
+
+
+def _task_of(env: EnvSource | None, env_args: Mapping[str, Any] | None) -> Task:
+    if env is None:
+        return Task()
+    with warnings.catch_warnings(action="ignore", category=TrajframeNote):  # of the limit that collecting would impose
+        made = find_task(env, env_args, vectorize=False)
+    limit = None if made.time_limit == DEFAULT_TIME_LIMIT else made.time_limit
+    return Task(made.observation_space, made.action_space, limit)
+
+
+def _recorded_task(info: RunInfo) -> Task:
+    states, actions = (
+        space_from_json(space) if space else None for space in (info.observation_space, info.action_space)
+    )
+    return Task(states, actions, info.max_episode_steps)
+
+
+Piece = tuple[pl.DataFrame | Finding, str | None]
+
+
+def _pieces(steps: Table, file: str | None) -> Iterator[Piece]:
+    if faults := list(unusable_columns(steps.collect_schema())):
+        yield from ((fault, file) for fault in faults)
+    elif isinstance(steps, pl.DataFrame):
+        yield with_keys(steps), file
+    else:
+        batches = with_keys(steps).collect_batches(chunk_size=rows_within(_PIECE_BYTES, steps.collect_schema()))
+        yield from ((rows, file) for rows in batches)
+
+
+class _Linter:
+    def __init__(self, imposed: Task, fallback: Task, policies: Policies | None) -> None:
+        self._imposed, self._fallback, self._policies = imposed, fallback, policies
+        self.found: list[Finding] = []
+        self.names: dict[str | None, str] = {}
+        self.has_seen_rows = False
+
+    @contextmanager
+    def _unless_unreadable(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except TrajframeError as error:
+            cause, _, remedy = str(error).rpartition(". ")
+            finding = Finding("error", "unreadable", cause or remedy, file=str(path), subject=str(error))
+            self.found.append(replace(finding, remedy=remedy if cause else None))
+
+    def check_rows(self, pieces: Iterable[Piece], infos: Mapping[str | None, RunInfo]) -> None:
+        """`pieces` hold every row of their runs."""
+        checks: dict[str | None, RunCheck] = {}
+        for piece, file in pieces:
+            if isinstance(piece, Finding):
+                self.found.append(replace(piece, file=file))
+                continue
+            self.has_seen_rows |= piece.height > 0
+            for name, rows in _by_run(piece):
+                if name not in checks:
+                    checks[name] = self._start(name, infos.get(name), file)
+                checks[name].add(rows, file)
+        self.found += [finding for run in checks.values() for finding in run.findings()]
+
+    def _start(self, name: str | None, info: RunInfo | None, file: str | None) -> RunCheck:
+        recorded = Task()
+        if info is not None:
+            with self._unless_unreadable(Path(file or "")):
+                recorded = _recorded_task(info)
+        audit = None
+        if self._policies is not None:
+            audit = LogprobAudit(self._policies, is_own_run=self._policies.belong_to(name, file))
+        return RunCheck(name, self._imposed.otherwise(recorded).otherwise(self._fallback), audit)
+
+    def check_source(self, source: Source, columns: Mapping[str, str] | None) -> None:
+        folders: dict[tuple[Path, str | None], list[Part]] = {}
+        foreign: set[Path] = set()
+        for path in list_files(source):
+            with self._unless_unreadable(path):
+                part = open_part(path) if path.suffix.lower() == ".parquet" else None
+                if part is not None and part.is_steps_table:
+                    folders.setdefault((path.parent, part.footer and part.footer.info.run_id), []).append(part)
+                else:
+                    foreign.add(path)
+        for (folder, _), parts in folders.items():
+            self._check_stored(folder, parts)
+
+    def _check_stored(self, folder: Path, parts: Sequence[Part]) -> None:
+        footers = [part.footer for part in parts if part.footer]
+        if footers:
+            name = footers[0].info.run
+            if (other := self.names.setdefault(name, str(folder))) != str(folder):
+                message = f"two runs have this name, in {other} and {folder}"
+                self.found.append(Finding("error", "repeated_run", message, run=name))
+            self.found += [replace(finding, run=name) for finding in _missing_files(parts)]
+        with self._unless_unreadable(metrics_path(folder)):
+            read_metrics(folder)
+        self.check_rows(self._read(parts), {footer.info.run: footer.info for footer in footers})
+
+    def _read(self, parts: Sequence[Part]) -> Iterator[Piece]:
+        for part in parts:
+            rows = None
+            with self._unless_unreadable(part.path):
+                rows = pl.DataFrame(read_part(part.path))
+            if rows is not None:
+                yield from _pieces(rows, str(part.path))
+
+
+def _by_run(rows: pl.DataFrame) -> Iterator[tuple[str | None, pl.DataFrame]]:
+    rows = rows.with_columns(pl.col("run").cast(pl.String))
+    if rows.height and rows["run"].eq_missing(rows["run"][0]).all():
+        yield rows["run"][0], rows
+    else:
+        yield from ((name, own) for (name,), own in rows.partition_by("run", as_dict=True).items())
+
+
+def _missing_files(parts: Sequence[Part]) -> Iterator[Finding]:
+    """Gaps in the numbering on disk, whichever of the files were asked for."""
+    numbered = (re.fullmatch(r"(.*-)([0-9]{6})\.parquet", part.path.name) for part in parts)
+    highest = {match[1]: int(match[2]) for match in numbered if match}
+    paths = (parts[0].path.with_name(f"{stem}{n:06d}.parquet") for stem, top in highest.items() for n in range(top))
+    if missing := [path for path in paths if not path.exists()]:
+        message = f"{len(missing):,} of the run's numbered files {'is' if len(missing) == 1 else 'are'} missing"
+        yield Finding("warning", "missing_file", message, len(missing), file=str(missing[0]))

@@ -1,0 +1,99 @@
+"""What `check` can find: each fault's severity and remedy, and the table that reports them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import polars as pl
+
+SEVERITIES = ("error", "warning", "note")
+
+FINDINGS_SCHEMA = pl.Schema(
+    {
+        "severity": pl.String(),
+        "finding": pl.String(),
+        "run": pl.String(),
+        "episode": pl.Int64(),
+        "step": pl.Int64(),
+        "count": pl.Int64(),
+        "message": pl.String(),
+        "remedy": pl.String(),
+        "file": pl.String(),
+    }
+)
+
+REMEDIES = {
+    "unreadable": "Restore the file or move it away.",
+    "missing_file": "Copy the run again in full: the episodes in that file are missing from every statistic.",
+    "repeated_run": "Store one of them under another name, with tj.write(steps, out, name=...).",
+    "no_rows": "Check the filter or the recorder that made the table. A run with --store-every 0 has only metrics.",
+    "missing_column": "Name the column with --column STANDARD=THEIRS, or with tj.as_steps(table, columns=...).",
+    "wrong_type": "Cast the column, or convert the table with tj.as_steps.",
+    "null": "Fill the nulls, or filter out their episodes.",
+    "not_finite": "Look at that step for the cause, often a diverged simulator or network, and filter out its episode.",
+    "hole": "Filter by whole episodes, not by rows. If rows were lost, drop the episode.",
+    "repeated_key": "Drop the copies, or give each lane's and each run's episodes their own numbers.",
+    "step_after_done": "Start a new episode after each done row. A lone extra row is an autoreset step: drop it.",
+    "flags_disagree": "Set done = terminated | truncated.",
+    "autoreset_row": "Drop the row that follows each done row in its lane, or record with tj.Recorder, which does.",
+    "time_limit_as_termination": (
+        "Mark them truncated and not terminated, so that values bootstrap: `trajframe convert --time-limit N` does. "
+        "If the task really ends there, ignore this."
+    ),
+    "no_final_value": "Give final_value on those rows, or run tj.with_values, which needs final_state.",
+    "state_jump": "Look for an unmarked reset, interleaved lanes, or an observation array that the environment reuses.",
+    "outside_space": "Record raw states and actions, before any wrapper that rescales them, or correct the space.",
+    "positive_logprob": "Store the logarithm of the action's probability: not the probability, a logit or its negative.",
+    "other_policy": "Give the policy that acted, or recompute the column with tj.with_logprobs.",
+    "policy_unchecked": "To check every iteration, train with --checkpoint-every 1 and give the run's folder.",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One kind of fault: how often it occurs, and where first."""
+
+    severity: str
+    finding: str
+    message: str
+    count: int = 1
+    episode: Any = None
+    step: int | None = None
+    run: str | None = None
+    file: str | None = None
+    remedy: str | None = None
+    subject: str = ""
+    """What tells two findings of one kind apart, such as a column."""
+
+
+def found_in(rows: pl.DataFrame, severity: str, finding: str, message: str, subject: str = "") -> Iterator[Finding]:
+    """A finding placed at the first of the offending `rows`, if there are any."""
+    if rows.height:
+        first = rows.head(1).row(0, named=True)
+        yield Finding(
+            severity,
+            finding,
+            message,
+            rows.height,
+            first["episode"],
+            first["step"],
+            file=first.get("file"),
+            subject=subject,
+        )
+
+
+def findings_table(findings: Iterable[Finding]) -> pl.DataFrame:
+    """The gravest first, with a run's findings of one kind and subject added up."""
+    merged: dict[tuple[object, ...], Finding] = {}
+    for new in findings:
+        key = (new.run, new.finding, new.subject, new.severity)
+        merged[key] = replace(merged[key], count=merged[key].count + new.count) if key in merged else new
+    ordered = sorted(merged.values(), key=lambda found: SEVERITIES.index(found.severity))
+    return pl.DataFrame([_row(found) for found in ordered], FINDINGS_SCHEMA)
+
+
+def _row(found: Finding) -> dict[str, object]:
+    row = asdict(found) | {"remedy": found.remedy or REMEDIES[found.finding]}
+    if isinstance(found.episode, str):
+        row |= {"episode": None, "message": f"{found.message} (first in episode {found.episode!r})"}
+    return {name: row[name] for name in FINDINGS_SCHEMA}

@@ -1,0 +1,188 @@
+"""Steps as NumPy arrays, and states as a column for each entry."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from trajframe.analysis.inputs import Table
+from trajframe.errors import TrajframeError
+from trajframe.table import arrow
+from trajframe.table.boundaries import Frame, require_columns, require_table
+
+
+class Entry(NamedTuple):
+    """One scalar of a nested column."""
+
+    name: str
+    value: pl.Expr
+    dtype: pl.DataType
+
+
+def entries(column: pl.Expr, dtype: Any, name: str, *, most: float = math.inf) -> Iterator[Entry]:
+    """Every entry of Arrays and Structs, in order, or of each Array at `most` so many, evenly spaced.
+
+    A List, whose length the type does not tell, counts as one entry.
+    """
+    if isinstance(dtype, pl.Struct):
+        for field in dtype.fields:
+            yield from entries(column.struct.field(field.name), field.dtype, f"{name}_{field.name}", most=most)
+    elif isinstance(dtype, pl.Array):
+        inner, size = dtype.inner, math.prod(dtype.shape)
+        while isinstance(inner, pl.Array):
+            inner = inner.inner
+        for flat in np.linspace(0, size - 1, int(min(size, most))).round().astype(int):
+            entry, place = column, np.unravel_index(flat, dtype.shape)
+            for index in place:
+                entry = entry.arr.get(int(index))
+            yield from entries(entry, inner, "_".join([name, *map(str, place)]), most=most)
+    else:
+        yield Entry(name, column, dtype)
+
+
+def count_entries(dtype: Any) -> int:
+    if isinstance(dtype, pl.Struct):
+        return sum(count_entries(field.dtype) for field in dtype.fields)
+    return dtype.size * count_entries(dtype.inner) if isinstance(dtype, pl.Array) else 1
+
+
+def rows_within(budget: int, schema: pl.Schema) -> int:
+    """Roughly how many rows fit in `budget` bytes."""
+    return max(budget // (8 * max(sum(map(count_entries, schema.dtypes())), 1)), 1)
+
+
+def with_arrays(steps: Frame, column: str) -> Frame:
+    """`steps` with the Lists in `column` as Arrays, if each has one length throughout."""
+    dtype = steps.collect_schema()[column]
+    fixed = _fixed_type(steps.lazy(), pl.col(column), dtype)
+    return steps if fixed == dtype else steps.with_columns(pl.col(column).cast(fixed))
+
+
+def _fixed_type(steps: pl.LazyFrame, column: pl.Expr, dtype: Any) -> Any:
+    if isinstance(dtype, pl.Struct):
+        return pl.Struct({f.name: _fixed_type(steps, column.struct.field(f.name), f.dtype) for f in dtype.fields})
+    if not isinstance(dtype, pl.List):
+        return dtype
+    lengths = steps.select(column.list.len().drop_nulls().unique()).collect().to_series()
+    if len(lengths) != 1 or not lengths[0]:
+        return dtype
+    return pl.Array(_fixed_type(steps, column.drop_nulls().explode(), dtype.inner), lengths[0])
+
+
+def unnest_state(steps: Frame, names: Sequence[str] | None = None, *, column: str = "state") -> Frame:
+    """Replace `state`, or another `column`, by a column for each entry. The rows and their order stay.
+
+    The columns are called `names`, or else state_0, state_1_2 (in a matrix) and state_goal_0 (in a Dict). A plain
+    number keeps its name.
+    """
+    require_table(steps, "unnest_state")
+    require_columns(steps.collect_schema(), [column], "unnest_state")
+    steps = with_arrays(steps, column)
+    schema = steps.collect_schema()
+    found = list(entries(pl.col(column), schema[column], column))
+    if isinstance(schema[column], pl.List) and steps.lazy().drop_nulls(column).head(1).collect().height:
+        raise TrajframeError(f"the lists in {column} differ in length. Choose rows of one environment first.")
+    labels = [entry.name for entry in found] if names is None else [names] if isinstance(names, str) else list(names)
+    if len(labels) != len(found):
+        raise TrajframeError(f"{column} has {len(found)} entries, and {len(labels)} names were given. Give one each.")
+    taken = set(schema) - {column}
+    for label in labels:
+        if label in taken:
+            raise TrajframeError(f"two columns would be called {label!r}. Choose other names with names=[...].")
+        taken.add(label)
+    unnested = [entry.value.alias(label) for entry, label in zip(found, labels, strict=True)]
+    place = schema.names().index(column)
+    return steps.select(*map(pl.nth, range(place)), *unnested, *map(pl.nth, range(place + 1, len(schema))))
+
+
+def to_numpy(steps: Table) -> dict[str, Any]:
+    """A fresh, writable array for each column, with a row for each step and never of dtype `object`.
+
+    A Struct gives a dict of arrays, and `final_state` takes the shape of `state`. A null is NaN among floats; any other
+    column with nulls keeps its dtype as a masked array.
+    """
+    require_table(steps, "to_numpy")
+    table = steps.lazy().collect()
+    like = {"final_state": table.schema.get("state")}
+    return {column.name: _convert(column, column.name, like.get(column.name)) for column in table}
+
+
+def _convert(column: pl.Series, name: str, like: Any = None) -> Any:
+    """`like` is the type whose shape the flat Lists of `column` have."""
+    if isinstance(column.dtype, pl.Struct):
+        likes = like.to_schema() if isinstance(like, pl.Struct) else {}
+        return {f.name: _convert(f, f"{name}.{f.name}", likes.get(f.name)) for f in column.struct.unnest()}
+    if column.dtype == pl.Null:
+        return np.full(len(column), np.nan, np.float32)
+    present = column.drop_nulls()
+    if isinstance(column.dtype, pl.Array | pl.List):
+        values = _nested(present, name, like)
+    else:
+        values = _scalars(present, name)
+    return _with_gaps(values, column.is_not_null().to_numpy()) if column.null_count() else values
+
+
+def _nested(column: pl.Series, name: str, like: Any) -> Any:
+    if isinstance(column.dtype, pl.Array):
+        width = column.dtype.size
+    elif len(lengths := column.list.len().unique()) > 1:
+        raise TrajframeError(
+            f"{name} holds lists of {lengths.min()!s} to {lengths.max()!s} entries, which no array can. "
+            "Drop the column, or pad its lists."
+        )
+    else:
+        width = lengths[0] if len(lengths) else count_entries(like) if isinstance(like, pl.Array) else 0
+    is_flattened = isinstance(column.dtype, pl.List) and not column.dtype.inner.is_nested()
+    has_shape = is_flattened and isinstance(like, pl.Array) and math.prod(like.shape) == width
+    inner = _convert(column.explode(), name, None if is_flattened else like)
+    return _folded(inner, (len(column), *(like.shape if has_shape else (width,))))
+
+
+def _folded(values: Any, shape: tuple[int, ...]) -> Any:
+    if isinstance(values, dict):
+        return {key: _folded(part, shape) for key, part in values.items()}
+    return values.reshape(*shape, *values.shape[1:])
+
+
+def _scalars(column: pl.Series, name: str) -> NDArray[Any]:
+    if column.dtype in (pl.String, pl.Categorical, pl.Enum):
+        words = column.cast(pl.String).unique()
+        codes = column.cast(pl.String).cast(pl.Enum(words)).to_physical().to_numpy()
+        return np.array(words.to_list(), np.str_)[codes]
+    if column.dtype == pl.Boolean:
+        return arrow.to_numpy(column.to_arrow()).copy()
+    values = (column.cast(pl.Float64) if column.dtype.is_decimal() else column).to_numpy(writable=True)
+    if values.dtype == object:
+        raise TrajframeError(f"{name} holds {column.dtype}, which NumPy has no dtype for. Cast the column or drop it.")
+    return values
+
+
+def _with_gaps(values: Any, present: NDArray[np.bool_]) -> Any:
+    """`values` at the `present` rows, and NaN or a mask at the others."""
+    if isinstance(values, dict):
+        return {key: _with_gaps(part, present) for key, part in values.items()}
+    shape = (len(present), *values.shape[1:])
+    if values.dtype.kind == "f":
+        spread = np.full(shape, np.nan, values.dtype)
+    else:
+        spread = np.ma.MaskedArray(np.zeros(shape, values.dtype), mask=True)
+    spread[present] = values
+    return spread
+
+
+def numeric_parts(column: pl.Series) -> list[NDArray[Any]] | None:
+    """A matrix with a row for each entry of `column`, or one for each field of a Struct.
+
+    None unless it is all numbers, of one shape and without nulls.
+    """
+    if isinstance(column.dtype, pl.Struct):
+        fields = [numeric_parts(field) for field in column.struct.unnest()]
+        return None if any(found is None for found in fields) else [part for found in fields for part in found or ()]
+    try:
+        values = arrow.to_numpy(column.to_arrow())
+    except TrajframeError:
+        return None
+    return [values.reshape(len(values), math.prod(values.shape[1:]))]

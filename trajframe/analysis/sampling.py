@@ -1,0 +1,216 @@
+"""Parts of a steps table: episodes, windows and minibatches."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, Generic
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from trajframe.analysis.inputs import StepsOrSource, pieces, reading, runs_of
+from trajframe.analysis.reshape import rows_within
+from trajframe.errors import TrajframeError, note, require_whole
+from trajframe.table.boundaries import Frame, require_table, with_keys
+from trajframe.table.catalog import union
+from trajframe.table.episodes import episodes
+from trajframe.table.schema import KEY
+from trajframe.table.store import Source
+
+EPISODE_KEY = ("run", "episode")
+SHUFFLE_BYTES = 256 * 2**20
+
+
+def _keyed(steps: Frame, verb: str) -> pl.LazyFrame:
+    """`steps` with the key columns, and no other that it lacked."""
+    require_table(steps, verb)
+    table, keyed = steps.lazy(), with_keys(steps.lazy())
+    present = table.collect_schema().names()
+    return (
+        table
+        if set(KEY) <= set(present)
+        else keyed.select(pl.selectors.by_name(*[key for key in KEY if key not in present], *present))
+    )
+
+
+def _like(steps: Frame, result: pl.LazyFrame) -> Frame:
+    return result.collect() if isinstance(steps, pl.DataFrame) else result
+
+
+class Episodes(Mapping[Any, Frame], Generic[Frame]):
+    """A table's episodes by (run, episode), in that order. With one run, the episode's number is key enough."""
+
+    def __init__(self, steps: Frame) -> None:
+        self._steps: Frame = _like(steps, _keyed(steps, "by_episode"))
+        if isinstance(self._steps, pl.DataFrame) and not _is_grouped(self._steps):
+            self._steps = self._steps.sort(KEY)
+        places = self._steps.lazy().select(EPISODE_KEY).with_row_index("row").group_by(EPISODE_KEY)
+        index = places.agg(pl.col("row").min(), pl.len()).sort(EPISODE_KEY).collect()
+        self._runs = {run: rows.drop("run") for (run,), rows in index.partition_by("run", as_dict=True).items()}
+
+    def __getitem__(self, key: Any) -> Frame:
+        if not isinstance(key, tuple) and len(self._runs) == 1:
+            key = (next(iter(self._runs)), key)
+        if not isinstance(key, tuple) or len(key) != 2:
+            raise KeyError(f"{key!r}: the table has {len(self._runs)} runs, so a key is (run, episode)")
+        run, episode = key
+        if (place := self._find(run, episode)) is None:
+            raise KeyError(key)
+        if isinstance(self._steps, pl.DataFrame):
+            return self._steps.slice(*place)
+        return self._steps.filter(pl.col("run").eq_missing(run), episode=episode).sort("step")
+
+    def _find(self, run: object, episode: Any) -> tuple[int, int] | None:
+        index = self._runs.get(run)
+        if index is None or not isinstance(episode, int | float | np.number | str):
+            return None
+        numbers = index["episode"]
+        if isinstance(episode, str) == numbers.dtype.is_numeric():
+            return None
+        # Python's bisect, since polars would cast the key to the column's type or refuse it.
+        row = bisect_left(numbers, episode)
+        return index.row(row)[1:] if row < len(numbers) and numbers[row] == episode else None
+
+    def __iter__(self) -> Iterator[tuple[str, int]]:
+        return ((run, episode) for run, index in self._runs.items() for episode in index["episode"])
+
+    def __len__(self) -> int:
+        return sum(index.height for index in self._runs.values())
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} episodes of {len(self._runs):,} runs, by (run, episode)>"
+
+
+def _continues_episode() -> pl.Expr:
+    return pl.all_horizontal(pl.col(name).eq_missing(pl.col(name).shift()) for name in EPISODE_KEY)
+
+
+def _is_grouped(steps: pl.DataFrame) -> bool:
+    """Whether each episode is contiguous and in step order."""
+    heads = steps.select(KEY).filter(
+        ~(_continues_episode() & (pl.col("step") > pl.col("step").shift())).fill_null(False)
+    )
+    return heads.select(EPISODE_KEY).n_unique() == heads.height if heads.height else True
+
+
+def by_episode(steps: Frame) -> Episodes[Frame]:
+    """A read-only mapping from (run, episode) to that episode's rows, in step order.
+
+    A DataFrame gives slices that share its memory; a LazyFrame gives lazy queries. Missing key columns are added.
+    """
+    return Episodes(steps)
+
+
+def sample_episodes(steps: Frame, n: int, *, seed: int, complete: bool = False) -> Frame:
+    """Every row of `n` episodes, drawn uniformly without replacement; with `complete`, from complete episodes only.
+
+    Rows keep their order, and that order does not affect the draw. Missing key columns are added.
+    """
+    n, generator = require_whole("n", n, least=0), np.random.default_rng(require_whole("seed", seed, least=0))
+    keyed = _keyed(steps, "sample_episodes")
+    pool = episodes(keyed).filter("complete") if complete else keyed
+    keys = pool.select(EPISODE_KEY).unique().sort(EPISODE_KEY).collect()
+    if n > keys.height:
+        kind = "complete episodes" if complete else "episodes"
+        raise TrajframeError(f"cannot draw {n:,} {kind} from a table that has {keys.height:,}. Ask for fewer.")
+    chosen = keys[generator.choice(keys.height, n, replace=False)].lazy()
+    return _like(steps, keyed.join(chosen, on=EPISODE_KEY, how="semi", nulls_equal=True, maintain_order="left"))
+
+
+def windows(steps: Frame, length: int, *, stride: int = 1) -> Frame:
+    """A row for each stretch of `length` consecutive steps, never across episodes or missing steps, in key order.
+
+    `run`, `episode`, `step` and `env` are those of the window's first row. Every other column becomes an Array of
+    `length` entries. Windows start every `stride` steps, and an episode that is too short gives none.
+    """
+    length, stride = require_whole("length", length), require_whole("stride", stride)
+    keyed = _keyed(steps, "windows")
+    schema = keyed.collect_schema()
+    follows = (_continues_episode() & (pl.col("step") == pl.col("step").shift() + 1)).fill_null(False)
+    starts = pl.struct(follows).map_batches(partial(_starts, length=length, stride=stride), pl.Int64)
+    rows = starts.map_batches(
+        lambda first: pl.Series((first.to_numpy()[:, None] + np.arange(length)).ravel()), pl.Int64
+    )
+    columns = [
+        pl.nth(place).gather(starts)
+        if name in (*KEY, "env")
+        else pl.nth(place).gather(rows).map_batches(partial(_fold, length=length), pl.Array(dtype, length))
+        for place, (name, dtype) in enumerate(schema.items())
+    ]
+    return _like(steps, keyed.sort(KEY).select(columns))
+
+
+def _starts(follows: pl.Series, *, length: int, stride: int) -> pl.Series:
+    heads = np.flatnonzero(~follows.struct[0].to_numpy())
+    counts = np.maximum((np.diff(heads, append=len(follows)) - length) // stride + 1, 0)
+    rank = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    return pl.Series(np.repeat(heads, counts) + stride * rank, dtype=pl.Int64)
+
+
+def _fold(column: pl.Series, *, length: int) -> pl.Series:
+    # Not `reshape`, which flattens a column of Lists.
+    folded = pl.Series(column.name, pa.FixedSizeListArray.from_arrays(column.rechunk().to_arrow(), length))
+    return folded.cast(pl.Array(column.dtype, length))
+
+
+def minibatches(
+    steps: StepsOrSource, size: int, *, seed: int, buffer_rows: int | None = None, drop_last: bool = False
+) -> Iterator[pl.DataFrame]:
+    """One pass over the rows in random order, `size` at a time. The last batch may be shorter, unless `drop_last`.
+
+    A DataFrame is shuffled whole. A LazyFrame streams through a shuffle buffer of `buffer_rows` (default: about 256 MB),
+    and so does a source, whose files are read in random order. If the rows outnumber the buffer, a note says so.
+    """
+    size, generator = require_whole("size", size), np.random.default_rng(require_whole("seed", seed, least=0))
+    if buffer_rows is not None:
+        buffer_rows = require_whole("buffer_rows", buffer_rows, least=size)
+    if isinstance(steps, pl.DataFrame):
+        shuffled: Iterable[pl.DataFrame] = [steps[generator.permutation(steps.height)]]
+    else:
+        scans = [steps] if isinstance(steps, pl.LazyFrame) else _files_in_random_order(steps, generator)
+        capacity = buffer_rows or max(rows_within(SHUFFLE_BYTES, scans[0].collect_schema()), size)
+        shuffled = _shuffle(_stream(scans, steps), capacity, size, generator)
+    batches = (batch for rows in shuffled for batch in rows.iter_slices(size))
+    return (batch for batch in batches if batch.height == size or not drop_last)
+
+
+def _files_in_random_order(source: Source, generator: np.random.Generator) -> list[pl.LazyFrame]:
+    """Scans of one schema, which is that of `tj.scan(source)`."""
+    files = [(str(run.info.run), piece) for run in runs_of(source) for piece in pieces(run)]
+    common = pl.LazyFrame(schema=union(files).collect_schema())
+    scans = [
+        pl.concat([common, scan], how="diagonal_relaxed").select(common.collect_schema().names()) for _, scan in files
+    ]
+    return [scans[index] for index in generator.permutation(len(scans))]
+
+
+def _stream(scans: Iterable[pl.LazyFrame], origin: StepsOrSource) -> Iterator[pl.DataFrame]:
+    with reading(origin):
+        for scan in scans:
+            yield from scan.collect_batches()
+
+
+def _shuffle(
+    chunks: Iterable[pl.DataFrame], capacity: int, size: int, generator: np.random.Generator
+) -> Iterator[pl.DataFrame]:
+    """Fill a buffer, give out a random half in whole batches, and refill. How `chunks` are cut has no effect."""
+    given = max(capacity // 2 // size, 1) * size
+    held: list[pl.DataFrame] = []
+    rows, is_first = 0, True
+    for chunk in chunks:
+        held.append(chunk)
+        rows += chunk.height
+        while rows > capacity:
+            if is_first:
+                note(
+                    f"minibatches shuffles {capacity:,} rows at a time, and the table has more: a batch draws on the "
+                    "rows read most recently. For a full shuffle, raise buffer_rows or pass a DataFrame."
+                )
+            buffer, order = pl.concat(held, rechunk=False), generator.permutation(capacity)
+            held = [buffer[np.sort(order[given:])], buffer[capacity:]]
+            rows, is_first, ready = rows - given, False, buffer[order[:given]]
+            del buffer
+            yield ready
+    if rows:
+        yield pl.concat(held, rechunk=False)[generator.permutation(rows)]
