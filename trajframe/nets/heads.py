@@ -39,6 +39,12 @@ class CategoricalHead:
     def from_actions(self, actions: Floats) -> Floats:
         return choice_indices(self._space, actions, "action")
 
+    def as_inputs(self, coordinates: Floats) -> Floats:
+        """Actions for a network to read: one-hot."""
+        inputs = np.zeros((len(coordinates), self.outputs), np.float32)
+        np.put_along_axis(inputs, coordinates + self._edges[:-1], 1, axis=1)
+        return inputs
+
     def sample(self, distribution: Distribution, rng: np.random.Generator) -> tuple[Floats, Floats]:
         choice = distribution.sample(rng)
         return self.to_actions(choice), distribution.logprob(choice)
@@ -67,6 +73,12 @@ class GaussianHead:
     def from_actions(self, actions: Floats) -> Floats:
         coordinates: Floats = (actions.reshape(len(actions), self.outputs) - self._center) / self._radius
         return coordinates.astype(np.float32, copy=False)
+
+    def as_inputs(self, coordinates: Floats) -> Floats:
+        """Actions for a network to read: clipped, as the environment got them."""
+        low, high = (self.from_actions(bound[None]) for bound in (self._space.low, self._space.high))
+        inputs: Floats = np.clip(coordinates, low, high)
+        return inputs
 
     def sample(self, distribution: Distribution, rng: np.random.Generator) -> tuple[Floats, Floats]:
         """The logprob is that of the action as it is stored, rounding included."""

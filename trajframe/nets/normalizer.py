@@ -37,8 +37,8 @@ class Normalizer:
     def inverse_std(self) -> Floats:
         return 1 / np.sqrt(self.variance + 1e-8)
 
-    def __call__(self, features: Floats) -> Floats:
-        inputs = np.empty(features.shape, np.float32)
+    def __call__(self, features: Floats, out: Floats | None = None) -> Floats:
+        inputs = np.empty(features.shape, np.float32) if out is None else out
         standardize(features, self.mean, self.inverse_std, float(self.clip), inputs)
         return inputs
 

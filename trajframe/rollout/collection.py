@@ -178,6 +178,7 @@ def _describe(
     else:
         source = "fresh" if policy is None else "given" if isinstance(policy, Policy) else "function"
     settings = {
+        "command": "collect",
         "policy": source,
         "policy_digest": actor.digest(),
         "n_steps": plan.steps,

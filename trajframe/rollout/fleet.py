@@ -49,12 +49,13 @@ class Plan:
 
 
 class Round(NamedTuple):
-    """The episodes are those that ended, in order. `segments` are those that reached the driver, by block."""
+    """The episodes are those that ended, in order. `segments` are those that reached the driver."""
 
     rows: int
     episode_returns: Floats
     episode_lengths: Integers
-    segments: dict[int, Segment]
+    segments: list[Segment]
+    has_lost_worker: bool
 
 
 class WorkerLost(Exception):
@@ -106,7 +107,8 @@ class Fleet:
             rows,
             _joined([report.episode_returns for report in reports])[order],
             _joined([report.episode_lengths for report in reports])[order],
-            {report.block: report.segment for report in reports if report.segment is not None},
+            [report.segment for report in reports if report.segment is not None],
+            bool(self._new),
         )
 
     def call(self, function: Callable[..., Result], *arguments: Any) -> list[Result]:

@@ -1,0 +1,138 @@
+"""The one training loop: collect, let the learner add its columns, store, update, log."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trajframe.errors import TrajframeError
+from trajframe.learn.experience import receive_batch
+from trajframe.learn.learner import Learner
+from trajframe.learn.shards import Shards
+from trajframe.nets.checkpoint import LATEST, checkpoint_name, save_checkpoint
+from trajframe.rollout.fleet import Fleet, Round, WorkerLost
+from trajframe.rollout.task import Task
+from trajframe.table.files import TRAIN_FOLDER
+from trajframe.table.info import RunInfo
+from trajframe.table.metrics_log import append_metrics
+from trajframe.workers.pool import available_cores
+
+RECENT_EPISODES = 100
+CHECKPOINT_SECONDS = 2.0
+
+Progress = Callable[[dict[str, Any], float], None]
+
+
+@dataclass
+class Training:
+    """A run in progress. `iteration` is the next batch's number."""
+
+    folder: Path
+    info: RunInfo
+    task: Task
+    learner: Learner
+    iteration: int = 0
+    global_step: int = 0
+    recent_returns: deque[float] = field(default_factory=lambda: deque(maxlen=RECENT_EPISODES))
+
+    @property
+    def recent_return(self) -> float | None:
+        return float(np.mean(self.recent_returns)) if self.recent_returns else None
+
+    @property
+    def progress(self) -> float:
+        settings = self.learner.settings
+        limits = ((self.global_step, settings.n_steps), (self.iteration, settings.n_iterations))
+        return max(done / limit for done, limit in limits if limit)
+
+    @property
+    def has_reached_target(self) -> bool:
+        target, recent = self.learner.settings.target_return, self.recent_return
+        return (
+            target is not None
+            and recent is not None
+            and len(self.recent_returns) == RECENT_EPISODES
+            and recent >= target
+        )
+
+    @property
+    def is_finished(self) -> bool:
+        return self.progress >= 1 or self.has_reached_target
+
+    def save(self, name: str) -> None:
+        position = {
+            "iteration": self.iteration,
+            "global_step": self.global_step,
+            "recent_returns": list(self.recent_returns),
+            "info": self.info.to_json(),
+        }
+        sections = self.learner.to_sections() | {"task": self.task.to_section(), "training": position}
+        save_checkpoint(self.folder / TRAIN_FOLDER / name, sections, replace=name == LATEST)
+
+
+def run_loop(training: Training, fleet: Fleet, progress: Progress | None) -> None:
+    """Iterate until the run is finished. However it ends, the latest checkpoint is that of the next policy to act."""
+    settings = training.learner.settings
+    shards = Shards(fleet.call) if fleet.plan.workers_keep_rows else Shards.here()
+    checkpoint_due = 0.0
+    try:
+        while not training.is_finished:
+            if time.monotonic() >= checkpoint_due:
+                training.save(LATEST)
+                checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS
+            if settings.checkpoint_every and training.iteration % settings.checkpoint_every == 0:
+                training.save(checkpoint_name(training.iteration))
+            metrics = _iterate(training, fleet, shards)
+            append_metrics(training.folder, metrics)
+            if progress is not None:
+                progress(metrics, min(training.progress, 1.0))
+    except BaseException:
+        training.global_step = fleet.global_step
+        with suppress(TrajframeError):  # the first error is the one to tell
+            training.save(LATEST)
+        raise
+    training.save(LATEST)
+
+
+def _iterate(training: Training, fleet: Fleet, shards: Shards) -> dict[str, Any]:
+    learner, start = training.learner, time.perf_counter()
+    rounds = _collect_batch(training, fleet)
+    collected = time.perf_counter()
+    segments = [segment for each in rounds for segment in each.segments]
+    threads = available_cores() if fleet.pool.is_local or not fleet.plan.workers_keep_rows else 1
+    try:
+        shards.call(receive_batch, learner.recipe(threads), None if fleet.plan.workers_keep_rows else {0: segments})
+        if any(each.has_lost_worker for each in rounds):
+            raise WorkerLost
+        update = learner.update(shards, training.iteration, training.progress)
+    except WorkerLost:  # the batch has lost rows, or has a break in some lanes
+        update = {"outcome": "worker lost"}
+
+    returns = np.concatenate([each.episode_returns for each in rounds])
+    lengths = np.concatenate([each.episode_lengths for each in rounds])
+    training.recent_returns.extend(returns[-RECENT_EPISODES:].tolist())
+    training.iteration, training.global_step = training.iteration + 1, fleet.global_step
+    return {
+        "iteration": training.iteration - 1,
+        "global_step": training.global_step,
+        "episodes": len(returns),
+        "mean_return": float(returns.mean()) if len(returns) else None,
+        "mean_length": float(lengths.mean()) if len(returns) else None,
+        "recent_return": training.recent_return,
+        **update,
+        "collect_s": collected - start,
+    }
+
+
+def _collect_batch(training: Training, fleet: Fleet) -> list[Round]:
+    settings, actor = training.learner.settings, training.learner.actor()
+    rounds, missing = [], min(settings.batch_steps, settings.n_steps or settings.batch_steps)
+    while missing > 0:
+        rounds.append(fleet.roll(actor, iteration=training.iteration, most_rows=missing))
+        missing -= rounds[-1].rows
+    return rounds

@@ -1,0 +1,132 @@
+"""Every setting of a training run, in one place: Python's keywords, the command's flags and the footer's record."""
+
+import difflib
+import math
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from trajframe.errors import TrajframeError, require_between, require_whole
+
+ALGORITHMS = ("trpo", "tnpg", "ppo")
+IMITATION_METHODS = ("bc", "gail")
+DEFAULT_STEPS = 1_000_000
+Check = Callable[[str, Any], Any]
+
+
+def _one_of(*allowed: object) -> Check:
+    def check(name: str, value: object) -> object:
+        if value not in allowed:
+            raise TrajframeError(f"{name} must be one of {', '.join(map(str, allowed))}, not {value!r}.")
+        return value
+
+    return check
+
+
+def _between(low: float, high: float = math.inf) -> Check:
+    return partial(require_between, low=low, high=high)
+
+
+def _sizes(name: str, value: object) -> tuple[int, ...]:
+    if isinstance(value, str):
+        value = [int(size) if size.isdecimal() else size for size in value.replace(",", " ").split()]
+    return tuple(require_whole(f"each of {name}", size) for size in (value if isinstance(value, Sequence) else [value]))
+
+
+_whole, _count, _flag = require_whole, partial(require_whole, least=0), _one_of(True, False)
+_fraction, _positive = _between(0, 1), _between(1e-12)
+
+
+def _setting(default: Any, check: Check, description: str) -> Any:
+    return field(default=default, metadata={"check": check, "help": description})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The defaults here serve an unknown task. tuned.toml overrides them, and the user overrides that."""
+
+    algo: str = _setting("trpo", _one_of(*ALGORITHMS, *IMITATION_METHODS), "The learner: trpo, tnpg or ppo.")
+    n_steps: int | None = _setting(None, _whole, "Stop after the batch that reaches this many environment steps.")
+    n_iterations: int | None = _setting(None, _whole, "Stop after this many batches.")
+    target_return: float | None = _setting(None, _between(-1e300), "Stop once the last 100 episodes average this.")
+    batch_steps: int = _setting(2048, _whole, "Steps collected for each update.")
+    lanes: int | None = _setting(None, _whole, "Environments stepped side by side.")
+    block_lanes: int | None = _setting(None, _whole, "Lanes in a block. A worker takes whole blocks.")
+    vectorize: bool = _setting(True, _flag, "Use the environment's own vectorised form if it has one.")
+    data_parallel: bool | None = _setting(
+        None, _flag, "Workers compute the update. Default: from 16,384 steps a batch."
+    )
+    store_every: int = _setting(1, _count, "Store every Nth episode; 0 for none.")
+    checkpoint_every: int = _setting(0, _count, "Keep the checkpoint of every Nth iteration; 0 for the latest only.")
+
+    gamma: float = _setting(0.99, _fraction, "The discount γ.")
+    lam: float = _setting(0.95, _fraction, "GAE's λ.")
+    gamma_heads: int = _setting(1, _whole, "Critic heads, one for each discount in a grid up to γ.")
+    anneal: bool = _setting(False, _flag, "Shrink the step size over the run.")
+    entropy_bonus: float = _setting(0.0, _between(0), "The weight of the policy's entropy.")
+
+    hidden: tuple[int, ...] = _setting((64, 64), _sizes, "The hidden layers' sizes.")
+    activation: str = _setting("tanh", _one_of("tanh", "relu"), "tanh or relu.")
+    initial_std: float = _setting(0.5, _between(1e-6), "Of Box actions, in half-widths of the space.")
+    head_gain: float = _setting(0.01, _between(0), "The scale of the policy's last layer at the start.")
+    state_clip: float = _setting(10.0, _positive, "Normalised states are clipped at this size.")
+
+    max_kl: float = _setting(0.01, _positive, "TRPO: the trust region's size.")
+    cg_iterations: int = _setting(10, _whole, "TRPO: most iterations of conjugate gradient.")
+    cg_damping: float = _setting(0.1, _between(0), "TRPO: added to the Fisher matrix's diagonal.")
+    fisher_subsample: int = _setting(1, _whole, "TRPO: Fisher-vector products use every Nth row.")
+    reuse: int = _setting(0, _count, "TRPO: also learn from the last N batches.")
+    ratio_cap: float = _setting(2.0, _between(1), "Reuse: the largest importance weight.")
+    min_ess: float = _setting(0.5, _fraction, "Reuse: skip a batch whose effective sample size is a smaller share.")
+
+    epochs: int = _setting(10, _whole, "PPO and cloning: passes over the rows in an iteration.")
+    learning_rate: float = _setting(3e-4, _positive, "PPO and cloning: Adam's step size.")
+    clip: float = _setting(0.2, _positive, "PPO: how far the probability ratio may usefully move.")
+    minibatches: int = _setting(16, _whole, "Adam steps in one pass over a batch.")
+    critic_epochs: int = _setting(10, _count, "The critic's passes over a batch.")
+    critic_learning_rate: float = _setting(1e-3, _positive, "The critic's Adam step size.")
+    critic_time: bool = _setting(False, _flag, "The critic also reads step / time limit.")
+
+    bc_iterations: int = _setting(0, _count, "GAIL: iterations of behaviour cloning first.")
+    discriminator_steps: int = _setting(4, _whole, "GAIL: the discriminator's Adam steps in an iteration.")
+    discriminator_learning_rate: float = _setting(3e-4, _positive, "GAIL: the discriminator's Adam step size.")
+
+    def __post_init__(self) -> None:
+        for entry in fields(self):
+            value = getattr(self, entry.name)
+            if value is not None or entry.default is not None:
+                object.__setattr__(self, entry.name, entry.metadata["check"](entry.name, value))
+        if self.reuse and self.algo not in ("trpo", "tnpg"):
+            raise TrajframeError(f"--reuse works with trpo and tnpg, not {self.algo}.")
+
+
+@cache
+def _tuned() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_name("tuned.toml").read_text(encoding="utf-8"))
+
+
+def given_settings(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords that are not None, checked. An unknown one is an error."""
+    known = [entry.name for entry in fields(Settings)]
+    for name in keywords.keys() - known:
+        close = difflib.get_close_matches(name, known, n=1)
+        raise TrajframeError(f"there is no setting {name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
+    given = {name: value for name, value in keywords.items() if value is not None}
+    Settings(**given)
+    return given
+
+
+def choose_settings(given: Mapping[str, Any], task: str | None) -> Settings:
+    """The defaults, then the learner's tuned settings, then those for the `task`, then those `given`."""
+    algo = given.get("algo", "trpo")
+    table = _tuned().get("trpo" if algo == "tnpg" else algo, {})
+    chosen: dict[str, Any] = {"n_steps": DEFAULT_STEPS}
+    chosen |= {name: value for name, value in table.items() if not isinstance(value, dict)} | table.get(task, {})
+    if "n_steps" not in given and "n_iterations" in given:
+        chosen["n_steps"] = None
+    elif "n_steps" not in given and "target_return" in given:
+        chosen["n_steps"] = max(chosen["n_steps"], DEFAULT_STEPS)
+    return Settings(**(chosen | dict(given)))
