@@ -2,7 +2,7 @@
 
 Each finds the episodes itself and returns Float64, aligned with the input rows. With the key columns, row order never
 changes a result. A segment ends at an episode's last row in the table, or at a batch cut: a row with a final value
-whose next row has another `iteration`. V′[t] is 0 if terminated[t], value[t+1] inside a segment, and final_value[t]
+whose next row has another `iteration`. V'[t] is 0 if terminated[t], value[t+1] inside a segment, and final_value[t]
 at its end.
 
 `gamma` is a number, a column with a discount for each step, or a list. A list gives an Array with an entry for each γ,
@@ -38,7 +38,7 @@ def returns(
     value: Column = "value",
     final_value: Column | None = None,
 ) -> pl.Expr:
-    """`returns`: G[t] = reward[t] + γ·G[t+1], to the episode's last row. `bootstrap` adds γ·V′ there."""
+    """`returns`: G[t] = reward[t] + γ·G[t+1], to the episode's last row. `bootstrap` adds γ·V' there."""
     columns = _valued(reward, value, final_value) if bootstrap else {"reward": reward}
     return _estimator(partial(_fill_sums, of="reward"), Discount.of(gamma), columns, needs=("reward",)).alias("returns")
 
@@ -46,7 +46,7 @@ def returns(
 def td_error(
     gamma: Gamma, *, reward: Column = "reward", value: Column = "value", final_value: Column | None = None
 ) -> pl.Expr:
-    """`td_error`: δ[t] = reward[t] + γ·V′[t] − value[t]."""
+    """`td_error`: δ[t] = reward[t] + γ·V'[t] − value[t]."""
     return gae(gamma, 0, reward=reward, value=value, final_value=final_value).alias("td_error")
 
 
@@ -74,7 +74,7 @@ def lambda_returns(
 def nstep_returns(
     n: int, gamma: Gamma, *, reward: Column = "reward", value: Column = "value", final_value: Column | None = None
 ) -> pl.Expr:
-    """`nstep_returns`: the discounted sum of the next `n` rewards, plus γⁿ·V′ of the last; fewer at a segment's end."""
+    """`nstep_returns`: the discounted sum of the next `n` rewards, plus γⁿ·V' of the last; fewer at a segment's end."""
     n = require_whole("n", n)
 
     def fill(block: Block, out: Floats) -> None:

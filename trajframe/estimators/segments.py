@@ -13,18 +13,18 @@ from trajframe.errors import TrajframeError, warn
 from trajframe.estimators.arguments import Discount, Inputs
 from trajframe.kernels.scans import Floats, frozen
 from trajframe.table import arrow
-from trajframe.table.chunks import BLOCK_ROWS, Chunks, for_each_block, to_flags
-from trajframe.table.layout import Flags, Integers, Layout, find_episodes, null_error
+from trajframe.table.chunks import BLOCK_ROWS, Chunks, flags_at, map_blocks, merge_rows, true_rows
+from trajframe.table.layout import Integers, Layout, find_episodes, null_error
 
 _NULL_REMEDIES = {
-    "value": "Give every row one with tj.with_values(steps, critic) or --critic fit, or use tj.returns, which needs none",
+    "value": "Fill it with tj.with_values(steps, critic) or --critic fit, or use tj.returns, which needs none",
     "logprob": "V-trace needs the acting policy's log-probabilities: keep only the runs that recorded them",
 }
 
 
 @dataclass(frozen=True)
 class Block:
-    """Whole segments. Segment s ends before row stops[s], and ahead[s] is V′ on its last row.
+    """Whole segments. Segment s ends before row stops[s], and ahead[s] is V' on its last row.
 
     `gamma` has a column for each discount, and one row or one for each step. `ahead` and `value` have a column for
     each head.
@@ -70,7 +70,7 @@ def scan_segments(
         stops = last_rows[first:stop] + (1 - rows.start)
         fill(Block(given, frozen(gamma), stops, frozen(ahead[first:stop])), out[rows])
 
-    for_each_block(work, _block_edges(last_rows, columns[needs[0]].edges), rows=out.size)
+    map_blocks(work, _block_edges(last_rows, columns[needs[0]].edges), rows=out.size)
     return layout.restore(out)
 
 
@@ -118,23 +118,20 @@ def _checked(column: pl.Series, label: str, *, heads: Discount | None) -> pl.Ser
 
 
 def _ends(inputs: Inputs, layout: Layout, discount: Discount, *, cut: bool) -> tuple[Integers, Floats]:
-    """Each segment's last row, and V′ there."""
+    """Each segment's last row, and V' there."""
     final = layout.arrange(inputs.given["final_value"]) if "final_value" in inputs.given else None
     if final is None and inputs.labels.get("final_value", "final_value") != "final_value":
         final = inputs["final_value"]
-    known = np.zeros_like(layout.last) if final is None else to_flags(final.is_not_null())
-    last_rows = _with_cuts(inputs, layout, known) if cut else layout.last_rows
+    known = None if final is None else final.is_not_null()
+    last_rows = _with_cuts(inputs, layout, known) if cut and known is not None else layout.last_rows
 
-    terminated = layout.terminated
-    if terminated.has_nulls() and (ends := terminated.gather(last_rows[layout.last[last_rows]])).has_nulls():
+    if layout.terminated.has_nulls() and (ends := layout.terminated.gather(layout.last_rows)).has_nulls():
         raise TrajframeError(
             f"done is null at the end of {ends.null_count():,} episodes, so it is unknown whether they bootstrap. "
             "Fill done or terminated."
         )
-    going_on = np.flatnonzero(
-        ~to_flags(terminated.fill_null(False) if terminated.has_nulls() else terminated)[last_rows]
-    )
-    has_final = known[last_rows[going_on]]
+    going_on = np.flatnonzero(~flags_at(layout.terminated, last_rows))
+    has_final = np.zeros(len(going_on), np.bool_) if known is None else flags_at(known, last_rows[going_on])
     found = {}
     if final is not None and has_final.any():
         found["final_value"] = going_on[has_final], final
@@ -164,14 +161,14 @@ def _heads(inputs: Inputs, discount: Discount, ends: Mapping[str, Floats]) -> in
     return max(widths.values(), default=1)
 
 
-def _with_cuts(inputs: Inputs, layout: Layout, has_final: Flags) -> Integers:
+def _with_cuts(inputs: Inputs, layout: Layout, has_final: pl.Series) -> Integers:
     """The episodes' last rows, and those with a final value whose next row has another `iteration`."""
-    inside = np.count_nonzero(has_final) - np.count_nonzero(has_final[layout.last_rows])
+    inside = has_final.sum() - np.count_nonzero(flags_at(has_final, layout.last_rows))
     if not inside or "iteration" not in inputs.boundaries:
         return layout.last_rows
-    rows, iteration = np.flatnonzero(has_final & ~layout.last), layout.arrange(inputs.boundaries["iteration"])
+    rows, iteration = true_rows(has_final[:-1]), layout.arrange(inputs.boundaries["iteration"])
     changes = (iteration.gather(rows) != iteration.gather(rows + 1)).fill_null(False).to_numpy()
-    return np.sort(np.concatenate([layout.last_rows, rows[changes]]), kind="stable")
+    return merge_rows(layout.last_rows, rows[changes])
 
 
 def _at(inputs: Inputs, argument: str, column: pl.Series, rows: Integers, discount: Discount) -> Floats:

@@ -6,6 +6,7 @@ from typing import TypeVar
 import polars as pl
 
 from trajframe.errors import TrajframeError
+from trajframe.table.schema import KEY
 
 Frame = TypeVar("Frame", pl.DataFrame, pl.LazyFrame)
 Schema = Mapping[str, pl.DataType]
@@ -51,11 +52,12 @@ def _flag(name: str, dtype: pl.DataType) -> pl.Expr:
     return (pl.col(name).fill_nan(None) if dtype.is_float() else pl.col(name)).cast(pl.Boolean)
 
 
-def with_keys(steps: Frame) -> Frame:
+def with_keys(steps: Frame, *, prefix: str = "") -> Frame:
     """`steps` with `run`, `episode`, `step` and the three `flags`, whichever of them it lacked. Rows keep their order.
 
     Without `episode`, one ends at each `done` row and wherever `step` does not rise, in each run's row order. Without
-    `step`, an episode's rows are in order. Without `run`, the run is called "run".
+    `step`, an episode's rows are in order. Without `run`, the run is called "run". With a `prefix`, all six are
+    added under prefixed names, and the table's own columns stay as they are.
     """
     schema = steps.collect_schema()
     runs = ["run"] if "run" in schema else []
@@ -74,7 +76,9 @@ def with_keys(steps: Frame) -> Frame:
         keys["step"] = _within(row - (row * starts).cum_max(), runs).cast(pl.Int32)
     if not runs:
         keys["run"] = pl.lit(UNNAMED_RUN)
-    return steps.with_columns(**keys, **ending)
+    if prefix:
+        keys |= {name: pl.col(name) for name in KEY if name in schema}
+    return steps.with_columns(column.alias(prefix + name) for name, column in (keys | ending).items())
 
 
 def _within(expression: pl.Expr, keys: list[str]) -> pl.Expr:

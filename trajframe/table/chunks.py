@@ -7,14 +7,16 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from trajframe.kernels.keys import read_bits
 from trajframe.kernels.scans import frozen
-from trajframe.table import arrow
+
+Result = TypeVar("Result")
 
 BLOCK_ROWS = 2**17
 _THREADED_ROWS = 2**19
@@ -24,41 +26,50 @@ class Chunks:
     """A column of numbers, or of Arrays of numbers, with no nulls. A slice of it is a read-only NumPy array."""
 
     def __init__(self, column: pl.Series) -> None:
-        self._arrays = [chunk.to_numpy() for chunk in column.get_chunks() if len(chunk)] or [column.to_numpy()]
+        self._arrays = [frozen(chunk.to_numpy()) for chunk in column.get_chunks() if len(chunk)]
         self.edges = [0, *accumulate(map(len, self._arrays))]
 
     def __getitem__(self, rows: slice) -> NDArray[Any]:
         first, last = bisect_right(self.edges, rows.start) - 1, bisect_right(self.edges, rows.stop - 1)
+        if last == first + 1:
+            return self._arrays[first][rows.start - self.edges[first] : rows.stop - self.edges[first]]
         pieces = [
             array[max(rows.start - edge, 0) : rows.stop - edge]
             for array, edge in zip(self._arrays[first:last], self.edges[first:last], strict=True)
         ]
-        return frozen(pieces[0] if len(pieces) == 1 else np.concatenate(pieces))
-
-    def take(self, rows: NDArray[np.int64]) -> NDArray[Any]:
-        """The entries at `rows`, which must rise."""
-        shares = pairwise(np.searchsorted(rows, self.edges).tolist())
-        chunks = zip(self._arrays, self.edges, shares, strict=False)
-        return np.concatenate([array[rows[first:stop] - edge] for array, edge, (first, stop) in chunks])
+        return frozen(np.concatenate(pieces))
 
 
-def to_flags(column: pl.Series) -> NDArray[np.bool_]:
-    """A Boolean column with no nulls. NumPy unpacks a long one several times faster than polars does."""
-    return arrow.to_numpy(column.rechunk().to_arrow()) if len(column) > 2**14 else column.to_numpy()
+def flags_at(column: pl.Series, rows: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """The entries at `rows` of a Boolean column, with False for null. Nothing is unpacked but those."""
+    array = (column.fill_null(False) if column.has_nulls() else column).rechunk().to_arrow()
+    out = np.empty(len(rows), np.bool_)
+    read_bits(frozen(np.frombuffer(array.buffers()[1], np.uint8)), array.offset, rows, out)
+    return out
 
 
-def for_each_block(work: Callable[[int, int], None], edges: Sequence[int], *, rows: int) -> None:
-    """Call `work(start, stop)` between neighbouring edges, on as many threads as polars has if there are many rows."""
+def true_rows(column: pl.Series) -> NDArray[np.int64]:
+    return column.arg_true().to_numpy().astype(np.int64)
+
+
+def merge_rows(*rising: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The union of lists of rows that each rise."""
+    rows = np.sort(np.concatenate(rising), kind="stable")
+    return rows[np.diff(rows, prepend=-1) > 0]
+
+
+def map_blocks(work: Callable[[int, int], Result], edges: Sequence[int], *, rows: int) -> list[Result]:
+    """`work(start, stop)` between neighbouring edges, on as many threads as polars has if there are many rows."""
     blocks = list(pairwise(edges))
 
-    def work_through(share: Sequence[tuple[int, int]]) -> None:
-        for start, stop in share:
-            work(start, stop)
+    def work_through(share: Sequence[tuple[int, int]]) -> list[Result]:
+        return [work(start, stop) for start, stop in share]
 
     threads = min(pl.thread_pool_size(), len(blocks), rows // _THREADED_ROWS + 1)
     if threads <= 1:
         return work_through(blocks)
     # Long shares, because threads that fill neighbouring blocks wait for each other's page faults.
-    size = -(-len(blocks) // (2 * threads))
+    size = -(-len(blocks) // (4 * threads))
+    shares = [blocks[first : first + size] for first in range(0, len(blocks), size)]
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(work_through, [blocks[first : first + size] for first in range(0, len(blocks), size)]))
+        return [result for results in pool.map(work_through, shares) for result in results]

@@ -9,10 +9,10 @@ import polars as pl
 from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError, warn
-from trajframe.kernels.keys import mark_breaks, pairs_are_alike
+from trajframe.kernels.keys import find_breaks, pairs_are_alike
 from trajframe.kernels.scans import frozen
 from trajframe.table.boundaries import FLAGS, flags, require_flag_type
-from trajframe.table.chunks import BLOCK_ROWS, Chunks, for_each_block, to_flags
+from trajframe.table.chunks import BLOCK_ROWS, Chunks, flags_at, map_blocks, merge_rows, true_rows
 from trajframe.table.schema import KEY
 
 Columns = Mapping[str, pl.Series]
@@ -26,13 +26,19 @@ BOUNDARY_COLUMNS = (*KEY, *FLAGS)
 class Layout:
     """A table's episodes, once its rows are taken in `order`, which is None if they are in order as they stand.
 
-    `last` marks each episode's last row, and `last_rows` lists them. `terminated` is null where the table cannot tell.
+    `last_rows` lists each episode's last row. `terminated` is null where the table cannot tell.
     """
 
     order: Integers | None
-    last: Flags
     last_rows: Integers
     terminated: pl.Series
+
+    @property
+    def last(self) -> Flags:
+        """`last_rows` as a mask."""
+        mask = np.zeros(len(self.terminated), np.bool_)
+        mask[self.last_rows] = True
+        return mask
 
     def arrange(self, column: pl.Series) -> pl.Series:
         return column if self.order is None else column.gather(self.order)
@@ -49,13 +55,14 @@ class Layout:
 class _Stretches(NamedTuple):
     """Rows that continue one another. `repeated` is one of the stretches whose episode an earlier one has too."""
 
-    last: Flags
     last_rows: Integers
     repeated: int | None
 
 
 def find_episodes(columns: Columns, length: int) -> Layout:
     """The layout given by whichever of `BOUNDARY_COLUMNS` there are. A hole or a repeated key is an error."""
+    if not length:
+        return Layout(None, np.empty(0, np.int64), pl.Series(dtype=pl.Boolean))
     keys = {name: _key(name, columns[name]) for name in KEY if name in columns}
     done, terminated = _endings(columns, length)
     order, found = None, _stretches(keys, length)
@@ -68,17 +75,19 @@ def find_episodes(columns: Columns, length: int) -> Layout:
         if found.repeated is not None:
             raise _broken_episode(keys, int(found.last_rows[found.repeated - 1]), columns, order)
 
-    last, last_rows = found.last, found.last_rows
+    last_rows = found.last_rows
     if done.has_nulls() and not keys.keys() - {"run"}:
         raise null_error("done", done, "Fill them, or add episode and step columns")
-    ends = to_flags(done.fill_null(False) if done.has_nulls() else done)
-    if early := np.count_nonzero(ends) - np.count_nonzero(ends[last_rows]):
+    if early := int(done.sum()) - np.count_nonzero(flags_at(done, last_rows)):
         if "episode" in keys:
             warn(f"{early:,} rows are done although their episode goes on. Each is taken as an end; see tj.check.")
-        last |= ends
+        last_rows = merge_rows(last_rows, true_rows(done))
     if "step" in keys and "episode" not in keys:
-        _split_where_step_falls(keys, last, columns, order)
-    return Layout(order, last, np.flatnonzero(last) if early or "episode" not in keys else last_rows, terminated)
+        rise = np.diff(keys["step"].to_numpy().astype(np.int64))
+        last_rows = merge_rows(last_rows, np.flatnonzero(rise <= 0))
+        if len(holes := np.setdiff1d(np.flatnonzero(rise > 1), last_rows)):
+            raise _broken_episode(keys, int(holes[0]), columns, order, np.searchsorted(last_rows, holes[0]))
+    return Layout(order, last_rows, terminated)
 
 
 def null_error(name: str, column: pl.Series, remedy: str) -> TrajframeError:
@@ -116,48 +125,51 @@ def _endings(columns: Columns, length: int) -> tuple[pl.Series, pl.Series]:
 
 
 def _stretches(keys: Columns, length: int) -> _Stretches:
-    last = np.zeros(length, np.bool_)
-    episodes = Chunks(keys["episode"]) if "episode" in keys else None
-    if episodes is not None:
-        _mark_breaks(episodes, Chunks(keys["step"]) if "step" in keys else None, last)
+    last_rows, episode = np.array([length - 1]), np.zeros(1, np.int64)
+    if "episode" in keys:
+        last_rows, episode = _breaks(Chunks(keys["episode"]), Chunks(keys["step"]) if "step" in keys else None)
     run_stops, run_codes = _runs(keys["run"]) if "run" in keys else (np.array([length]), np.zeros(1, np.int64))
-    last[run_stops - 1] = True
-    last_rows = np.flatnonzero(last)
-    if len(last_rows) == 1:
-        return _Stretches(last, last_rows, None)
+    if len(run_stops) > 1:
+        by_run = merge_rows(last_rows, run_stops - 1)
+        last_rows, episode = (
+            by_run,
+            episode[np.searchsorted(last_rows, by_run)] if len(by_run) > len(episode) else episode,
+        )
 
-    episode = np.zeros_like(last_rows) if episodes is None else episodes.take(last_rows)
     closers = np.searchsorted(last_rows, run_stops - 1)
     rises = episode[1:] > episode[:-1]
     rises[closers[:-1]] = True
-    if rises.all() and len(np.unique(run_codes)) == len(run_codes):
-        return _Stretches(last, last_rows, None)
+    if rises.all() and len(run_codes) == len(set(run_codes.tolist())):
+        return _Stretches(last_rows, None)
     names = pl.DataFrame({"run": np.repeat(run_codes, np.diff(closers, prepend=-1)), "episode": episode})
     again = names.select(pl.struct("run", "episode").is_first_distinct().not_().arg_true().first()).item()
-    return _Stretches(last, last_rows, again)
+    return _Stretches(last_rows, again)
 
 
-def _mark_breaks(episode: Chunks, step: Chunks | None, last: Flags) -> None:
-    def mark(start: int, stop: int) -> None:
-        rows = slice(start, stop)
-        steps = step[rows] if step else frozen(np.arange(stop - start))
-        mark_breaks(episode[rows], steps, last[start : stop - 1])
-        if stop < len(last):
-            pair = slice(stop - 1, stop + 1)
-            last[stop - 1] = np.ptp(episode[pair]) != 0 or (step is not None and np.diff(step[pair])[0] != 1)
+def _breaks(episode: Chunks, step: Chunks | None) -> tuple[Integers, Integers]:
+    """The rows that the next row does not continue, and the episode of each."""
+    length = episode.edges[-1]
 
-    for_each_block(mark, sorted({*episode.edges, *range(0, len(last), 4 * BLOCK_ROWS)}), rows=len(last))
+    def goes_on(row: int) -> bool:
+        here, following = slice(row, row + 1), slice(row + 1, row + 2)
+        is_same = row + 1 < length and episode[here][0] == episode[following][0]
+        return bool(is_same and (step is None or step[here][0] + 1 == step[following][0]))
+
+    def search(start: int, stop: int) -> tuple[Integers, Integers]:
+        episodes = episode[start:stop]
+        rows = find_breaks(episodes, step[start:stop] if step else frozen(np.arange(stop - start)))
+        if not goes_on(stop - 1):
+            rows = np.append(rows, stop - 1 - start)
+        return rows + start, episodes[rows]
+
+    found = map_blocks(search, sorted({*episode.edges, *range(0, length, 4 * BLOCK_ROWS)}), rows=length)
+    return np.concatenate([rows for rows, _ in found]), np.concatenate([episodes for _, episodes in found])
 
 
 def _runs(run: pl.Series) -> tuple[Integers, Integers]:
     """Where each stretch of one run stops, and a number for its run."""
     chunks = [chunk for chunk in run.get_chunks() if len(chunk)]
-    uniform = [False] * len(chunks)
-
-    def inspect(index: int, _: int) -> None:
-        uniform[index] = _is_one_string(chunks[index])
-
-    for_each_block(inspect, range(len(chunks) + 1), rows=len(run))
+    uniform = map_blocks(lambda index, _: _is_one_string(chunks[index]), range(len(chunks) + 1), rows=len(run))
     if all(uniform) and len({chunk[0] for chunk in chunks}) == 1:
         return np.array([len(run)]), np.zeros(1, np.int64)
     # A uniform chunk is stood in for by its last row.
@@ -177,13 +189,6 @@ def _is_one_string(chunk: pl.Series) -> bool:
     if str(array.type) != "string_view":
         return False
     return pairs_are_alike(frozen(np.frombuffer(array.buffers()[1], np.uint64, 2 * len(array), 16 * array.offset)))
-
-
-def _split_where_step_falls(keys: Columns, last: Flags, columns: Columns, order: Integers | None) -> None:
-    rise = np.diff(keys["step"].to_numpy().astype(np.int64))
-    last[:-1] |= rise <= 0
-    if len(holes := np.flatnonzero((rise > 1) & ~last[:-1])):
-        raise _broken_episode(keys, int(holes[0]), columns, order, episode=np.count_nonzero(last[: holes[0]]))
 
 
 def _broken_episode(

@@ -66,10 +66,10 @@ def _in_format(steps: pl.LazyFrame, info: RunInfo | None) -> pl.LazyFrame:
             raise TrajframeError(f"cannot store {name}, which holds {dtype}. Cast or drop it, or use tj.as_steps.")
     if not {"episode", "step", *FLAGS} & set(schema):
         raise TrajframeError("the table has no done, episode or step column to tell its episodes by. Add one.")
-    # A flag that is null is unknown, and stays so.
-    kept = {name: pl.col(name).cast(pl.Boolean).alias(f"{_PLACE}{name}") for name in FLAGS[1:] if name in schema}
-    steps = with_keys(steps.with_columns(kept.values()))
-    steps = steps.drop(*kept).rename({f"{_PLACE}{name}": name for name in kept})
+    # Where the table has null for `terminated` or `truncated`, the ending is unknown, and stays so.
+    derived = {name: f"{_PLACE}{name}" for name in (*KEY, *FLAGS)}
+    own = {name: pl.col(name).cast(pl.Boolean) for name in FLAGS[1:] if name in schema}
+    steps = with_keys(steps, prefix=_PLACE).with_columns(**(derived | own)).drop(derived.values())
     spaces = {"state": info and info.observation_space, "action": info and info.action_space}
     arrays = [_as_array(steps, name) for name, space in spaces.items() if schema.get(name) == pl.List and not space]
     env = pl.col("env") if "env" in schema else pl.lit(None)
