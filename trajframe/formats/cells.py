@@ -1,0 +1,196 @@
+"""Text cells as the numbers, flags and lists that they spell.
+
+A column's type is settled by all of its cells, so a table is surveyed chunk by chunk before any is parsed.
+"""
+
+import math
+import re
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+import polars as pl
+
+from trajframe.formats.limits import check_nesting
+from trajframe.formats.raw import RawTable
+
+# Text that a spreadsheet would run, or that would be read back as something else, is exported behind an apostrophe.
+NEEDS_GUARD = (
+    r"(?is)^'*(?:[=+\-−@\s\[(]|(?:[0-9.,]+(?:e[+-]?[0-9]+)?|true|false|nan|inf|infinity)?$"
+    r"|(?:np\.\w+|array|tensor)\(|.*\s$)"
+)
+
+_WRAPPER = r"(?:np\.\w+|array|tensor)\(((?:[^()=]|\([^()]*\))*?)(?:,\s*\w+=[^()]*)?\)"
+_SPELLINGS = {
+    "code": r"^[+-]?(?:0[0-9]+|[0-9]{19,})$",  # 007, or an id that neither an integer nor a float would keep
+    "integer": r"^[+-]?[0-9]+$",
+    "1.234": r"^[+-]?[1-9][0-9]{0,2}\.[0-9]{3}$",
+    "1,234": r"^[+-]?[1-9][0-9]{0,2},[0-9]{3}$",
+    "point": r"(?i)^[+-]?(?:[0-9]+\.[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?$",
+    "comma": r"(?i)^[+-]?[0-9]*,[0-9]+(?:e[+-]?[0-9]+)?$",
+    "float": r"(?i)^[+-]?(?:[0-9]+e[+-]?[0-9]+|nan|inf|infinity)$",
+    "flag": r"(?i)^(?:true|false)$",
+    "list": r"(?s)^(?:\[.*\]|\(.*\))$",
+}
+_POINT_NUMBERS = {"integer", "float", "point", "1.234"}
+_COMMA_NUMBERS = {"integer", "float", "comma", "1,234"}
+
+
+class Example(NamedTuple):
+    place: str
+    cell: str
+
+
+@dataclass
+class Spellings:
+    """The first cell of each kind in a column, and the same for the entries of its lists."""
+
+    cells: dict[str, Example] = field(default_factory=dict)
+    entries: dict[str, Example] = field(default_factory=dict)
+    shapes: dict[tuple[int, ...], Example] = field(default_factory=dict)
+    decimal_comma: bool = False
+
+    def survey(self, column: pl.Series, lines: pl.Series, table: RawTable) -> None:
+        def example(row: int) -> Example:
+            return Example(table.place(lines[row]), column[row])
+
+        cells = _cleaned(column)
+        kinds = _first_of_each_kind(cells)
+        for kind, row in kinds.items():
+            self.cells.setdefault(kind, example(row))
+        if "list" not in kinds:
+            return
+        lists = _split(cells)
+        sizes = pl.DataFrame({"size": lists.list.len(), "brackets": cells.str.count_matches(r"[\[(]")})
+        for row in sizes.with_row_index().drop_nulls().unique(["size", "brackets"], keep="first")["index"].sort()[:3]:
+            self.shapes.setdefault(_shape(cells[row], sizes["size"][row], example(row)), example(row))
+        flat = pl.DataFrame({"entry": lists}).with_row_index().filter(lists.list.len() > 0).explode("entry")
+        for kind, row in _first_of_each_kind(flat["entry"].str.strip_chars()).items():
+            self.entries.setdefault(kind, example(flat["index"][row]))
+
+    def merge(self, other: "Spellings") -> None:
+        self.cells = self.cells | other.cells | self.cells
+        self.entries = self.entries | other.entries | self.entries
+        self.shapes = self.shapes | other.shapes | self.shapes
+        self.decimal_comma |= other.decimal_comma
+
+    @property
+    def dtype(self) -> pl.DataType:
+        """String where the cells have no other type in common."""
+        if self.cells.keys() != {"list"}:
+            return _scalar_type(set(self.cells), self.decimal_comma)
+        entry = _scalar_type(set(self.entries), decimal_comma=False)
+        shape, *others = self.shapes
+        if entry == pl.String or (others and any(len(shape) > 1 for shape in self.shapes)):
+            return pl.String()
+        return pl.List(entry) if others or not math.prod(shape) else pl.Array(entry, shape)
+
+    def misfit(self) -> Example:
+        """A cell that keeps this column from being numbers."""
+        for examples in (self.cells, self.entries):
+            numbers = _COMMA_NUMBERS if self.decimal_comma and examples is self.cells else _POINT_NUMBERS
+            if odd := [example for kind, example in examples.items() if kind not in numbers and kind != "list"]:
+                return odd[0]
+        return [*self.shapes.values()][1] if len(self.shapes) > 1 else [*self.cells.values()][-1]
+
+    def parse(self, column: pl.Series) -> pl.Series:
+        dtype = self.dtype
+        if dtype == pl.String:
+            return as_text(column)
+        cells = _cleaned(column)
+        if not isinstance(dtype, pl.List | pl.Array):
+            return _scalars(cells.str.replace(",", ".", literal=True) if self.decimal_comma else cells, dtype)
+        entry = pl.element().str.strip_chars()
+        inner = _scalar_type(set(self.entries), decimal_comma=False)
+        lists = _split(cells).list.eval(
+            entry.str.to_lowercase() == "true" if inner == pl.Boolean else entry.cast(inner)
+        )
+        if isinstance(dtype, pl.List):
+            return lists
+        flat = lists.list.to_array(math.prod(dtype.shape))
+        if len(dtype.shape) == 1:
+            return flat
+        return flat.reshape((len(flat), *dtype.shape)).zip_with(flat.is_not_null(), pl.Series([None], dtype=dtype))
+
+
+def settle_decimal_mark(columns: list[Spellings], table: RawTable) -> None:
+    """1,234 is a fraction only beside semicolons or a cell such as 0,5; and then 1.234 is not surely one."""
+    kinds = {kind for column in columns for kind in column.cells}
+    uses_commas = "comma" in kinds or (table.decimal_comma and "1,234" in kinds and "point" not in kinds)
+    for column in columns:
+        column.decimal_comma = (
+            uses_commas and "point" not in column.cells and ("point" not in kinds or "comma" in column.cells)
+        )
+
+
+def as_text(column: pl.Series) -> pl.Series:
+    guarded = column.str.starts_with("'") & column.str.contains(NEEDS_GUARD)
+    return column.str.slice(1).zip_with(guarded.fill_null(False), _trimmed(column))
+
+
+def _trimmed(column: pl.Series) -> pl.Series:
+    return column.str.strip_chars().replace("", None)
+
+
+def _cleaned(column: pl.Series) -> pl.Series:
+    """Without padding, typographic minus signs, or the np.float32(…) that Python prints around a value."""
+    cells = _trimmed(column)
+    if cells.str.contains(r"[−(]").any():
+        cells = cells.str.replace_all("−", "-", literal=True).str.replace_all(_WRAPPER, "$1")
+    return cells
+
+
+def _first_of_each_kind(cells: pl.Series) -> dict[str, int]:
+    found = {}
+    left = pl.DataFrame({"cell": cells}).with_row_index().drop_nulls()
+    for kind, pattern in _SPELLINGS.items():
+        if (fits := left["cell"].str.contains(pattern)).any():
+            found[kind] = left["index"][int(fits.arg_max() or 0)]
+            if (left := left.filter(~fits)).is_empty():
+                break
+    if not left.is_empty():
+        found["text"] = left["index"][0]
+    if "code" in found and _are_long_integers(cells):
+        found["integer"] = found.pop("code")
+    return dict(sorted(found.items(), key=lambda item: item[1]))
+
+
+def _are_long_integers(cells: pl.Series) -> bool:
+    fit = cells.cast(pl.Int64, strict=False).null_count() == cells.null_count()
+    return fit and not cells.str.contains(r"^[+-]?0[0-9]").any()
+
+
+def _scalar_type(kinds: set[str], decimal_comma: bool) -> pl.DataType:
+    if kinds == {"integer"}:
+        return pl.Int64()
+    if kinds <= (_COMMA_NUMBERS if decimal_comma else _POINT_NUMBERS):
+        return pl.Float64()
+    return pl.Boolean() if kinds == {"flag"} else pl.String()
+
+
+def _scalars(cells: pl.Series, dtype: pl.DataType) -> pl.Series:
+    return cells.str.to_lowercase() == "true" if dtype == pl.Boolean else cells.cast(dtype)
+
+
+def _split(cells: pl.Series) -> pl.Series:
+    """Each list's entries, flat. Commas part them where there are any, and else spaces or semicolons do."""
+    inside = cells.str.replace_all(r"[\[\]()]", " ").str.strip_chars().str.strip_suffix(",")
+    has_commas = inside.str.contains(",", literal=True).fill_null(True)
+    if not has_commas.all():
+        inside = inside.zip_with(has_commas, inside.str.replace_all(r"[\s;]+", ","))
+    text = pl.first()
+    return inside.to_frame().select(text.str.split(",").list.head(text.str.len_bytes())).to_series()
+
+
+def _shape(cell: str, size: int, example: Example) -> tuple[int, ...]:
+    """(2, 3) for [[1, 2, 3], [4, 5, 6]]; flat if the brackets are not so regular."""
+    opened, depth = [1], 0
+    for bracket in re.findall(r"[\[\]()]", cell)[1:-1]:
+        depth += 1 if bracket in "[(" else -1
+        if bracket in "[(" and depth > 0:
+            check_nesting(depth + 1, f"{example.place}: a list")
+            opened += [0] * (depth + 1 - len(opened))
+            opened[depth] += 1
+    counts = [*opened, size]
+    shape = tuple(inner // outer for outer, inner in pairwise(counts))
+    return shape if math.prod(shape) == size else (size,)

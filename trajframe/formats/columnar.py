@@ -1,0 +1,80 @@
+"""Plain Parquet and Arrow files."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from trajframe.errors import note
+from trajframe.formats import limits
+from trajframe.formats.names import ColumnNames
+from trajframe.formats.raw import RawTable, numbered, reading
+from trajframe.table import arrow
+
+
+def read_columnar(path: Path, columns: ColumnNames) -> RawTable:
+    pickled: set[str] = set()
+    return RawTable(
+        str(path), lambda: numbered(from_arrow(batch, str(path), pickled) for batch in record_batches(path))
+    )
+
+
+def record_batches(path: Path) -> Iterator[pa.RecordBatch]:
+    """The rows of a Parquet file, or of an Arrow file or stream."""
+    with reading(path, "Parquet or Arrow"), pa.OSFile(str(path)) as stream:
+        magic = stream.read(6)
+        stream.seek(0)
+        if magic.startswith(b"PAR1"):
+            yield from _parquet_batches(pq.ParquetFile(stream, arrow_extensions_enabled=False), path)
+        elif magic == b"ARROW1":
+            file = pa.ipc.open_file(stream)
+            yield from map(file.get_batch, range(file.num_record_batches))
+        else:
+            yield from pa.ipc.open_stream(stream)
+
+
+def _parquet_batches(file: pq.ParquetFile, path: Path) -> Iterator[pa.RecordBatch]:
+    for index in range(file.num_row_groups):
+        group = file.metadata.row_group(index)
+        # Encoding may have made the stored size far smaller than the values.
+        entries = sum(group.column(column).num_values for column in range(group.num_columns))
+        row_bytes = max(group.total_byte_size, 4 * entries) // max(group.num_rows, 1) + 1
+        limits.check_row(row_bytes, f"a row of {path}")
+        yield from file.iter_batches(max(1, limits.CHUNK_BYTES // row_bytes), row_groups=[index])
+
+
+def from_arrow(table: pa.Table | pa.RecordBatch, label: str, skipped: set[str]) -> pl.DataFrame:
+    """As polars, with plain types. Pickled columns are added to `skipped`, with a note if they are new."""
+    limits.check_columns(table.num_columns, label)
+    columns = []
+    for field, column in zip(table.schema, table.columns, strict=True):
+        limits.check_nesting(_depth(field.type), f"{label}: {field.name}")
+        if b"pickle" in (field.metadata or {}).get(b"ARROW:extension:name", b"") or "pickle" in str(field.type):
+            if field.name not in skipped:
+                note(f"{label}: skipped {field.name}, as pickled content is never loaded.")
+            skipped.add(field.name)
+        else:
+            columns.append(plain(pl.Series(field.name, _storage(column))))
+    return pl.DataFrame(columns)
+
+
+def plain(column: pl.Series) -> pl.Series:
+    return column.cast(pl.String) if isinstance(column.dtype, pl.Categorical | pl.Enum) else column
+
+
+def _storage(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """An extension type's values, as Arrays if it is a tensor."""
+    array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    if not isinstance(array, pa.ExtensionArray):
+        return array
+    if isinstance(array, pa.FixedShapeTensorArray) and not array.null_count:
+        return arrow.from_numpy(array.to_numpy_ndarray())
+    return array.storage
+
+
+def _depth(kind: pa.DataType, reached: int = 0) -> int:
+    if reached > limits.MAX_NESTING:
+        return reached
+    return max((_depth(kind.field(index).type, reached + 1) for index in range(kind.num_fields)), default=reached)
