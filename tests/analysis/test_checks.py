@@ -279,3 +279,20 @@ def test_a_sound_run_in_any_space_gets_no_finding(space, tmp_path):
 def test_a_sound_run_of_a_real_environment_gets_no_finding(env, tmp_path):
     steps = tj.collect(env, n_episodes=12, max_episode_steps=30, lanes=1, out=tmp_path)
     assert found(tmp_path) == found(steps) == []
+
+
+@pytest.mark.filterwarnings("ignore::trajframe.TrajframeNote")
+def test_other_tools_files_are_checked_past_one_that_cannot_be_read(tmp_path):
+    (tmp_path / "log.csv").write_text("obs,gain,done\n0.5,1,0\n0.6,inf,1\n")
+    assert found(tmp_path, columns={"reward": "gain"}) == [("error", "not_finite", 0, 1, 1)]
+    (tmp_path / "buffer.npz").write_bytes(b"PK\x03\x04 cut short")
+    table = tj.check(tmp_path, columns={"reward": "gain"})
+    assert table.select("finding", "file").rows() == [
+        ("unreadable", str(tmp_path / "buffer.npz")),
+        ("not_finite", str(tmp_path / "log.csv")),
+    ]
+
+
+def test_a_folder_with_no_rollouts_is_a_mistake_and_not_a_clean_bill(tmp_path):
+    with pytest.raises(tj.TrajframeError, match="no runs are in"):
+        tj.check(tmp_path)

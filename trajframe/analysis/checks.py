@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,11 @@ from trajframe.analysis.inputs import StepsOrSource, Table
 from trajframe.analysis.policy_check import LogprobAudit, Policies
 from trajframe.analysis.reshape import rows_within
 from trajframe.analysis.run_check import RunCheck, Task, unusable_columns
-from trajframe.errors import TrajframeError, TrajframeNote, require_whole
+from trajframe.errors import TrajframeError, TrajframeNote, note, require_whole
+from trajframe.formats.kinds import may_hold_steps, minari_folder
+from trajframe.formats.names import ColumnNames, check_roles
+from trajframe.formats.raw import NotSteps, listed
+from trajframe.formats.sources import open_runs
 from trajframe.nets.policy import Policy
 from trajframe.rollout.task import DEFAULT_TIME_LIMIT, EnvSource, find_task
 from trajframe.table.boundaries import with_keys
@@ -23,7 +27,7 @@ from trajframe.table.files import StrPath
 from trajframe.table.info import RunInfo
 from trajframe.table.metrics_log import metrics_path, read_metrics
 from trajframe.table.space_json import space_from_json
-from trajframe.table.store import Part, Source, list_files, open_part, read_part
+from trajframe.table.store import Part, Source, expand, list_files, open_part, read_part
 
 _PIECE_BYTES = 256 * 2**20
 
@@ -35,14 +39,15 @@ def check(
     env: EnvSource | None = None,
     env_args: Mapping[str, Any] | None = None,
     time_limit: int | None = None,
-    columns: Mapping[str, str] | None = None,
+    columns: ColumnNames | None = None,
 ) -> pl.DataFrame:
     """A row for each kind of fault in each run: its severity, count, first place and remedy. Sound runs give no rows.
 
-    With `policy`, the logprobs are recomputed; a training run's own folder checks each iteration that kept a checkpoint.
+    With `policy`, the logprobs are recomputed; a training run's own folder checks each iteration with a checkpoint.
     Stored runs know their spaces and time limit. For other tables they come from `env` and `time_limit`, and without
-    those the spaces go unchecked. `columns` names another tool's columns, as in `tj.scan`.
+    those the spaces go unchecked. Other tools' files are read as by `tj.scan`, with `columns` and `time_limit`.
     """
+    check_roles(columns or {})
     limit = None if time_limit is None else require_whole("time_limit", time_limit)
     linter = _Linter(Task(time_limit=limit), _task_of(env, env_args), None if policy is None else Policies.open(policy))
     if isinstance(steps, Table):
@@ -97,9 +102,7 @@ class _Linter:
         try:
             yield
         except TrajframeError as error:
-            cause, _, remedy = str(error).rpartition(". ")
-            finding = Finding("error", "unreadable", cause or remedy, file=str(path), subject=str(error))
-            self.found.append(replace(finding, remedy=remedy if cause else None))
+            self.found.append(_unreadable(error, path))
 
     def check_rows(self, pieces: Iterable[Piece], infos: Mapping[str | None, RunInfo]) -> None:
         """`pieces` hold every row of their runs."""
@@ -125,18 +128,46 @@ class _Linter:
             audit = LogprobAudit(self._policies, is_own_run=self._policies.belong_to(name, file))
         return RunCheck(name, self._imposed.otherwise(recorded).otherwise(self._fallback), audit)
 
-    def check_source(self, source: Source, columns: Mapping[str, str] | None) -> None:
+    def check_source(self, source: Source, columns: ColumnNames | None) -> None:
         folders: dict[tuple[Path, str | None], list[Part]] = {}
-        foreign: set[Path] = set()
+        others: list[Path] = []
         for path in list_files(source):
             with self._unless_unreadable(path):
                 part = open_part(path) if path.suffix.lower() == ".parquet" else None
-                if part is not None and part.is_steps_table:
-                    folders.setdefault((path.parent, part.footer and part.footer.info.run_id), []).append(part)
-                else:
-                    foreign.add(path)
+                if part is not None and _is_stored(part, columns):
+                    folders.setdefault((path.parent, part.footer.info.run_id if part.footer else None), []).append(part)
+                elif may_hold_steps(path):
+                    others.append(path)
         for (folder, _), parts in folders.items():
             self._check_stored(folder, parts)
+        stored = [part.path for parts in folders.values() for part in parts]
+        homes = [home for home in expand(source) if not any(path.is_relative_to(home) for path in stored)]
+        units = [path for path in others if any(map(path.is_relative_to, homes))]
+        if strays := [path for path in others if path not in units and path.suffix.lower() != ".json"]:
+            note(f"passed over {listed(strays, 3)}, beside the stored runs. To check such a file, name it.")
+        if units or not (stored or self.found):
+            self._check_foreign(homes, units, columns)
+
+    def _check_foreign(self, homes: Sequence[Path], files: Sequence[Path], columns: ColumnNames | None) -> None:
+        """Together, since an episode may go on in the next file; one by one if that fails."""
+        before = len(self.found)
+        try:
+            self._check_imported(homes, columns)
+        except TrajframeError as error:
+            if not files and homes[0].is_dir():
+                raise
+            del self.found[before:]
+            for unit in dict.fromkeys(minari_folder(path) or path for path in files):
+                with self._unless_unreadable(unit), suppress(NotSteps) if unit not in homes else nullcontext():
+                    self._check_imported([unit], columns)
+            if not any(found.finding == "unreadable" for found in self.found):
+                self.found.append(_unreadable(error, homes[0]))
+
+    def _check_imported(self, paths: Sequence[Path], columns: ColumnNames | None) -> None:
+        file = str(paths[0]) if len(paths) == 1 else None
+        for run in open_runs(paths, columns=columns, time_limit=self._imposed.time_limit):
+            pieces = (piece for batch in run.batches() for piece in _pieces(pl.DataFrame(batch), file))
+            self.check_rows(pieces, {run.info.run: run.info})
 
     def _check_stored(self, folder: Path, parts: Sequence[Part]) -> None:
         footers = [part.footer for part in parts if part.footer]
@@ -157,6 +188,16 @@ class _Linter:
                 rows = pl.DataFrame(read_part(part.path))
             if rows is not None:
                 yield from _pieces(rows, str(part.path))
+
+
+def _unreadable(error: TrajframeError, path: Path) -> Finding:
+    """An error's last sentence is its remedy."""
+    cause, _, remedy = str(error).rpartition(". ")
+    return Finding("error", "unreadable", cause or remedy, file=str(path), remedy=cause and remedy, subject=str(error))
+
+
+def _is_stored(part: Part, columns: ColumnNames | None) -> bool:
+    return part.footer is not None or (part.is_steps_table and "reward" in part.schema.names and not columns)
 
 
 def _by_run(rows: pl.DataFrame) -> Iterator[tuple[str | None, pl.DataFrame]]:

@@ -42,8 +42,8 @@ REMEDIES = {
     ),
     "no_final_value": "Give final_value on those rows, or run tj.with_values, which needs final_state.",
     "state_jump": "Look for an unmarked reset, interleaved lanes, or an observation array that the environment reuses.",
-    "outside_space": "Record raw states and actions, before any wrapper that rescales them, or correct the space.",
-    "positive_logprob": "Store the logarithm of the action's probability: not the probability, a logit or its negative.",
+    "outside_space": "Record states and actions before any wrapper rescales them, or correct the space.",
+    "positive_logprob": "Store the log of the action's probability: not the probability, a logit or its negative.",
     "other_policy": "Give the policy that acted, or recompute the column with tj.with_logprobs.",
     "policy_unchecked": "To check every iteration, train with --checkpoint-every 1 and give the run's folder.",
 }

@@ -118,10 +118,7 @@ def _convert(column: pl.Series, name: str, like: Any = None) -> Any:
     if column.dtype == pl.Null:
         return np.full(len(column), np.nan, np.float32)
     present = column.drop_nulls()
-    if isinstance(column.dtype, pl.Array | pl.List):
-        values = _nested(present, name, like)
-    else:
-        values = _scalars(present, name)
+    values = _nested(present, name, like) if column.dtype.is_nested() else _scalars(present, name)
     return _with_gaps(values, column.is_not_null().to_numpy()) if column.null_count() else values
 
 

@@ -16,7 +16,6 @@ from trajframe.table.boundaries import Frame, require_table, with_keys
 from trajframe.table.catalog import union
 from trajframe.table.episodes import episodes
 from trajframe.table.schema import KEY
-from trajframe.table.store import Source
 
 EPISODE_KEY = ("run", "episode")
 SHUFFLE_BYTES = 256 * 2**20
@@ -159,8 +158,8 @@ def minibatches(
 ) -> Iterator[pl.DataFrame]:
     """One pass over the rows in random order, `size` at a time. The last batch may be shorter, unless `drop_last`.
 
-    A DataFrame is shuffled whole. A LazyFrame streams through a shuffle buffer of `buffer_rows` (default: about 256 MB),
-    and so does a source, whose files are read in random order. If the rows outnumber the buffer, a note says so.
+    A DataFrame is shuffled whole. A LazyFrame streams through a shuffle buffer of `buffer_rows` (default: up to
+    256 MB), and so does a source, whose files are read in random order. If the rows outnumber it, a note says so.
     """
     size, generator = require_whole("size", size), np.random.default_rng(require_whole("seed", seed, least=0))
     if buffer_rows is not None:
@@ -175,7 +174,7 @@ def minibatches(
     return (batch for batch in batches if batch.height == size or not drop_last)
 
 
-def _files_in_random_order(source: Source, generator: np.random.Generator) -> list[pl.LazyFrame]:
+def _files_in_random_order(source: StepsOrSource, generator: np.random.Generator) -> list[pl.LazyFrame]:
     """Scans of one schema, which is that of `tj.scan(source)`."""
     files = [(str(run.info.run), piece) for run in runs_of(source) for piece in pieces(run)]
     common = pl.LazyFrame(schema=union(files).collect_schema())

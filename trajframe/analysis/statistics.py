@@ -20,7 +20,7 @@ def iqm(x: str | pl.Expr) -> pl.Expr:
 
 
 def explained_variance(prediction: str | pl.Expr, target: str | pl.Expr) -> pl.Expr:
-    """1 − Var(target − prediction) / Var(target), named `explained_variance`: 1 is perfect, 0 no better than a constant.
+    """1 − Var(target − prediction) / Var(target), named `explained_variance`: 1 is perfect, 0 as good as a constant.
 
     Rows where either is null are ignored. A constant target gives NaN.
     """

@@ -2,8 +2,9 @@
 
 import polars as pl
 
-from trajframe.analysis.inputs import StepsOrSource, Table, reading, runs_of
+from trajframe.analysis.inputs import StepsOrSource, Table, opened, reading, runs_of
 from trajframe.analysis.statistics import iqm
+from trajframe.formats.names import ColumnNames
 from trajframe.table.episodes import episodes
 from trajframe.table.store import Names
 
@@ -11,12 +12,20 @@ LATEST_EPISODES = 100
 ENDINGS = ("terminated", "truncated", "unfinished")
 
 
-def describe(steps: StepsOrSource, *, run: Names = None, env: Names = None) -> pl.DataFrame:
+def describe(
+    steps: StepsOrSource,
+    *,
+    run: Names = None,
+    env: Names = None,
+    columns: ColumnNames | None = None,
+    time_limit: int | None = None,
+) -> pl.DataFrame:
     """A row for each run of a table or a source: its environment, steps, episodes, endings and returns.
 
     `mean_length` and the statistics of returns are of complete episodes; `incomplete` counts those left out.
-    `last_100_return` is the mean of the 100 that ended last.
+    `last_100_return` is the mean of the 100 that ended last. The keywords are those of `tj.scan`.
     """
+    steps = opened(steps, columns, time_limit)
     if isinstance(steps, Table) and run is None and env is None:
         envs = {"env": pl.col("env").first().cast(pl.String)} if "env" in steps.collect_schema() else {}
         table = episodes(steps.lazy(), **envs)

@@ -1,0 +1,122 @@
+import numpy as np
+import polars as pl
+import pytest
+from pytest import approx
+
+import trajframe as tj
+from tests.analysis.tables import counting, earning, store
+from tests.plot.charts import marks, texts
+
+
+def test_the_band_spans_a_groups_runs_and_a_longer_run_goes_on_alone():
+    lengths = {1: 10, 2: 10, 6: 20}
+    steps = pl.concat(earning([score] * n, run=f"s{score}", group="g") for score, n in lengths.items())
+    chart = tj.plot.learning_curve(steps)
+    [[band]], [[mean, tails]] = marks(chart, "area"), marks(chart, "line")
+    assert band.select("low", "mean_return", "high").unique().rows() == [(1, 3, 6)]
+    assert mean["global_step"][[0, -1]].to_list() == [1, 10]
+    assert tails.filter(pl.col("global_step") > 10).select("run", "mean_return").unique().rows() == [("s6", 6)]
+    assert {"g", "environment steps", "episode return"} <= set(texts(chart))
+
+
+def test_a_confidence_band_is_that_of_the_mean():
+    scores = np.random.default_rng(0).normal(size=20)
+    steps = pl.concat(earning([score] * 2, run=str(seed), group="g") for seed, score in enumerate(scores))
+    [[band]] = marks(tj.plot.learning_curve(steps, band="ci"), "area")
+    assert band["high"][0] - band["low"][0] == approx(2 * 1.96 * scores.std() / 20**0.5, rel=0.1)
+
+
+def test_without_a_clock_episodes_follow_one_another_and_incomplete_ones_only_take_time():
+    steps = counting([2, 3, 4], endings=["terminated", "unfinished", "truncated"]).drop("global_step")
+    [[line]] = marks(tj.plot.learning_curve(steps), "line")
+    assert line.select("global_step", "mean_return").rows() == [(2, 2), (9, 4)]
+
+
+def test_each_environment_has_a_panel_drawn_from_metrics_where_there_are_any(tmp_path):
+    logged = [(100, 1, 10.0), (200, 0, None), (250, 3, 30.0), (1000, 1, 50.0)]
+    metrics = [{"global_step": step, "episodes": n, "mean_return": mean} for step, n, mean in logged]
+    store(counting([1]).clear(), tmp_path, "a", env="A-v0", metrics=metrics)
+    store(earning([7]), tmp_path, "b", env="B-v0")
+    chart = tj.plot.learning_curve(tmp_path, points=2)
+    assert marks(chart, "line")[0][0].select("global_step", "mean_return").rows() == [(212.5, 25), (1000, 50)]
+    assert marks(chart, "circle")[1][0]["mean_return"].to_list() == [7]
+
+
+def test_diagnostics_keep_a_spike_in_a_long_run_and_show_the_limit(tmp_path):
+    metrics = [{"global_step": i, "kl": 0.5 if i == 333 else 0.01, "entropy": 1} for i in range(1000)]
+    store(earning([0]), tmp_path, "a", metrics=metrics, settings={"max_kl": 0.02})
+    chart = tj.plot.diagnostics(tmp_path)
+    [kl], [entropy] = marks(chart, "line")
+    assert (kl.height, kl["kl"].max(), entropy["entropy"].min()) == (150, 0.5, 1)
+    assert marks(chart, "rule")[0][0]["kl"].to_list() == [0.02]
+
+
+def test_each_runs_histogram_counts_its_complete_episodes():
+    steps = pl.concat([counting([1, 1, 3, 9], endings=["terminated"] * 3 + ["unfinished"]), counting([2], run="b")])
+    chart = tj.plot.return_distribution(steps)
+    [[bars]] = marks(chart, "rect")
+    assert bars.select("run", "low", "high", "episodes").rows() == [
+        ("a", 0.5, 1.5, 2),
+        ("a", 2.5, 3.5, 1),
+        ("b", 1.5, 2.5, 1),
+    ]
+    assert not any("data" in layer for layer in chart.to_dict()["concat"][0]["spec"]["layer"]), (
+        "each row has only its run"
+    )
+    assert any("4 complete episodes; 1 incomplete" in line for line in texts(chart))
+
+
+def test_a_perfect_critic_lies_on_the_diagonal_at_the_runs_own_gamma(tmp_path):
+    steps = counting([5, 9, 4], endings=["terminated", "truncated", "unfinished"])
+    remaining = (pl.len() - pl.col("step")).over("episode")
+    # The truncated episode would have gone on for ever; the unfinished one must not count.
+    value = pl.when(episode=0).then(2 * (1 - 0.5**remaining)).when(episode=1).then(2).otherwise(99)
+    store(steps.with_columns(value=value, final_value=pl.when("truncated").then(2)), tmp_path, "a", gamma=0.5)
+    chart = tj.plot.value_vs_return(tmp_path)
+    means = marks(chart, "line")[0][1]
+    assert means["realised"].to_list() == approx(means["value"].to_list())
+    assert {"EV 1.00", "return at γ = 0.5"} <= set(texts(chart))
+
+
+def test_visitation_is_the_two_dimensional_histogram():
+    states = np.random.default_rng(0).normal(size=(500, 3))
+    [[cells]] = marks(tj.plot.visitation(counting([500]).with_columns(state=states), 2, "state_0", bins=5), "rect")
+    counts, edges, _ = np.histogram2d(states[:, 2], states[:, 0], bins=5)
+    assert cells["steps"].to_list() == counts[counts > 0].tolist()
+    assert cells["x"].unique().sort().to_list() == approx(edges[:-1])
+
+
+def test_a_discrete_state_has_a_bar_for_each_value():
+    [[bars]] = marks(tj.plot.visitation(counting([4]).with_columns(state=pl.Series([3, 3, 3, 5]))), "rect")
+    assert bars.select("x", "x2", "share").rows() == [(2.5, 3.5, 0.75), (4.5, 5.5, 0.25)]
+
+
+def test_an_episode_shows_its_own_rows_in_step_order():
+    steps = counting([2, 3, 4], endings=["terminated"] * 2 + ["unfinished"]).with_columns(value=0.0).reverse()
+    *entries, [values] = marks(tj.plot.episode(steps, gamma=1), "line")
+    assert [line["y"].to_list() for [line] in entries] == [[2, 3, 4], [-2, -3, -4], [2, 3, 4], [1, 1, 1]]
+    assert values["y"].to_list() == [0, 0, 0, 3, 2, 1]
+    assert marks(tj.plot.episode(steps, "a", 2), "line")[2][0]["y"].to_list() == [5, 6, 7, 8]
+    with pytest.raises(tj.TrajframeError, match="no episode 7 in a"):
+        tj.plot.episode(steps, episode=7)
+
+
+def test_a_chart_of_many_rows_is_small():
+    steps = counting([200_000] + [10] * 40_000).with_columns(value=pl.col("step") % 7)
+    charts = [
+        tj.plot.learning_curve(steps),
+        tj.plot.return_distribution(steps),
+        tj.plot.value_vs_return(steps, gamma=0.9),
+        tj.plot.visitation(steps),
+        tj.plot.episode(steps, episode=0, gamma=0.9),
+    ]
+    assert max(sum(map(len, chart.to_dict()["datasets"].values())) for chart in charts) <= 6000
+
+
+def test_images_and_text_are_drawn_as_far_as_they_can_be():
+    images = np.random.default_rng(0).integers(256, size=(6, 30, 30, 3), dtype=np.uint8)
+    steps = counting([6]).with_columns(state=images, action=pl.lit("go north"))
+    assert marks(tj.plot.episode(steps), "rect")[0][0]["entry"].n_unique() == 32
+    assert marks(tj.plot.visitation(steps), "rect")[0][0]["steps"].sum() == 6
+    with pytest.raises(tj.TrajframeError, match="no run has stored numeric states"):
+        tj.plot.visitation(steps.with_columns(state="action"))

@@ -1,0 +1,75 @@
+"""`trajframe describe`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from trajframe.cli.options import Columns, Json, Source, TimeLimit, pairs
+from trajframe.cli.output import print_json
+
+Runs = Annotated[list[str] | None, typer.Option("--run", metavar="NAME", help="Only this run; repeatable.")]
+Envs = Annotated[list[str] | None, typer.Option("--env", metavar="ID", help="Only this environment; repeatable.")]
+
+
+# Two tables, since one that held all this beside a run's name would not fit in 80 columns.
+_COUNTS = {name: name for name in ("steps", "episodes", "terminated", "truncated", "unfinished")}
+_RETURNS = {
+    "mean": "mean_return",
+    "std": "std_return",
+    "min": "min_return",
+    "IQM": "iqm_return",
+    "max": "max_return",
+    "last 100": "last_100_return",
+}
+
+
+def command(
+    source: Source,
+    run: Runs = None,
+    env: Envs = None,
+    column: Columns = None,
+    time_limit: TimeLimit = None,
+    json: Json = False,
+) -> None:
+    """Summarise each run: its steps, episodes, endings and returns."""
+    from trajframe.analysis.summary import describe
+
+    rows = describe(source, run=run, env=env, columns=pairs("--column", column), time_limit=time_limit).to_dicts()
+    if json:
+        print_json(rows)
+        return
+    print(_table("run", _COUNTS, rows), _table("episode return", _RETURNS, rows), sep="\n\n")
+    left_out = sum(row["incomplete"] for row in rows)
+    print(f"\nReturns are of complete episodes; {left_out:,} incomplete left out.")
+
+
+def printable(text: object) -> str:
+    """A name from a file, without the control characters that a terminal would obey."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(text))
+
+
+def _table(corner: str, columns: dict[str, str], rows: list[dict[str, Any]], width: int = 80) -> str:
+    """Runs under their environments. A name that is too long for its column gets a line of its own."""
+    from rich.cells import cell_len
+
+    cells = {row["run"]: [_number(row[name]) for name in columns.values()] for row in rows}
+    widths = [max(map(len, column)) + 2 for column in zip(columns, *cells.values(), strict=True)]
+    first = min(max(len(corner), *(cell_len(printable(name)) + 2 for name in cells)), width - sum(widths))
+
+    def line(name: str, texts: list[str]) -> str:
+        lead = name + " " * (first - cell_len(name)) if cell_len(name) <= first else f"{name}\n{'':{first}}"
+        return lead + "".join(text.rjust(room) for text, room in zip(texts, widths, strict=True))
+
+    lines = [line(corner, list(columns))]
+    for env in dict.fromkeys(row["env"] for row in rows):
+        lines.append(printable(env or "unknown environment"))
+        lines += [line(f"  {printable(row['run'])}", cells[row["run"]]) for row in rows if row["env"] == env]
+    return "\n".join(lines)
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, int) or 1000 <= abs(value) < 1e7:
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if 10 <= abs(value) < 1000 or value == 0 else f"{value:#.3g}"

@@ -1,0 +1,212 @@
+"""What episodes earned, and how well the critic foresaw it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import altair as alt
+import polars as pl
+
+from trajframe.analysis.inputs import StepsOrSource, has_values, reading, runs_of
+from trajframe.analysis.progress import label_keys
+from trajframe.analysis.statistics import explained_variance, iqm
+from trajframe.errors import note, require_whole
+from trajframe.estimators.expressions import returns
+from trajframe.formats.sources import Run
+from trajframe.plot.style import (
+    GREY,
+    ORANGE,
+    Chart,
+    NothingToDraw,
+    colour,
+    draw,
+    env_title,
+    finish,
+    gather,
+    grid,
+    series_names,
+    share_of_steps,
+    text,
+    whole_axis,
+)
+from trajframe.table.episodes import episodes
+from trajframe.table.store import Names
+
+DEFAULT_GAMMA = 0.99
+_SAMPLE_ROWS = 500_000
+_VALUE_BINS = 36
+
+
+class _Earnings(NamedTuple):
+    run: Run
+    series: str
+    values: pl.Series
+    left_out: int
+
+
+def return_distribution(
+    source: StepsOrSource, *, by: str | Sequence[str] = "group", bins: int = 40, run: Names = None, env: Names = None
+) -> Chart:
+    """A histogram of each run's episode returns, with its IQM, on one axis for each environment."""
+    bins = require_whole("bins", bins)
+    with reading(source):
+        runs = runs_of(source, run=run, env=env, labels=label_keys(by))
+        found = [_earnings(r, name) for r, name in zip(runs, series_names(runs, by), strict=True)]
+    if not (drawn := [earned for earned in found if len(earned.values)]):
+        raise NothingToDraw("no run has stored a complete episode with a finite return.")
+    envs = gather(drawn, lambda earned: env_title(earned.run))
+    colours = colour([earned.series for earned in drawn], by)
+    if all(earned.series == earned.run.info.run for earned in drawn) and len(envs) == 1 < len(drawn):
+        colours = colours.legend(None)  # the rows are named already
+    size = grid(min(len(envs), 2))[1]
+    panels = [_histograms(own, colours, bins, size).properties(title=title) for title, own in envs.items()]
+    counted, left_out = sum(len(earned.values) for earned in drawn), sum(earned.left_out for earned in found)
+    subtitle = f"{counted:,} complete episodes; {left_out:,} incomplete or not finite left out. Black line: the IQM."
+    return finish(panels, min(len(envs), 2), "Distribution of returns", subtitle)
+
+
+def _earnings(run: Run, series: str) -> _Earnings:
+    earned = pl.col("episode_return")
+    column = episodes(run.steps).select(pl.when(pl.col("complete") & earned.is_finite()).then(earned)).collect()
+    return _Earnings(run, series, column.to_series().drop_nulls(), column.to_series().null_count())
+
+
+def _binned(members: Sequence[_Earnings], bins: int) -> pl.DataFrame:
+    """Every run's counts in the same bins, with a `rank` that keeps each group's runs together."""
+    everything = pl.concat(member.values for member in members).to_numpy()
+    start, width = float(everything.min()), float(everything.max() - everything.min()) / bins
+    if (everything == everything.round()).all() or not width:
+        # Whole numbers need a whole width, or some bins would hold more of them than others.
+        start, width = start - 0.5, math.ceil(width + 1 / bins)
+    place = ((pl.first() - start) / width).floor().clip(0, bins - 1).alias("place")
+    return pl.concat(
+        member.values.to_frame()
+        .group_by(place)
+        .len("episodes")
+        .sort("place")
+        .select(
+            "episodes",
+            low=start + pl.col("place") * width,
+            high=start + (pl.col("place") + 1) * width,
+            iqm=member.values.to_frame().select(iqm(pl.first())).item(),
+            run=pl.lit(text(member.run.info.run)),
+            series=pl.lit(member.series),
+            rank=rank,
+        )
+        for rank, member in enumerate(sorted(members, key=lambda member: member.series))
+    )
+
+
+def _histograms(members: Sequence[_Earnings], colours: alt.Color, bins: int, size: dict[str, int]) -> Any:
+    counts = whole_axis() if len(members) == 1 else None
+    bars = (
+        alt.Chart()
+        .mark_rect()
+        .encode(
+            x=alt.X("low:Q", title="episode return", scale=alt.Scale(zero=False, nice=False, padding=6)),
+            x2="high:Q",
+            y=alt.Y("episodes:Q", title="episodes", axis=counts, scale=alt.Scale(nice=len(members) == 1)),
+            y2=alt.datum(0),
+            color=colours,
+            tooltip=["run:N", "episodes:Q", alt.Tooltip("low:Q", format=".4~g"), alt.Tooltip("high:Q", format=".4~g")],
+        )
+    )
+    middle = (
+        alt.Chart().mark_rule(color="black", strokeWidth=1.5).encode(x=alt.X("mean(iqm):Q", title="episode return"))
+    )
+    layers = alt.layer(bars, middle, data=draw(_binned(members, bins)).data).properties(**size)
+    if len(members) == 1:
+        return layers
+    header = alt.Header(
+        labelAngle=0, labelAlign="left", labelFontSize=11, labelLimit=220, titleFontWeight="normal", titleFontSize=12
+    )
+    order = alt.EncodingSortField("rank", "min")
+    rows = alt.Row("run:N", title="episodes, each run on its own scale", header=header, sort=order)
+    low = layers.properties(height=max(20, min(90, 300 // len(members))))
+    return low.facet(row=rows, spacing=5).resolve_scale(y="independent")
+
+
+def value_vs_return(
+    source: StepsOrSource, *, gamma: float | None = None, run: Names = None, env: Names = None
+) -> Chart:
+    """The critic's value against the discounted return that followed, a panel for each run.
+
+    `gamma` defaults to the run's own. A truncated episode's return bootstraps from its final value, as the critic's
+    target does, and unfinished episodes are left out. A run of over half a million steps is sampled by episode.
+    """
+    with reading(source):
+        runs = [found for found in runs_of(source, run=run, env=env) if has_values(found.steps, "value")]
+        panels = [panel for found in runs if (panel := _value_panel(found, discount(found, gamma))) is not None]
+    if not panels:
+        raise NothingToDraw("no run has stored values in an episode that ended. Add them with tj.with_values.")
+    columns, size = grid(len(panels))
+    subtitle = [
+        "Orange: the mean return at each value. A calibrated critic's follows the dashed diagonal.",
+        "EV: explained variance. Truncated episodes bootstrap from their final value.",
+    ]
+    return finish([panel.properties(**size) for panel in panels], columns, "Value against realised return", subtitle)
+
+
+def discount(run: Run, gamma: float | None) -> float:
+    if gamma is None and run.info.gamma is None and run.info.critic != "untrained":
+        note(f"the run does not say what γ its values belong to, so the chart takes {DEFAULT_GAMMA}. Pass gamma=.")
+    return next(known for known in (gamma, run.info.gamma, DEFAULT_GAMMA) if known is not None)
+
+
+def realised_return(run: Run, gamma: float) -> pl.Expr:
+    """What the run's `value` estimates."""
+    return returns(gamma, reward=run.info.reward_column, bootstrap=True).alias("realised")
+
+
+def _value_pairs(run: Run, gamma: float) -> tuple[pl.DataFrame, int]:
+    """Value and realised return in one of every so many episodes, and that number."""
+    needed = {
+        "run",
+        "episode",
+        "step",
+        "done",
+        "terminated",
+        "truncated",
+        "value",
+        "final_value",
+        run.info.reward_column,
+    }
+    steps = run.steps.select(name for name in run.steps.collect_schema() if name in needed)
+    every = math.ceil(steps.select(pl.len()).collect().item() / _SAMPLE_ROWS)
+    if every > 1:
+        ended = steps.filter("done").select("episode").sort("episode").gather_every(every).collect().to_series()
+        steps = steps.filter(pl.col("episode").is_in(ended.implode()))
+    is_known = pl.all_horizontal(pl.col("value", run.info.reward_column).is_not_null())
+    is_unbroken = pl.col("step").max() - pl.col("step").min() + 1 == pl.len()
+    usable = (pl.col("done").any() & is_known.all() & is_unbroken).over("episode")
+    pairs = steps.collect().filter(usable).select(pl.col("value").cast(pl.Float64), realised_return(run, gamma))
+    return pairs.filter(pl.all_horizontal(pl.all().is_finite())), every
+
+
+def _value_panel(run: Run, gamma: float) -> Any:
+    pairs, every = _value_pairs(run, gamma)
+    if not pairs.height:
+        return None
+    low, high = float(pairs.to_numpy().min()), float(pairs.to_numpy().max())
+    width = (high - low) / _VALUE_BINS or 1.0
+    edges = ((pl.col("value", "realised") - low) / width).floor().clip(0, _VALUE_BINS - 1) * width + low
+    binned = pairs.with_columns(edges.name.suffix("_from"))
+    cells = binned.group_by(value="value_from", realised="realised_from").agg(share=pl.len() / pairs.height)
+    cells = cells.sort("value", "realised").with_columns((pl.col("value", "realised") + width).name.suffix("_to"))
+    means = binned.group_by("value_from").agg(pl.col("value", "realised").mean()).sort("value")
+
+    span = [low, low + width * _VALUE_BINS]
+    scale, axis = alt.Scale(domain=span, nice=False, zero=False), alt.Axis(grid=False, tickCount=6)
+    x = alt.X("value:Q", title="value", scale=scale, axis=axis)
+    y = alt.Y("realised:Q", title=f"return at γ = {gamma:g}", scale=scale, axis=axis)
+    explained = pairs.select(explained_variance("value", "realised")).item()
+    subtitle = f"EV {explained:z.2f}" + (f", in 1 of every {every:,} episodes" if every > 1 else "")
+    subtitle += "; untrained critic" if run.info.critic == "untrained" else ""
+    return alt.layer(
+        draw(cells).mark_rect().encode(x=x, x2="value_to:Q", y=y, y2="realised_to:Q", color=share_of_steps("blues")),
+        draw(pl.DataFrame({"value": span, "realised": span}))
+        .mark_line(color="black", strokeDash=[5, 4], strokeWidth=1)
+        .encode(x=x, y=y),
+        draw(means).mark_line(color=ORANGE, point=alt.OverlayMarkDef(color=ORANGE, size=14)).encode(x=x, y=y),
+        title=alt.Title(text(run.info.run), subtitle=subtitle, subtitleColor=GREY, limit=260),
+    )

@@ -1,0 +1,166 @@
+"""Where the agent has been."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import altair as alt
+import polars as pl
+
+from trajframe.analysis.inputs import StepsOrSource, reading, runs_of
+from trajframe.analysis.progress import label_keys
+from trajframe.analysis.reshape import Entry
+from trajframe.errors import TrajframeError, require_whole
+from trajframe.formats.sources import Run
+from trajframe.plot.entries import TELLING_PAIRS, family, numeric_entries
+from trajframe.plot.style import (
+    BLUE,
+    Chart,
+    NothingToDraw,
+    draw,
+    env_title,
+    finish,
+    gather,
+    grid,
+    series_names,
+    share_of_steps,
+)
+from trajframe.table.store import Names
+
+_AXES = ("x", "y")
+_FEW_ENTRIES = 64
+
+
+class _Bins(NamedTuple):
+    """Equal bins along one axis."""
+
+    title: str
+    start: float
+    width: float
+    number: int
+
+    def place(self, value: pl.Expr) -> pl.Expr:
+        return ((value - self.start) / self.width).floor().clip(0, self.number - 1).cast(pl.Int32)
+
+    def encoding(self) -> dict[str, Any]:
+        domain = [self.start, self.start + self.width * self.number]
+        axis = alt.Axis(grid=False, tickCount=5, tickMinStep=1 if self.width == 1 else alt.Undefined)
+        return {"title": self.title, "scale": alt.Scale(domain=domain, nice=False, zero=False), "axis": axis}
+
+
+def visitation(
+    source: StepsOrSource,
+    x: int | str | None = None,
+    y: int | str | None = None,
+    *,
+    by: str | Sequence[str] = "group",
+    bins: int = 40,
+    run: Names = None,
+    env: Names = None,
+) -> Chart:
+    """The share of steps spent in each cell of two entries of the state: a panel for each environment and group.
+
+    `x` and `y` are places in the state, or names of entries or of columns. With only one, the chart is a histogram.
+    """
+    bins = require_whole("bins", bins)
+    cells = []
+    with reading(source):
+        runs = runs_of(source, run=run, env=env, labels=label_keys(by))
+        named = list(zip(runs, series_names(runs, by), strict=True))
+        for title, members in gather(named, lambda member: env_title(member[0])).items():
+            cells += [(title, *group) for group in _count_visits(members, [x, y], bins)]
+    if not cells:
+        raise NothingToDraw("no run has stored numeric states. To draw other columns, name them with x= and y=.")
+    columns, size = grid(len(cells))
+    panels = [
+        _panel(counts, axes).properties(title=alt.Title(title, subtitle=series, limit=size["width"]), **size)
+        for title, series, axes, counts in cells
+    ]
+    return finish(panels, columns, "State visitation", "The share of all stored steps.")
+
+
+def _choose(run: Run, wanted: Sequence[int | str | None]) -> list[Entry]:
+    found = numeric_entries(run, run.steps, "state")
+    if any(choice is not None for choice in wanted):
+        return [_named(run, found, choice) for choice in wanted if choice is not None]
+    if len(found) <= 2:
+        return found
+    if family(run) in TELLING_PAIRS:
+        return [found[place] for place in TELLING_PAIRS[family(run)]]
+    sample = run.steps.head(1000).select(entry.value.n_unique().alias(str(i)) for i, entry in enumerate(found))
+    variety = sample.collect().row(0)
+    # The entries of a long state, such as pixels or memory, have no order of importance.
+    rank = (lambda i: -variety[i]) if len(found) > _FEW_ENTRIES else (lambda i: variety[i] <= 1)
+    return [found[place] for place in sorted(range(len(found)), key=rank)[:2]]
+
+
+def _named(run: Run, found: Sequence[Entry], choice: int | str) -> Entry:
+    columns = [
+        Entry(name, pl.col(name).cast(pl.Float64), kind)
+        for name, kind in run.steps.collect_schema().items()
+        if kind.is_numeric()
+    ]
+    known: dict[int | str, Entry] = {f"state_{place}": entry for place, entry in enumerate(found)}
+    known |= dict(enumerate(found)) | {entry.name: entry for entry in [*found, *columns]}
+    if choice not in known:
+        names = ", ".join(islice((entry.name for entry in [*found[:8], *columns]), 20))
+        raise TrajframeError(f"{run.info.run} has no state entry or numeric column {choice!r}. There are: {names}.")
+    return known[choice]
+
+
+def _count_visits(
+    members: Sequence[tuple[Run, str]], wanted: Sequence[int | str | None], bins: int
+) -> list[tuple[str, list[_Bins], pl.DataFrame]]:
+    """For each group of one environment's runs, the steps in each cell of a grid that they share."""
+    chosen: list[Entry] = []
+    points: list[tuple[pl.LazyFrame, str]] = []
+    for run, series in members:
+        own = _choose(run, wanted)
+        if own and not chosen:
+            chosen, wanted = own, [entry.name for entry in own]
+        if own:
+            values = run.steps.select(entry.value.alias(axis) for axis, entry in zip(_AXES, own, strict=False))
+            points.append((values.filter(pl.all_horizontal(pl.all().is_finite())), series))
+    if not points:
+        return []
+    everything = pl.concat(values for values, _ in points)
+    extent = everything.select(pl.all().min().name.suffix("_min"), pl.all().max().name.suffix("_max")).collect()
+    if extent["x_min"].has_nulls():
+        return []
+    axes = [
+        _bins(entry, extent[f"{a}_min"][0], extent[f"{a}_max"][0], bins, len(chosen))
+        for a, entry in zip(_AXES, chosen, strict=False)
+    ]
+    places = [axis.place(pl.col(name)) for name, axis in zip(_AXES, axes, strict=False)]
+    counts = {
+        series: pl.concat(values for values, _ in group).group_by(places).len("steps").sort(pl.all()).collect()
+        for series, group in gather(points, lambda point: point[1]).items()
+    }
+    return [(series, axes, table) for series, table in counts.items() if table.height]
+
+
+def _bins(entry: Entry, low: float, high: float, bins: int, dimensions: int) -> _Bins:
+    if entry.dtype.is_float() and high > low:
+        return _Bins(entry.name, low, (high - low) / bins, bins)
+    # Whole numbers need a whole width, or some bins would hold more of them than others.
+    span = int(high - low) + 1
+    width = -(-span // (bins if dimensions == 2 else 15 * bins))
+    return _Bins(entry.name, low - 0.5, width, -(-span // width))
+
+
+def _panel(counts: pl.DataFrame, axes: Sequence[_Bins]) -> Any:
+    edges = [
+        (axis.start + (pl.col(name) + side) * axis.width).alias(name + suffix)
+        for name, axis in zip(_AXES, axes, strict=False)
+        for side, suffix in enumerate(["", "2"])
+    ]
+    table = counts.select(*edges, "steps", share=pl.col("steps") / pl.col("steps").cast(pl.Int64).sum())
+    base = draw(table).encode(
+        x=alt.X("x:Q", **axes[0].encoding()), x2="x2:Q", tooltip=[alt.Tooltip("steps:Q", format=",")]
+    )
+    if len(axes) == 1:
+        share = alt.Y("share:Q", title="share of steps", axis=alt.Axis(format="~%"))
+        return base.mark_rect(color=BLUE).encode(y=share, y2=alt.datum(0))
+    # Cells overlap a little, or anti-aliasing would leave hairlines between them.
+    cells = base.mark_rect(x2Offset=0.5, y2Offset=-0.5)
+    return cells.encode(y=alt.Y("y:Q", **axes[1].encoding()), y2="y2:Q", color=share_of_steps("viridis"))
