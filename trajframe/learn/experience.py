@@ -44,7 +44,6 @@ class Recipe(NamedTuple):
     lam: float
     reward_column: str
     reuse: int
-    threads: int
 
 
 class Survey(NamedTuple):
@@ -97,7 +96,7 @@ def _shard(index: int, segments: list[Segment], recipe: Recipe) -> Shard:
 
     policy, space = recipe.policy, recipe.policy.observation_space
     features, actions = encode(space, spaces.take(joined("state"), order)), policy.head.from_actions(joined("action"))
-    shard = Shard(features, actions[order], joined("logprob")[order], index=index, threads=recipe.threads)
+    shard = Shard(features, actions[order], joined("logprob")[order], index=index)
     shard.trajectory = trajectory = Trajectory(
         joined("step")[order],
         joined(recipe.reward_column)[order].astype(np.float64),

@@ -80,9 +80,9 @@ class Learner:
     def actor(self) -> Actor:
         return Actor(self.policy, self.critic, annotate=self.discriminator.annotate if self.discriminator else None)
 
-    def recipe(self, threads: int) -> Recipe:
+    def recipe(self) -> Recipe:
         settings = self.settings
-        return Recipe(self.policy, self.critic.gammas, settings.lam, self.reward_column, settings.reuse, threads)
+        return Recipe(self.policy, self.critic.gammas, settings.lam, self.reward_column, settings.reuse)
 
     def update(self, shards: Shards, iteration: int, progress: float) -> dict[str, Any]:
         """Learn from the batch that `actor()` collected, and return the metrics. `progress` runs from 0 to 1."""

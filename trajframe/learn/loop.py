@@ -20,7 +20,6 @@ from trajframe.rollout.task import Task
 from trajframe.table.files import TRAIN_FOLDER
 from trajframe.table.info import RunInfo
 from trajframe.table.metrics_log import append_metrics
-from trajframe.workers.pool import available_cores
 
 RECENT_EPISODES = 100
 CHECKPOINT_SECONDS = 2.0
@@ -104,9 +103,8 @@ def _iterate(training: Training, fleet: Fleet, shards: Shards) -> dict[str, Any]
     rounds = _collect_batch(training, fleet)
     collected = time.perf_counter()
     segments = [segment for each in rounds for segment in each.segments]
-    threads = available_cores() if fleet.pool.is_local or not fleet.plan.workers_keep_rows else 1
     try:
-        shards.call(receive_batch, learner.recipe(threads), None if fleet.plan.workers_keep_rows else {0: segments})
+        shards.call(receive_batch, learner.recipe(), None if fleet.plan.workers_keep_rows else {0: segments})
         if any(each.has_lost_worker for each in rounds):
             raise WorkerLost
         update = learner.update(shards, training.iteration, training.progress)

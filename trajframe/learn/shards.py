@@ -12,8 +12,8 @@ from trajframe.nets.distributions import Distribution
 from trajframe.nets.mlp import Floats
 from trajframe.nets.model import chunks
 from trajframe.nets.policy import Policy, logprob_drift
-from trajframe.workers.pool import Memory, available_cores
-from trajframe.workers.threads import map_threads
+from trajframe.workers.pool import Memory
+from trajframe.workers.threads import map_threads, usable_threads
 
 Sums = TypeVar("Sums")
 # With fewer chunks than this, handing work to a thread costs more than it saves.
@@ -61,7 +61,6 @@ class Shard:
     logprob: Floats
     index: int = 0
     age: int = 0
-    threads: int = 1
     is_used: bool = True
     trajectory: Any = None
     regression: Any = None
@@ -96,7 +95,7 @@ class Shard:
             with np.errstate(all="ignore"):  # a step that overflows is rejected by its loss
                 return function(piece)
 
-        return map_threads(quietly, pieces, self.threads if len(pieces) >= _CHUNKS_FOR_THREADS else 1)
+        return map_threads(quietly, pieces, usable_threads() if len(pieces) >= _CHUNKS_FOR_THREADS else 1)
 
     def rows_of(self, minibatch: Minibatch) -> Floats:
         if self._order is None or self._order[0] != minibatch.seed:
@@ -123,8 +122,6 @@ class Shards:
     @classmethod
     def here(cls, shards: Sequence[Shard] = ()) -> "Shards":
         memory: Memory = {"shards": list(shards)}
-        for shard in shards:
-            shard.threads = available_cores()
         return cls(lambda function, *arguments: [function(memory, *arguments)])
 
     def sum(self, function: Callable[..., Sums], *arguments: Any) -> Sums:

@@ -43,10 +43,10 @@ def evaluate(
     actor = replace(actor, critic=None, deterministic=not stochastic)
     task = restore_task(stored, env, env_args, max_episode_steps)
     actor.require_fit(task)
-    if video is not None:
+    if video is not None and isinstance(actor.policy, Policy):
         from trajframe.rollout.video import record_video
 
-        record_video(task, actor, video, seed=seed)
+        record_video(task, actor.policy, video, seed=seed, deterministic=not stochastic)
     lanes = min(episodes, MOST_LANES)
     plan = Plan(task, Layout(lanes, lanes), (seed, *b"evaluate"), episodes=episodes)
 

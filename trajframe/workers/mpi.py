@@ -41,8 +41,6 @@ def _receive(world: Any, source: int) -> Any:
 class Ranks:
     """A rank that dies cannot be replaced: MPI ends the whole job."""
 
-    is_local = False
-
     def __init__(self, world: Any) -> None:
         self._world, self.size = world, world.size
         self._memory: Memory = {}
@@ -72,6 +70,8 @@ def run_under_mpi(workers: int | None, job: Callable[[Pool], Result]) -> Result:
     world = _world()
     if workers not in (None, world.size):
         raise TrajframeError(f"under MPI each rank is a worker, and there are {world.size}. Use mpiexec -n {workers}.")
+    if world.size > 1:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     if world.rank:
         return _serve(world)  # type: ignore[no-any-return]
     ranks = Ranks(world)

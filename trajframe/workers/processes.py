@@ -51,8 +51,6 @@ class _Child:
 
 
 class Processes:
-    is_local = False
-
     def __init__(self, size: int) -> None:
         self.size = size
         self._children = [_Child() for _ in range(size)]
@@ -76,6 +74,11 @@ class Processes:
         reason = self._children[worker].stop()
         self._children[worker] = _Child()
         return Lost(reason)
+
+    def interrupt(self) -> None:
+        """Ask each worker to wind up the call that it is in. Any thread may call this."""
+        for child in self._children:
+            child.process.terminate()
 
     def close(self) -> None:
         for child in self._children:

@@ -1,5 +1,6 @@
 """This process's own cores: threads over chunks of rows, with BLAS held to one thread in each."""
 
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -10,6 +11,15 @@ import numpy  # noqa: F401  (its BLAS must be loaded before the controller looks
 from threadpoolctl import ThreadpoolController
 
 from trajframe.workers.pool import Item, Result, available_cores
+
+# Python's own share of the work holds the GIL, so more threads than this gain nothing.
+MOST_THREADS = 8
+
+
+def usable_threads() -> int:
+    """A thread for each core, unless OMP_NUM_THREADS asks for fewer, as it does on our workers."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(available_cores(), MOST_THREADS, int(asked) if asked.isdecimal() else MOST_THREADS))
 
 
 @cache
@@ -24,7 +34,7 @@ def one_blas_thread() -> AbstractContextManager[object]:
 
 @cache
 def _executor() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(available_cores(), thread_name_prefix="trajframe")
+    return ThreadPoolExecutor(MOST_THREADS, thread_name_prefix="trajframe")
 
 
 def map_threads(function: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:
