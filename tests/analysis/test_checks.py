@@ -296,3 +296,19 @@ def test_other_tools_files_are_checked_past_one_that_cannot_be_read(tmp_path):
 def test_a_folder_with_no_rollouts_is_a_mistake_and_not_a_clean_bill(tmp_path):
     with pytest.raises(tj.TrajframeError, match="no runs are in"):
         tj.check(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore::trajframe.TrajframeNote")
+@pytest.mark.parametrize(
+    ("row", "finding"),
+    [
+        ("0,3,2.5,1,0,3.5", "hole"),
+        ("0,1,1.5,1,0,2.5", "repeated_key"),
+        ("0,2,2.5,1,1,3.5\n0,3,3.5,0,0,0.5", "step_after_done"),
+        ("0,2,9.5,1,1,3.5", "state_jump"),
+    ],
+)
+def test_a_fault_has_one_name_in_another_tools_file_and_in_its_table(tmp_path, row, finding):
+    log = tmp_path / "log.csv"
+    log.write_text(f"episode,step,obs,rew,done,next_obs\n0,0,0.5,1,0,1.5\n0,1,1.5,1,0,2.5\n{row}\n")
+    assert kinds(log) == kinds(pl.read_csv(log)) == kinds(pl.read_csv(log).to_pandas()) == [("error", finding)]

@@ -11,18 +11,18 @@ from typing import Any
 import polars as pl
 
 from trajframe.analysis.findings import Finding, findings_table
-from trajframe.analysis.inputs import StepsOrSource, Table
+from trajframe.analysis.inputs import Table
 from trajframe.analysis.policy_check import LogprobAudit, Policies
 from trajframe.analysis.reshape import rows_within
 from trajframe.analysis.run_check import RunCheck, Task, unusable_columns
 from trajframe.errors import TrajframeError, TrajframeNote, note, require_whole
 from trajframe.formats.kinds import may_hold_steps, minari_folder
-from trajframe.formats.names import ColumnNames, check_roles
+from trajframe.formats.names import USUAL_NAMES, ColumnNames, check_roles
 from trajframe.formats.raw import NotSteps, listed
 from trajframe.formats.sources import open_runs
 from trajframe.nets.policy import Policy
 from trajframe.rollout.task import DEFAULT_TIME_LIMIT, EnvSource, find_task
-from trajframe.table.boundaries import with_keys
+from trajframe.table.boundaries import FLAGS, with_keys
 from trajframe.table.files import StrPath
 from trajframe.table.info import RunInfo
 from trajframe.table.metrics_log import metrics_path, read_metrics
@@ -30,10 +30,13 @@ from trajframe.table.space_json import space_from_json
 from trajframe.table.store import Part, Source, expand, list_files, open_part, read_part
 
 _PIECE_BYTES = 256 * 2**20
+_RECOGNISED = ("episode", "state", "action", "reward", *FLAGS, "logprob", "value", "next_state", "final_state")
+# Other tools' files with these faults are refused as they are read, in these words.
+_REFUSALS = {"hole": "within an episode", "repeated_key": "already has a row", "step_after_done": "goes on, though"}
 
 
 def check(
-    steps: StepsOrSource,
+    steps: Table | Source,
     *,
     policy: Policy | StrPath | None = None,
     env: EnvSource | None = None,
@@ -50,15 +53,30 @@ def check(
     check_roles(columns or {})
     limit = None if time_limit is None else require_whole("time_limit", time_limit)
     linter = _Linter(Task(time_limit=limit), _task_of(env, env_args), None if policy is None else Policies.open(policy))
+    if not isinstance(steps, Table) and hasattr(steps, "__arrow_c_stream__"):  # pandas or pyarrow
+        steps = pl.DataFrame(steps)
     if isinstance(steps, Table):
-        if columns:
-            raise TrajframeError("columns= is for files. Rename a table's columns first, or use tj.as_steps.")
-        linter.check_rows(_pieces(steps, None), {})
+        linter.check_rows(_pieces(_with_standard_names(steps, columns or {}), None), {})
     else:
         linter.check_source(steps, columns)
     if not linter.found and not linter.has_seen_rows:
         linter.found.append(Finding("note" if linter.names else "warning", "no_rows", "there are no steps to check"))
     return findings_table(linter.found)
+
+
+def _with_standard_names(steps: Table, columns: ColumnNames) -> Table:
+    """Only renamed, since `as_steps` would mend or refuse some of the very faults that are looked for."""
+    present = steps.collect_schema()
+    for role, name in columns.items():
+        if not isinstance(name, str) or name not in present:
+            raise TrajframeError(f"columns gives {name!r} for {role}. Name one of the table's: {listed(present)}.")
+    usual = {role: name for name in present for role in _RECOGNISED if name.lower() in USUAL_NAMES[role].split()}
+    guessed = {
+        role: name for role, name in usual.items() if role not in {*present, *columns} and name not in columns.values()
+    }
+    if guessed:
+        note(f"read {'; '.join(f'{name} as {role}' for role, name in guessed.items())}.")
+    return steps.with_columns(pl.col(name).alias(role) for role, name in {**guessed, **columns}.items() if name)
 
 
 def _task_of(env: EnvSource | None, env_args: Mapping[str, Any] | None) -> Task:
@@ -160,7 +178,7 @@ class _Linter:
             for unit in dict.fromkeys(minari_folder(path) or path for path in files):
                 with self._unless_unreadable(unit), suppress(NotSteps) if unit not in homes else nullcontext():
                     self._check_imported([unit], columns)
-            if not any(found.finding == "unreadable" for found in self.found):
+            if not any(found.finding == "unreadable" or found.finding in _REFUSALS for found in self.found):
                 self.found.append(_unreadable(error, homes[0]))
 
     def _check_imported(self, paths: Sequence[Path], columns: ColumnNames | None) -> None:
@@ -193,7 +211,9 @@ class _Linter:
 def _unreadable(error: TrajframeError, path: Path) -> Finding:
     """An error's last sentence is its remedy."""
     cause, _, remedy = str(error).rpartition(". ")
-    return Finding("error", "unreadable", cause or remedy, file=str(path), remedy=cause and remedy, subject=str(error))
+    kind = next((kind for kind, words in _REFUSALS.items() if words in cause), "unreadable")
+    message = cause if kind == "unreadable" else f"{cause}; the rest of the file is not checked"
+    return Finding("error", kind, message or remedy, file=str(path), remedy=cause and remedy, subject=str(error))
 
 
 def _is_stored(part: Part, columns: ColumnNames | None) -> bool:

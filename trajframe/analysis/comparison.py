@@ -92,7 +92,7 @@ def _scored(runs: Sequence[Run], at_step: int | None, last: int) -> tuple[list[R
             unscored.append(run)
             continue
         kept.append(run)
-        scores.append(_latest_mean(so_far, progress["episodes"].sum() if _has_fixed_policy(run) else last))
+        scores.append(_latest_mean(so_far, int(progress["episodes"].sum()) if _has_fixed_policy(run) else last))
         if not math.isfinite(scores[-1]):
             raise TrajframeError(f"the returns of {run.info.run} are not finite. `trajframe check` finds the place.")
         # The last episode seldom ends on the run's last step.
@@ -140,7 +140,12 @@ def _normalized(scores: Floats, envs: Sequence[str | None], normalize: Scales) -
         own = np.array([name == env for name in envs])
         if isinstance(normalize, str):
             low, high = scores[own].min(), scores[own].max()
-        elif env not in normalize or np.shape(normalize[env]) != (2,) or normalize[env][0] >= normalize[env][1]:
+        elif (
+            env is None
+            or env not in normalize
+            or np.shape(normalize[env]) != (2,)
+            or normalize[env][0] >= normalize[env][1]
+        ):
             raise TrajframeError(f"normalize needs an entry {env!r}: (low, high), with low below high.")
         else:
             low, high = normalize[env]

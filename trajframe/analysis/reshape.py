@@ -148,7 +148,7 @@ def _scalars(column: pl.Series, name: str) -> NDArray[Any]:
     if column.dtype in (pl.String, pl.Categorical, pl.Enum):
         words = column.cast(pl.String).unique()
         codes = column.cast(pl.String).cast(pl.Enum(words)).to_physical().to_numpy()
-        return np.array(words.to_list(), np.str_)[codes]
+        return np.array(words.to_list(), np.str_).take(codes)
     if column.dtype == pl.Boolean:
         return arrow.to_numpy(column.to_arrow()).copy()
     values = (column.cast(pl.Float64) if column.dtype.is_decimal() else column).to_numpy(writable=True)

@@ -27,9 +27,10 @@ def describe(
     """
     steps = opened(steps, columns, time_limit)
     if isinstance(steps, Table) and run is None and env is None:
-        envs = {"env": pl.col("env").first().cast(pl.String)} if "env" in steps.collect_schema() else {}
+        # `first` would make `episodes` sort the steps.
+        envs = {"env": pl.col("env").cast(pl.String).max()} if "env" in steps.collect_schema() else {}
         table = episodes(steps.lazy(), **envs)
-        name = pl.col("env").first() if envs else pl.lit(None, pl.String)
+        name = pl.col("env").max() if envs else pl.lit(None, pl.String)
         return table.group_by("run", maintain_order=True).agg(name.alias("env"), *_statistics()).collect()
     with reading(steps):
         return pl.concat(

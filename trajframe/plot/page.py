@@ -37,6 +37,7 @@ def page(title: str, sections: Mapping[str, str]) -> str:
     """`sections` maps a name to HTML."""
     links = "".join(f'<a href="#s{place}">{escape(name)}</a> ' for place, name in enumerate(sections))
     body = "\n".join(f'<section id="s{place}">{content}</section>' for place, content in enumerate(sections.values()))
+    libraries = vl_convert.javascript_bundle(None)  # type: ignore[arg-type]
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -51,7 +52,7 @@ def page(title: str, sections: Mapping[str, str]) -> str:
 <nav>{links}</nav>
 <noscript><p>The charts need JavaScript.</p></noscript>
 {body}
-<script type="module">{vl_convert.javascript_bundle(None)}</script>
+<script type="module">{libraries}</script>
 <script type="module">{_SCRIPT}</script>
 </body>
 </html>

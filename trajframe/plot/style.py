@@ -5,7 +5,7 @@ That text goes into data values and titles only, never into a field's name or an
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import altair as alt
 import polars as pl
@@ -24,6 +24,7 @@ _COLOURS = (
     *("#9ecae9", "#ffbf79", "#88d27a", "#ff9d98", "#d6a5c9", "#83bcb6", "#f2cf5b", "#d8b5a5", "#fcbfd2", "#bab0ac"),
 )
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
+_INHERITED = re.compile(r"constructor|to(Locale)?String|valueOf|hasOwnProperty|isPrototypeOf|propertyIs\w+|__\w+__")
 
 
 class NothingToDraw(TrajframeError):
@@ -31,8 +32,9 @@ class NothingToDraw(TrajframeError):
 
 
 def text(label: object) -> str:
-    """Without the characters that SVG cannot hold."""
-    return _UNPRINTABLE.sub("\ufffd", str(label))
+    """Without the characters that SVG cannot hold, and never a name that Vega would find on a JavaScript object."""
+    printable = _UNPRINTABLE.sub("\ufffd", str(label))
+    return f"{printable}\N{NO-BREAK SPACE}" if _INHERITED.fullmatch(printable) else printable
 
 
 def env_title(run: Run) -> str:
@@ -67,7 +69,7 @@ def colour(names: Sequence[str], by: str | Sequence[str]) -> alt.Color:
     return alt.Color("series:N", title=text(", ".join(label_keys(by))), scale=scale, legend=legend)
 
 
-def share_of_steps(scheme: str) -> alt.Color:
+def share_of_steps(scheme: Literal["blues", "viridis"]) -> alt.Color:
     """Of the field `share`."""
     legend = alt.Legend(labelExpr="format(datum.value, '.2~p')")
     return alt.Color("share:Q", title="share of steps", scale=alt.Scale(type="log", scheme=scheme), legend=legend)

@@ -56,7 +56,8 @@ def episode(
     if rows.height > _LINE_POINTS:
         subtitle += f" Each point is the mean of {-(-rows.height // _LINE_POINTS):,} steps."
     chart = finish(panels, 1, text(f"Episode {facts['episode']} of {chosen.info.run}"), subtitle)
-    return chart.properties(spacing=10).resolve_scale(color="independent").resolve_legend(color="independent")
+    chart.spacing = 10
+    return chart.resolve_scale(color="independent")
 
 
 def _find(runs: Sequence[Run], number: int | None) -> tuple[Run, dict[str, Any]]:
