@@ -24,7 +24,7 @@ from trajframe.table.files import StrPath
 from trajframe.table.info import Footer
 from trajframe.table.store import Names, Source, list_files
 from trajframe.workers.engines import Crew, Engine
-from trajframe.workers.pool import Pool, available_cores, map_items
+from trajframe.workers.pool import InProcess, Pool, available_cores, map_items
 from trajframe.workers.threads import one_blas_thread
 
 if TYPE_CHECKING:
@@ -157,7 +157,7 @@ class _Team:
             answers: Iterable[Outcome]
             if not isinstance(tasks, list):  # another tool's rows, read as they are needed
                 answers = map(function, tasks)
-            elif self.pool.is_local:
+            elif isinstance(self.pool, InProcess):
                 threads = ThreadPoolExecutor(self.threads)
                 stack.callback(threads.shutdown, cancel_futures=True)
                 answers = threads.map(function, tasks)

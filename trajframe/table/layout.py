@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from trajframe.errors import TrajframeError, warn
+from trajframe.errors import TrajframeError, note, warn
 from trajframe.kernels.keys import find_breaks, pairs_are_alike
 from trajframe.kernels.scans import frozen
 from trajframe.table.boundaries import FLAGS, flags, require_flag_type
@@ -64,6 +64,8 @@ def find_episodes(columns: Columns, length: int) -> Layout:
     if not length:
         return Layout(None, np.empty(0, np.int64), pl.Series(dtype=pl.Boolean))
     keys = {name: _key(name, columns[name]) for name in KEY if name in columns}
+    if not columns.keys() & set(BOUNDARY_COLUMNS):
+        note("with no done, episode or step column, the rows (or each group's) are taken for one episode.")
     done, terminated = _endings(columns, length)
     order, found = None, _stretches(keys, length)
     if found.repeated is not None:
