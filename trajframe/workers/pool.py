@@ -24,6 +24,7 @@ class Lost:
 
 class Pool(Protocol):
     size: int
+    is_local: bool
 
     def call(self, function: Callable[..., Result], arguments: Sequence[tuple[Any, ...]]) -> list[Result | Lost]:
         """Run `function(memory, *arguments[i])` on each worker i at once. `memory` is a dict that the worker keeps.
@@ -38,6 +39,7 @@ class InProcess:
     """One worker: the caller itself."""
 
     size = 1
+    is_local = True
 
     def __init__(self) -> None:
         self._memory: Memory = {}
