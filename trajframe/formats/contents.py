@@ -53,8 +53,8 @@ def contents(runs: Sequence[Run]) -> Contents:
                 continue
             if known is not None and known[0] != column.dtype:
                 raise TrajframeError(
-                    f"{column.name} is {known[0]} in {known[1]} and {column.dtype} in {frame['run'][0]}, so they cannot "
-                    "share an export. Choose runs with --env or --run."
+                    f"{column.name} is {known[0]} in {known[1]} and {column.dtype} in {frame['run'][0]}, so they "
+                    "cannot share an export. Choose runs with --env or --run."
                 )
             types[column.name] = (column.dtype, frame["run"][0])
             values[column.name] = values.get(column.name, 0) + frame.height - column.null_count()

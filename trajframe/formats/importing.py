@@ -9,10 +9,10 @@ import polars as pl
 import pyarrow as pa
 
 from trajframe.errors import TrajframeError
+from trajframe.formats import limits
 from trajframe.formats.assumptions import tell_of_episodes, tell_of_layout
 from trajframe.formats.cutting import Cut, Cutter, Rules, before
 from trajframe.formats.endings import PROB, as_rows_of_steps
-from trajframe.formats.limits import CHUNK_BYTES
 from trajframe.formats.names import ColumnNames, Layout, match_columns, role_of
 from trajframe.formats.outline import END_FLAGS, FILE, LANE, MARKERS, START, Outline, outline
 from trajframe.formats.raw import LINE, NotSteps, RawTable, listed
@@ -115,7 +115,7 @@ class Importer:
         for index, chunk in enumerate(self._chunks(self._roles.layout, self._riders)):
             held.append(chunk)
             new_bytes += chunk.estimated_size()
-            if new_bytes < max(held_bytes, CHUNK_BYTES) and index != last_chunk:
+            if new_bytes < max(held_bytes, limits.CHUNK_BYTES) and index != last_chunk:
                 continue
             rows = pl.concat(held, how="vertical_relaxed", rechunk=True)
             is_open = self._may_go_on(rows, index)
@@ -174,7 +174,7 @@ def _finished(cut: Cut, rows: pl.DataFrame, is_open: np.typing.NDArray[np.bool_]
 class Cache:
     """Keeps the chunks of small tables between passes, within one budget."""
 
-    def __init__(self, budget: int = 8 * CHUNK_BYTES) -> None:
+    def __init__(self, budget: int = 8 * limits.CHUNK_BYTES) -> None:
         self._room = float(budget)
 
     def __call__(self, table: RawTable) -> RawTable:

@@ -3,16 +3,17 @@
 import io
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from trajframe.errors import TrajframeError, import_extra, note
+from trajframe.errors import TrajframeError, import_extra, note, warn
 from trajframe.formats import limits
 from trajframe.formats.columnar import record_batches
 from trajframe.formats.hdf5 import datasets, is_text, open_hdf5
@@ -70,7 +71,7 @@ class MinariReader:
             raise ValueError(f"episode {number} has {len(states):,} observations for {length:,} rewards")
         terminated, truncated = (episode[name].reshape(length).astype(bool) for name in ("terminations", "truncations"))
         if (early := (terminated | truncated)[:-1]).any():
-            self._leave_out("the end flags that stand before an episode's last step")
+            self._leave_out("the end flags that stand before an episode's last step", tell=warn)
             terminated[:-1][early] = truncated[:-1][early] = False
         numbers = {
             "episode": np.full(length, number),
@@ -103,10 +104,10 @@ class MinariReader:
                 columns[riding_name(name, ())] = _plain_column(values[-length:])
         return columns
 
-    def _leave_out(self, what: str) -> None:
+    def _leave_out(self, what: str, tell: Callable[[str], None] = note) -> None:
         if what not in self._left_out:
             self._left_out.add(what)
-            note(f"{self._folder}: left out {what}, which no column of steps can hold.")
+            tell(f"{self._folder}: left out {what}, which no column of steps can hold.")
 
 
 def _info(metadata: dict[str, Any], name: str) -> RunInfo:
@@ -185,7 +186,7 @@ def _arrow_episodes(folder: Path) -> Iterator[tuple[int, Episode]]:
     """Each has a last row that is padding but for its observation and infos."""
     for inner in sorted((path for path in folder.iterdir() if path.name.isdecimal()), key=natural_key):
         files = sorted((path for path in inner.iterdir() if path.suffix in (".arrow", ".parquet")), key=natural_key)
-        table = pa.Table.from_batches([batch for file in files for batch in record_batches(file)])
+        table = _in_order([piece for file in files for piece in _pieces(file)], inner)
         episode: Episode = {}
         for field, column in zip(table.schema, table.columns, strict=True):
             episode |= _arrays(field, column.combine_chunks(), field.name)
@@ -193,6 +194,24 @@ def _arrow_episodes(folder: Path) -> Iterator[tuple[int, Episode]]:
             int(inner.name),
             episode | {name: episode[name][:-1] for name in ("rewards", "terminations", "truncations")},
         )
+
+
+def _pieces(path: Path) -> list[pa.Table]:
+    if path.suffix == ".arrow":
+        return [pa.Table.from_batches([batch]) for batch in record_batches(path)]
+    with pq.ParquetFile(path, arrow_extensions_enabled=False) as file:
+        return [file.read_row_group(index) for index in range(file.num_row_groups)]
+
+
+def _in_order(pieces: list[pa.Table], folder: Path) -> pa.Table:
+    """Minari's threads write a long episode's pieces in any order. Only the last, the short one, can be told."""
+    ordered = sorted(pieces, key=lambda piece: -piece.num_rows)
+    if len(ordered) > 1 + (ordered[-1].num_rows < ordered[0].num_rows):
+        warn(
+            f"{folder}: Minari stored this long episode in {len(pieces)} pieces, and does not keep their order. "
+            f"Check that its states run on every {ordered[0].num_rows:,} steps, or save the dataset as HDF5."
+        )
+    return pa.concat_tables(ordered)
 
 
 def _arrays(field: pa.Field, column: pa.Array, path: str) -> Episode:

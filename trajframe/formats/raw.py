@@ -68,5 +68,5 @@ def shown(cell: object) -> str:
 
 
 def listed(names: Iterable[object], most: int = 20) -> str:
-    texts = [str(name)[:60] for name in names]
+    texts = [str(name)[:300] for name in names]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")

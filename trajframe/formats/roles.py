@@ -89,7 +89,7 @@ class Roles:
             return _gathered(role, [_scalar(role, entry, place) for entry in entries], place)
         values = [self._shaped(role, self._value(role, name, chunk), name, place) for name in match.columns]
         if match.form == "fields":
-            return _nested([(field_path(name), value) for name, value in zip(match.columns, values, strict=True)])
+            return nested([(field_path(name), value) for name, value in zip(match.columns, values, strict=True)])
         is_choice = role == "action" and values[0].dtype.is_float() and match.columns[0] not in self.survey.fractional
         return values[0].cast(pl.Int64) if is_choice and not self.exact else values[0]
 
@@ -192,12 +192,12 @@ def _gathered(role: str, entries: list[pl.Series], place: Place) -> pl.Series:
     return _null_where(absent, gathered)
 
 
-def _nested(fields: list[tuple[list[str], pl.Series]]) -> pl.Series:
+def nested(fields: list[tuple[list[str], pl.Series]]) -> pl.Series:
     """A Struct of the values at these paths, which is null where all of them are."""
     if not fields[0][0]:
         return fields[0][1]
     parts = [
-        _nested([(path[1:], value) for path, value in fields if path[:1] == [key]]).alias(key)
+        nested([(path[1:], value) for path, value in fields if path[:1] == [key]]).alias(key)
         for key in dict.fromkeys(path[0] for path, _ in fields if path)
     ]
     return _null_where(_all_null(pl.DataFrame(parts)), pl.DataFrame(parts).to_struct())

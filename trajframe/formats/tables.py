@@ -17,6 +17,7 @@ from trajframe.formats.importing import Cache, Importer, survey
 from trajframe.formats.names import ColumnNames, check_roles, role_of
 from trajframe.formats.ndarrays import array_table, frame
 from trajframe.formats.raw import LINE, RawTable, numbered
+from trajframe.formats.roles import nested
 
 LABEL = "the table"
 
@@ -89,15 +90,12 @@ def _from_objects(column: pl.Series) -> pl.Series:
 def _from_values(name: str, values: Sequence[Any]) -> pl.Series:
     """Python's values, NumPy's arrays and tensors among them, as a column."""
     present = [row for row, value in enumerate(values) if value is not None]
-    arrays = named_arrays({"": [values[row] for row in present]})
-    column = _nest(frame(arrays, exact=True)) if arrays else pl.Series([None] * len(present))
+    arrays = named_arrays({"cell": [values[row] for row in present]})
+    parts = [(part.name.split("/")[1:], part) for part in frame(arrays, exact=True)]
+    column = nested(parts) if parts else pl.Series([None] * len(present))
     return column.gather(pl.Series([None] * len(values), dtype=pl.Int64).scatter(present, range(len(present)))).alias(
         name
     )
-
-
-def _nest(parts: pl.DataFrame) -> pl.Series:
-    return parts.to_series() if parts.columns == [""] else parts.rename(lambda name: name[1:]).to_struct()
 
 
 def _from_pandas(table: Any) -> pl.DataFrame:

@@ -90,7 +90,7 @@ def target_of(out: Path, to: str | None) -> str:
     to = to or (suffix if suffix in TARGETS else "parquet")
     if to == "parquet" and suffix in (*TARGETS, "tsv", "json", "jsonl", "hdf5", "h5", "arrow", "xlsx"):
         raise TrajframeError(
-            f"--out {out} names a file, but runs are stored in a folder. Give a folder, or export to a .csv or .npz file."
+            f"--out {out} names a file, but runs are stored in a folder. Give one, or export to .csv or .npz."
         )
     if to in ("csv", "npz") and suffix != to:
         raise TrajframeError(f"--to {to} writes one file. Give its name, as in --out {out / f'steps.{to}'}.")
