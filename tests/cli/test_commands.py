@@ -1,0 +1,78 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+import typer
+
+import trajframe as tj
+from tests.running import COUNTER, WITH_TOY_ENVS, assert_sound, background, wait_until
+from trajframe.cli.options import count
+
+
+def test_the_import_and_the_help_load_no_heavy_library():
+    code = """
+import sys, trajframe
+from trajframe.cli.app import app
+app(["train", "--help"], standalone_mode=False)
+print({"numpy", "polars", "pyarrow", "numba", "gymnasium", "altair"} & set(sys.modules))
+"""
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "--max-kl" in printed
+    assert printed.endswith("set()\n")
+
+
+def test_every_public_name_resolves_to_its_object():
+    for name in tj.__all__:
+        assert getattr(tj, name).__name__.rpartition(".")[2] == name
+
+
+def test_json_is_one_document_that_tells_the_truth(cli, tmp_path):
+    trained = json.loads(cli("train", "--env", "CartPole-v1", "--steps", "4k", "--out", "runs", "--json").stdout)
+    assert trained["steps"] == tj.read(tmp_path / trained["path"]).height
+    evaluated = json.loads(cli("evaluate", trained["path"], "--episodes", 3, "--json").stdout)
+    assert evaluated == tj.evaluate(tmp_path / trained["path"], n_episodes=3)
+    options = ("--policy", trained["path"], "--episodes", 5, "--tag", "note=a=b", "--out", "runs", "--json")
+    collected = json.loads(cli("collect", "--env", "CartPole-v1", *options).stdout)
+    assert collected["mean_return"] == pytest.approx(tj.read(tmp_path / collected["path"])["reward"].sum() / 5)
+    assert tj.runs(tmp_path / collected["path"])["tags"][0] == {"note": "a=b"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("collect", "--env", "Cartpole-v1", "--out", "runs"), "Did you mean 'CartPole-v1'?"),
+        (("train", "--env", "CartPole-v1", "--out", "runs", "--gamma", "nan"), "gamma must be"),
+        (("collect", "--env", COUNTER, "--env-arg", "at={1:'raise'}", "--out", "runs"), "the simulator diverged"),
+        (("evaluate", "."), "no trained policy"),
+    ],
+)
+def test_a_mistake_gets_status_2_and_a_message(cli, arguments, message):
+    result = cli(*arguments, status=2, env=WITH_TOY_ENVS)
+    assert result.stderr.startswith("error: ")
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_counts_are_read_as_people_type_them():
+    assert [count(text) for text in ("1500000", "1_500_000", "1,500,000", "1.5e6", "1500k", "1.5M")] == [1_500_000] * 6
+    for text in ("1,5", "1.5", "nan", "inf", "", "many"):
+        with pytest.raises(typer.BadParameter):
+            count(text)
+
+
+def test_collectors_that_share_a_folder_each_leave_a_readable_run_however_they_are_stopped(tmp_path):
+    command = ("collect", "--env", "CartPole-v1", "--steps", "1e9", "--lanes", 2, "--out", tmp_path)
+    with background(*command) as first, background(*command) as second, background(*command) as third:
+        wait_until(lambda: len(list(tmp_path.glob("*/part-000000.parquet"))) == 3)
+        for process, number in ((first, signal.SIGINT), (second, signal.SIGTERM), (third, signal.SIGKILL)):
+            process.send_signal(number)
+        assert [process.wait(60) for process in (first, second, third)] == [130, 143, -9]
+        assert "What was collected is in" in first.stderr.read()
+    runs = tj.runs(tmp_path)
+    assert sorted(runs["status"]) == ["interrupted", "interrupted", "unfinished"]
+    assert_sound(tj.read(tmp_path))
+    for run in runs.filter(status="interrupted")["run"]:
+        clock = tj.read(tmp_path, run=run)["global_step"]
+        assert clock.max() + 1 == len(clock)

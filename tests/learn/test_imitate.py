@@ -1,0 +1,82 @@
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import trajframe as tj
+from tests.toy_envs import Match
+
+
+def balance(state):
+    return int(state @ [0.1, 0.5, 10, 2] > 0)
+
+
+@pytest.fixture(scope="module")
+def demonstrations():
+    return tj.collect("CartPole-v1", balance, n_episodes=8)
+
+
+def test_cloning_balances_from_a_file_with_no_rewards(demonstrations, tmp_path):
+    demonstrations.select("episode", "step", "action", "state").write_ndjson(tmp_path / "expert.jsonl")
+    with pytest.warns(tj.TrajframeNote):
+        run = tj.imitate(tmp_path / "expert.jsonl", "CartPole-v1", n_episodes=5, out=tmp_path / "runs")
+    assert tj.runs(run)["settings"][0]["demonstration_steps"] == 2500
+    assert tj.evaluate(run)["mean_return"] >= 475
+
+
+@pytest.mark.parametrize("space", [spaces.Discrete(2), spaces.Box(-1, 2, (1,))], ids=str)
+def test_gail_follows_the_expert_against_the_environments_reward(tmp_path, space):
+    make = partial(Match, space)
+
+    def contrary(state):
+        return np.full(space.shape, 1 - state["cue"], space.dtype)
+
+    expert = tj.collect(make, contrary, n_episodes=300, max_episode_steps=5)
+    run = tj.imitate(
+        expert, make, method="gail", n_steps=10_000, batch_steps=200, max_episode_steps=5, workers=1, out=tmp_path
+    )
+    assert tj.evaluate(run, make)["mean_return"] == pytest.approx(-1, abs=0.15)
+
+
+def test_gail_stores_the_environments_reward_and_never_learns_from_it(demonstrations, tmp_path):
+    def imitate(reward, **options):
+        def make():
+            return gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda _: reward)
+
+        run = tj.imitate(
+            demonstrations,
+            make,
+            method="gail",
+            bc_iterations=1,
+            epochs=1,
+            n_iterations=2,
+            batch_steps=256,
+            data_parallel=True,
+            out=tmp_path,
+            **options,
+        )
+        return tj.train(make, resume=run, n_iterations=3)
+
+    praised, punished = imitate(1.0), imitate(-7.0, workers=2)
+    assert tj.Policy.load(praised).digest() == tj.Policy.load(punished).digest()
+    steps = tj.read(punished)
+    assert steps["reward"].unique().to_list() == [-7]
+    assert steps["imitation_reward"].min() > 0
+    assert tj.metrics(punished)["cloning_loss"].is_not_null().to_list() == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("env", "spoil", "message"),
+    [
+        ("Acrobot-v1", lambda steps: steps, "do not fit Acrobot-v1: state has shape"),
+        ("CartPole-v1", lambda steps: steps.with_columns(action=2), "do not fit CartPole-v1: the action 2 is outside"),
+        ("CartPole-v1", lambda steps: steps.with_columns(action=0.5), "the action 0.5 is outside"),
+        ("CartPole-v1", lambda steps: steps.drop("state"), "have no state"),
+    ],
+)
+def test_demonstrations_that_do_not_fit_are_refused(demonstrations, tmp_path, env, spoil, message):
+    with pytest.raises(tj.TrajframeError, match=message):
+        tj.imitate(spoil(demonstrations), env, out=tmp_path)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,165 @@
+from functools import partial
+
+import numpy as np
+import polars as pl
+import pytest
+from gymnasium import spaces
+from polars.testing import assert_frame_equal
+
+import trajframe as tj
+from tests.running import assert_sound
+from tests.toy_envs import Counter, Match
+from trajframe.learn import learner, reuse, settings
+from trajframe.rollout import fleet
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_defaults_solve_cartpole(tmp_path, seed):
+    run = tj.train("CartPole-v1", n_steps=200_000, target_return=475, seed=seed, out=tmp_path)
+    steps = tj.read(run)
+    assert steps.height <= 200_000
+    assert steps.filter("done").sort("global_step")["step"].tail(100).mean() + 1 >= 475
+
+
+@pytest.mark.parametrize(
+    "options", [{"algo": "ppo"}, {"algo": "ppo", "gamma_heads": 4}, {"algo": "tnpg"}, {"reuse": 2}], ids=str
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_each_learner_solves_cartpole(tmp_path, options, seed):
+    run = tj.train("CartPole-v1", n_steps=200_000, target_return=475, seed=seed, out=tmp_path, store_every=0, **options)
+    assert tj.metrics(run)["recent_return"][-1] >= 475
+
+
+@pytest.mark.parametrize(
+    "space", [spaces.MultiBinary(2), spaces.MultiDiscrete([2, 3]), spaces.Box(-1, 2, (2,))], ids=str
+)
+def test_it_learns_each_kind_of_action_from_nested_states(tmp_path, space):
+    make = partial(Match, space)
+    run = tj.train(make, n_steps=6000, batch_steps=200, max_kl=0.05, max_episode_steps=5, out=tmp_path, workers=1)
+    assert tj.evaluate(run, make)["mean_return"] > -0.1
+
+
+@pytest.mark.parametrize(
+    ("env", "options"),
+    [("CartPole-v1", {}), ("Pendulum-v1", {"critic_time": True}), ("CartPole-v1", {"algo": "ppo", "gamma_heads": 3})],
+    ids=str,
+)
+def test_a_stored_batch_reproduces_what_the_trainer_used(tmp_path, monkeypatch, env, options):
+    used, survey = [], learner.survey
+    monkeypatch.setattr(
+        learner, "survey", lambda shard, policy: used.append((shard.logprob, shard.advantage)) or survey(shard, policy)
+    )
+    run = tj.train(
+        env,
+        n_steps=2000,
+        batch_steps=500,
+        max_episode_steps=25,
+        checkpoint_every=1,
+        out=tmp_path,
+        gamma=0.9,
+        lam=0.8,
+        **options,
+    )
+    steps, metrics = tj.read(run).with_columns(tj.gae(0.9, 0.8)), tj.metrics(run)
+    assert_sound(steps)
+    assert sorted(steps["global_step"]) == list(range(metrics["global_step"][-1]))
+    assert len(used) == metrics.height == 4
+    for iteration, (logprob, advantage) in enumerate(used):
+        batch = steps.filter(iteration=iteration)
+        assert sorted(batch["logprob"]) == sorted(logprob)
+        assert np.sort(batch["advantage"]) == pytest.approx(np.sort(advantage[:, -1]), abs=1e-12)
+        policy, critic = tj.Policy.load(run, iteration=iteration), tj.Critic.load(run, iteration=iteration)
+        assert policy.logprob(batch["state"], batch["action"]) == pytest.approx(batch["logprob"].to_numpy(), abs=1e-5)
+        assert critic(batch["state"], batch["step"]) == pytest.approx(batch["value"].to_numpy(), abs=1e-4)
+        ended = tj.episodes(steps).filter("complete", iteration=iteration)["episode_return"]
+        assert metrics["episodes", "mean_return"].row(iteration) == pytest.approx((len(ended), ended.mean()))
+        explained = 1 - batch["advantage"].var() / (batch["advantage"] + batch["value"]).var()
+        assert metrics["explained_variance"][iteration] == pytest.approx(explained, abs=1e-6)
+
+
+def test_trpo_step_on_a_stored_batch_gives_the_next_checkpoint(tmp_path):
+    run = tj.train("CartPole-v1", n_iterations=4, tuned=False, checkpoint_every=1, out=tmp_path)
+    batch = tj.read(run).filter(iteration=2)
+    replayed, report = tj.trpo_step(tj.Policy.load(run, iteration=2), batch)
+    expected = tj.Policy.load(run, iteration=3).logprob(batch["state"], batch["action"])
+    assert replayed.logprob(batch["state"], batch["action"]) == pytest.approx(expected, abs=5e-3)
+    assert report.kl == pytest.approx(tj.metrics(run)["kl"][2], rel=1e-2)
+
+
+@pytest.mark.parametrize("options", [{"reuse": 1}, {"algo": "ppo", "data_parallel": True}], ids=str)
+def test_the_same_seed_gives_the_same_table_and_weights(tmp_path, monkeypatch, options):
+    train = partial(tj.train, "Pendulum-v1", n_steps=1200, batch_steps=400, out=tmp_path, **options)
+    first = train()
+    monkeypatch.setattr(fleet, "ROUND_SECONDS", 0)
+    second = train(gamma_heads=1)
+    assert_frame_equal(tj.read(first).drop("run"), tj.read(second).drop("run"), check_exact=True)
+    assert tj.Policy.load(first).digest() == tj.Policy.load(second).digest() != tj.Policy.load(train(seed=1)).digest()
+
+
+def test_under_a_time_limit_each_head_approaches_the_endless_value(tmp_path):
+    options = {"gamma": 0.9, "gamma_heads": 2, "max_episode_steps": 8, "batch_steps": 256}
+    run = tj.train(lambda: Counter(length=-1), n_iterations=40, out=tmp_path, workers=1, **options)
+    last = tj.read(run).filter(iteration=39)
+    assert last["value_heads"].to_numpy().mean(axis=0) == pytest.approx([1 / 0.1**0.5, 10], rel=0.03)
+    assert last["value"].equals(last["value_heads"].arr.last())
+    assert last["final_value"].equals(last["final_value_heads"].list.last())
+
+
+def test_reused_batches_get_the_vtrace_of_the_stored_table(tmp_path, monkeypatch):
+    seen, revalue = [], reuse.revalue
+    monkeypatch.setattr(
+        reuse,
+        "revalue",
+        lambda shard, *rest: revalue(shard, *rest) or seen.append((shard.target, shard.advantage, shard.weight)),
+    )
+    run = tj.train(
+        "CartPole-v1", n_iterations=2, batch_steps=300, tuned=False, reuse=1, checkpoint_every=1, out=tmp_path
+    )
+    old = tj.with_values(tj.read(run).filter(iteration=0), tj.Critic.load(run, iteration=1))
+    old = tj.with_logprobs(old, tj.Policy.load(run, iteration=1))
+    expected = old.select(tj.vtrace(0.99, target_logprob="target_logprob", lam=0.95)).unnest("vtrace")
+    [(target, advantage, weight)] = seen
+    assert np.sort(target[:, 0]) == pytest.approx(np.sort(expected["value_target"]), abs=1e-3)
+    assert np.sort(advantage[:, 0] * weight.clip(max=1)) == pytest.approx(np.sort(expected["advantage"]), abs=1e-3)
+
+
+@pytest.mark.parametrize("every", [0, 3])
+def test_store_every_keeps_a_share_of_the_episodes_and_the_whole_clock(tmp_path, every):
+    train = partial(tj.train, "CartPole-v1", n_iterations=2, out=tmp_path)
+    whole, thinned = train(), train(store_every=every)
+    kept = pl.col("episode") % every == 0 if every else pl.lit(False)
+    assert_frame_equal(tj.read(thinned).drop("run"), tj.read(whole).filter(kept).drop("run"))
+    assert tj.Policy.load(thinned).digest() == tj.Policy.load(whole).digest()
+
+
+def test_flags_override_tuned_settings_and_the_run_records_the_result(tmp_path):
+    tuned = settings.choose_settings({}, "Pendulum-v1")
+    assert tuned.gamma != settings.Settings.gamma
+    run = tj.train("Pendulum-v1", n_steps=100, hidden="8,4", activation="relu", lam=0.5, out=tmp_path)
+    row = tj.runs(run).row(0, named=True)
+    assert (row["gamma"], row["lam"], row["settings"]["hidden"]) == (tuned.gamma, 0.5, [8, 4])
+    assert tj.Policy.load(run).network.sizes == (3, 8, 4, 1)
+
+
+def test_every_tuned_entry_is_valid():
+    for algo, table in settings._tuned().items():
+        for task in (name for name, entry in table.items() if isinstance(entry, dict)):
+            assert settings.choose_settings({"algo": algo}, task) != settings.choose_settings({"algo": algo}, None)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gamma": 1.5}, "gamma must be"),
+        ({"lam": float("nan")}, "lam must be"),
+        ({"maxkl": 1}, "Did you mean 'max_kl'"),
+        ({"hidden": "64,x"}, "hidden"),
+        ({"algo": "sac"}, "algo must be"),
+        ({"algo": "gail"}, "imitate"),
+        ({"algo": "ppo", "reuse": 1}, "--reuse works with"),
+    ],
+)
+def test_a_bad_setting_is_named_and_leaves_no_run(tmp_path, options, message):
+    with pytest.raises(tj.TrajframeError, match=message):
+        tj.train("CartPole-v1", out=tmp_path, **options)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,56 @@
+import numpy as np
+import pyarrow as pa
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trajframe.table.assembler import Assembler
+
+ROWS = st.lists(st.tuples(st.integers(0, 3), st.booleans(), st.booleans()), min_size=1, max_size=60)
+
+
+def one_at_a_time(rows):
+    """Each episode's row numbers: those that ended, in order, and then the open ones."""
+    ended, open_ = [], {}
+    for number, (lane, done, _) in enumerate(rows):
+        open_.setdefault(lane, []).append(number)
+        if done:
+            ended.append(open_.pop(lane))
+    return ended + sorted(open_.values(), key=lambda episode: episode[-1])
+
+
+def assemble(rows, **options):
+    assembler, taken = Assembler(**options), []
+    for number, (lane, done, take_now) in enumerate(rows):
+        row = {"state": [number], "done": [done], "iteration": [number // 10], "final_value": [float(number)]}
+        assembler.add(pa.table(row), np.array([lane]))
+        taken += [assembler.take()] if take_now else []
+    return [*taken, assembler.take(unfinished=True)]
+
+
+@given(ROWS)
+def test_episodes_come_out_whole_in_the_order_that_they_end(rows):
+    expected = [
+        {
+            "episode": episode,
+            "step": step,
+            "state": number,
+            "final_value": number if step + 1 == len(numbers) or numbers[step + 1] // 10 != number // 10 else None,
+        }
+        for episode, numbers in enumerate(one_at_a_time(rows))
+        for step, number in enumerate(numbers)
+    ]
+    steps = pa.concat_tables(each.steps for each in assemble(rows))
+    assert steps.select(list(expected[0])).to_pylist() == expected
+
+
+@given(ROWS)
+def test_past_its_budget_it_gives_pieces_that_join_up_and_says_which(rows):
+    episodes, homes, taken = {}, {}, assemble(rows, memory_budget=100)
+    for index, each in enumerate(taken):
+        for row in each.steps.to_pylist():
+            assert row["step"] == len(episodes.setdefault(row["episode"], []))
+            episodes[row["episode"]].append(row["state"])
+            homes.setdefault(row["episode"], set()).add(index)
+    assert sorted(episodes.values()) == sorted(one_at_a_time(rows))
+    for index, each in enumerate(taken):
+        assert set(each.split) == {episode for episode, where in homes.items() if index in where and len(where) > 1}

@@ -1,0 +1,95 @@
+"""Environments whose right answers can be read off. Importing this module registers some, for `--env module:Id`."""
+
+import os
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Counter(gym.Env):
+    """The state counts 0, 1, 2, … in one reused array. `at` maps a count of steps ever taken to a mishap."""
+
+    observation_space = spaces.Box(0, 1e6, (1,), np.float32)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=3, pause=0.0, at=None, once=None):
+        self.length, self.pause, self.at, self.once = length, pause, at or {}, once
+        self.state, self.taken = np.zeros(1, np.float32), 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state[:] = 0
+        return self.state, {}
+
+    def step(self, action):
+        self.state += 1
+        self.taken += 1
+        if self.pause:
+            time.sleep(self.pause)
+        reward = self.suffer(self.at.get(self.taken))
+        return self.state, reward, bool(self.state[0] == self.length), False, {"pid": os.getpid()}
+
+    def suffer(self, mishap):
+        if mishap == "raise":
+            raise ZeroDivisionError("the simulator diverged")
+        if mishap == "interrupt":
+            raise KeyboardInterrupt
+        if mishap == "nan state":
+            self.state[:] = np.nan
+        if mishap == "die" and self.is_first():
+            os.kill(os.getpid(), 9)
+        return np.nan if mishap == "nan reward" else 1.0
+
+    def is_first(self):
+        try:
+            if self.once:
+                Path(self.once).mkdir()
+        except FileExistsError:
+            return False
+        return True
+
+
+class Echo(gym.Env):
+    """Random states from any space. It insists on actions within their space, and tells them back in `info`."""
+
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        return (
+            self.observation_space.sample(),
+            self.np_random.random(),
+            self.np_random.random() < 0.2,
+            False,
+            {"got": action},
+        )
+
+
+class Match(gym.Env):
+    """One step, paid for each entry of the action that repeats the cue."""
+
+    observation_space = spaces.Dict(cue=spaces.Discrete(2), noise=spaces.Tuple([spaces.Box(0, 1, (2,))]))
+
+    def __init__(self, action_space):
+        self.action_space = action_space
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = {"cue": int(self.np_random.integers(2)), "noise": (self.np_random.random(2, np.float32),)}
+        return self.state, {}
+
+    def step(self, action):
+        return self.state, -float(np.abs(np.asarray(action, float) - self.state["cue"]).mean()), True, False, {}
+
+
+if "Counter-v0" not in gym.registry:
+    gym.register("Counter-v0", Counter, max_episode_steps=100)
