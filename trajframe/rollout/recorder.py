@@ -14,7 +14,7 @@ from gymnasium.vector.utils import iterate
 from trajframe.errors import TrajframeError, require_between, warn
 from trajframe.rollout.recorder_columns import Step, host, snapshot, with_finals
 from trajframe.rollout.recorder_tape import Tape, environment_id, status_after, warn_of_altering_wrappers
-from trajframe.rollout.task import _own_time_limit
+from trajframe.rollout.task import own_time_limit
 from trajframe.table import spaces
 from trajframe.table.files import StrPath
 from trajframe.table.info import RunInfo
@@ -145,7 +145,7 @@ class Recorder:
 def _describe(env: Any) -> tuple[str, int | None]:
     """How the environment prints itself, ending with its first lane's own, and its time limit."""
     if not isinstance(env, VectorEnv):
-        return str(env), _own_time_limit(env)
+        return str(env), own_time_limit(env)
     inner = env.unwrapped
     if not hasattr(inner, "call"):
         limit = getattr(inner, "max_episode_steps", None) or (env.spec and env.spec.max_episode_steps)

@@ -16,7 +16,7 @@ import pyarrow as pa
 from trajframe.errors import TrajframeError, require_whole, warn
 from trajframe.rollout.infos import InfoColumns
 from trajframe.rollout.recorder_columns import ESTIMATES, STEP_OFFSET, Step, StepColumns, host, joined
-from trajframe.rollout.task import _as_given
+from trajframe.rollout.task import as_given
 from trajframe.table import arrow
 from trajframe.table.files import StrPath
 from trajframe.table.info import RunInfo
@@ -89,7 +89,7 @@ class Tape:
         """Take the first observation, which settles the type of `state`. Later calls do nothing."""
         if self._sink is not None or self._closed.is_set():
             return
-        self.state_space = _as_given(self.state_space, state)
+        self.state_space = as_given(self.state_space, state)
         batch = joined(self.state_space, [state], self._lanes or 1, "an observation")
         step_bytes = sum(array.nbytes + 64 * len(array) for _, array in leaves(self.state_space, batch))
         self._batch_steps = min(4096, 2 + BATCH_BYTES // step_bytes)

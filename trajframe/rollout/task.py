@@ -118,7 +118,7 @@ def find_task(
         )
     with closing(_make(name, source, args)) as probe:
         name = probe.spec.id if probe.spec else type(probe.unwrapped).__name__
-        own_limit = _own_time_limit(probe)
+        own_limit = own_time_limit(probe)
         if limit is None and own_limit is None:
             note(
                 f"{name} has no time limit. Episodes are cut at {DEFAULT_TIME_LIMIT:,} steps: see --max-episode-steps."
@@ -126,7 +126,7 @@ def find_task(
         if limit and own_limit and not isinstance(env, str):  # a function's own limit cannot be lifted
             limit = min(limit, own_limit)
         try:
-            observation_space = _as_given(probe.observation_space, probe.reset(seed=0)[0])
+            observation_space = as_given(probe.observation_space, probe.reset(seed=0)[0])
         except Exception as error:
             raise environment_error(name, "in reset", error) from error
         task = Task(name, source, args, limit or own_limit or DEFAULT_TIME_LIMIT, observation_space, probe.action_space)
@@ -196,7 +196,7 @@ def _make(name: str, source: EnvSpec | Callable[[], Env], args: dict[str, Any]) 
     return env
 
 
-def _own_time_limit(env: Env) -> int | None:
+def own_time_limit(env: Env) -> int | None:
     limits = []
     # Atari counts frames, of which a step takes one or more.
     if env.spec and (frames := env.spec.kwargs.get("max_num_frames_per_episode")):
@@ -208,10 +208,10 @@ def _own_time_limit(env: Env) -> int | None:
     return min(limits, default=None)
 
 
-def _as_given(space: Space, observation: Any) -> Space:
+def as_given(space: Space, observation: Any) -> Space:
     """`space`, widened where the environment gives more precise numbers than it declares."""
     if (inner := parts(space)) is not None:
-        given = {key: _as_given(part, observation[key]) for key, part in inner.items()}
+        given = {key: as_given(part, observation[key]) for key, part in inner.items()}
         return spaces.Dict(list(given.items())) if isinstance(space, spaces.Dict) else spaces.Tuple(given.values())
     dtype = getattr(observation, "dtype", None)
     if (
