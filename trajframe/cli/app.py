@@ -1,9 +1,10 @@
 """The `trajframe` command: its subcommands, and how errors and warnings reach the terminal."""
 
+import gc
 import os
 import sys
 import warnings
-from importlib import import_module, util
+from importlib import import_module
 from typing import Annotated
 
 import typer
@@ -15,8 +16,7 @@ COMMANDS = ("collect", "train", "evaluate", "advantages", "describe", "check", "
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _name in COMMANDS:
-    if util.find_spec(f"trajframe.cli.{_name}"):
-        app.command(_name)(import_module(f"trajframe.cli.{_name}").command)
+    app.command(_name)(import_module(f"trajframe.cli.{_name}").command)
 
 
 def _print_version(asked: bool) -> None:
@@ -52,8 +52,12 @@ def main() -> None:
     _show_warnings_as_lines()
     # As under `python -m`, so that `--env module:Id` finds a module in the working folder; last, so that it hides none.
     sys.path.append(os.curdir)
+    # Importing numba makes many lasting objects, which the collector would walk over and over, and again at exit.
+    gc.set_threshold(50_000)
     try:
         app(prog_name="trajframe")
     except TrajframeError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        gc.freeze()

@@ -111,7 +111,8 @@ def start(
             lam=settings.lam,
             reward_column=learner.reward_column,
             critic="trained",
-            settings={"command": "imitate" if demonstrate else "train", **asdict(settings), **record},
+            settings={"command": "imitate" if demonstrate else "train", **asdict(settings), **record}
+            | {"gammas": learner.critic.gammas},
         )
         info = named(info, request.name)
         folder = claim_run_folder(out, str(info.run))

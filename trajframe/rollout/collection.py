@@ -186,6 +186,7 @@ def _describe(
         "lanes": plan.layout.lanes,
         "block_lanes": plan.layout.block_lanes,
         "vectorize": plan.task.is_vectorized,
+        "gammas": actor.critic.gammas if actor.critic else (),
     }
     return RunInfo(
         **plan.task.provenance(),
