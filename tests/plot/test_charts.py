@@ -97,6 +97,7 @@ def test_an_episode_shows_its_own_rows_in_step_order():
     assert [line["y"].to_list() for [line] in entries] == [[2, 3, 4], [-2, -3, -4], [2, 3, 4], [1, 1, 1]]
     assert values["y"].to_list() == [0, 0, 0, 3, 2, 1]
     assert marks(tj.plot.episode(steps, "a", 2), "line")[2][0]["y"].to_list() == [5, 6, 7, 8]
+    assert len(marks(tj.plot.episode(steps.drop("reward")), "line")) == 4
     with pytest.raises(tj.TrajframeError, match="no episode 7 in a"):
         tj.plot.episode(steps, episode=7)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import polars as pl
 
@@ -54,7 +54,7 @@ def check(
     limit = None if time_limit is None else require_whole("time_limit", time_limit)
     linter = _Linter(Task(time_limit=limit), _task_of(env, env_args), None if policy is None else Policies.open(policy))
     if not isinstance(steps, Table) and hasattr(steps, "__arrow_c_stream__"):  # pandas or pyarrow
-        steps = pl.DataFrame(steps)
+        steps = pl.DataFrame(cast(Any, steps))
     if isinstance(steps, Table):
         linter.check_rows(_pieces(_with_standard_names(steps, columns or {}), None), {})
     else:

@@ -100,7 +100,7 @@ def _scored(runs: Sequence[Run], at_step: int | None, last: int) -> tuple[list[R
             short.append(run)
     when = "" if at_step is None else f" by step {at_step:,}"
     if not kept:
-        raise TrajframeError(f"no run has completed an episode{when}, so there is nothing to compare.")
+        raise TrajframeError(f"no run has a complete episode with a return{when}, so there is nothing to compare.")
     if unscored:
         warn(f"left out {_listed(unscored)}, which completed no episode{when}.")
     if short:

@@ -165,7 +165,7 @@ def minibatches(
     if buffer_rows is not None:
         buffer_rows = require_whole("buffer_rows", buffer_rows, least=size)
     if isinstance(steps, pl.DataFrame):
-        shuffled: Iterable[pl.DataFrame] = [steps[generator.permutation(steps.height)]]
+        shuffled: Iterable[pl.DataFrame] = [steps.rechunk()[generator.permutation(steps.height)]]
     else:
         scans = [steps] if isinstance(steps, pl.LazyFrame) else _files_in_random_order(steps, generator)
         capacity = buffer_rows or max(rows_within(SHUFFLE_BYTES, scans[0].collect_schema()), size)
@@ -206,10 +206,12 @@ def _shuffle(
                     f"minibatches shuffles {capacity:,} rows at a time, and the table has more: a batch draws on the "
                     "rows read most recently. For a full shuffle, raise buffer_rows or pass a DataFrame."
                 )
-            buffer, order = pl.concat(held, rechunk=False), generator.permutation(capacity)
-            held = [buffer[np.sort(order[given:])], buffer[capacity:]]
+            # Gathering from one chunk is several times faster than from many.
+            buffer, order = pl.concat(held).rechunk(), generator.permutation(capacity)
+            held.clear()
+            held += [buffer[np.concatenate([np.sort(order[given:]), np.arange(capacity, rows)])]]
             rows, is_first, ready = rows - given, False, buffer[order[:given]]
             del buffer
             yield ready
     if rows:
-        yield pl.concat(held, rechunk=False)[generator.permutation(rows)]
+        yield pl.concat(held).rechunk()[generator.permutation(rows)]

@@ -167,6 +167,8 @@ def diagnostics(
         "A line for each run. Dashed: the KL limit; the line search accepts up to 1.5 times that.",
         "Where iterations share a point, it has their greatest KL and backtracks. Explained variance is cut at −1.",
     ]
+    if any(curve.run.info.settings.get("anneal") for curve in curves):
+        subtitle.append("In an annealed run the limit starts there, and shrinks.")
     return finish(panels, columns, "Training diagnostics", subtitle)
 
 

@@ -103,7 +103,12 @@ def _histograms(members: Sequence[_Earnings], colours: alt.Color, bins: int, siz
         alt.Chart()
         .mark_rect()
         .encode(
-            x=alt.X("low:Q", title="episode return", scale=alt.Scale(zero=False, nice=False, padding=6)),
+            x=alt.X(
+                "low:Q",
+                title="episode return",
+                axis=alt.Axis(tickCount=8),
+                scale=alt.Scale(zero=False, nice=False, padding=6),
+            ),
             x2="high:Q",
             y=alt.Y("episodes:Q", title="episodes", axis=counts, scale=alt.Scale(nice=len(members) == 1)),
             y2=alt.datum(0),
@@ -135,16 +140,20 @@ def value_vs_return(
     target does, and unfinished episodes are left out. A run of over half a million steps is sampled by episode.
     """
     with reading(source):
-        runs = [found for found in runs_of(source, run=run, env=env) if has_values(found.steps, "value")]
+        runs = [found for found in runs_of(source, run=run, env=env) if _is_valued(found)]
         panels = [panel for found in runs if (panel := _value_panel(found, discount(found, gamma))) is not None]
     if not panels:
-        raise NothingToDraw("no run has stored values in an episode that ended. Add them with tj.with_values.")
+        raise NothingToDraw("no run has values and rewards in an episode that ended. Add them with tj.with_values.")
     columns, size = grid(len(panels))
     subtitle = [
-        "Orange: the mean return at each value. A calibrated critic's follows the dashed diagonal.",
+        "Orange: the mean return at each value. For a calibrated critic it follows the dashed diagonal.",
         "EV: explained variance. Truncated episodes bootstrap from their final value.",
     ]
     return finish([panel.properties(**size) for panel in panels], columns, "Value against realised return", subtitle)
+
+
+def _is_valued(run: Run) -> bool:
+    return has_values(run.steps, "value") and has_values(run.steps, run.info.reward_column)
 
 
 def discount(run: Run, gamma: float | None) -> float:

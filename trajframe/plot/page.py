@@ -10,16 +10,18 @@ import vl_convert
 
 _POLICY = "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data: blob:"
 _STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; color: #1f2328; background: white; max-width: 1280px; margin: 0 auto;
+body { font: 15px/1.45 system-ui, sans-serif; color: #1f2328; background: white; max-width: 1440px; margin: 0 auto;
        padding: 24px; }
 h1 { font-size: 24px; margin: 0 0 4px; overflow-wrap: anywhere; }
 h2 { font-size: 16px; margin: 0 0 8px; }
 nav a { margin-right: 14px; color: #2563a8; }
 section { margin-top: 24px; padding-top: 20px; border-top: 1px solid #d8dce1; overflow-x: auto; }
+.vega-embed { max-width: 100%; box-sizing: border-box; }
+svg.marks { max-width: 100%; height: auto; }
 table { border-collapse: collapse; font-size: 13px; }
-th, td { padding: 4px 14px 4px 0; text-align: left; vertical-align: top; border-bottom: 1px solid #eceef1; }
+th, td { padding: 4px 12px 4px 0; text-align: left; vertical-align: top; border-bottom: 1px solid #eceef1; }
 th { vertical-align: bottom; }
-td:first-child { white-space: nowrap; }
+td { white-space: nowrap; }
 .number { text-align: right; font-variant-numeric: tabular-nums; }
 p { color: #6b7280; margin: 6px 0; }
 """

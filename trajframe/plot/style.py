@@ -71,8 +71,10 @@ def colour(names: Sequence[str], by: str | Sequence[str]) -> alt.Color:
 
 def share_of_steps(scheme: Literal["blues", "viridis"]) -> alt.Color:
     """Of the field `share`."""
-    legend = alt.Legend(labelExpr="format(datum.value, '.2~p')")
-    return alt.Color("share:Q", title="share of steps", scale=alt.Scale(type="log", scheme=scheme), legend=legend)
+    legend = alt.Legend(labelExpr="format(datum.value, '.1~p')")
+    return alt.Color(
+        "share:Q", title="share of steps", scale=alt.Scale(type="log", scheme=scheme, nice=True), legend=legend
+    )
 
 
 def whole_axis(**options: Any) -> alt.Axis:

@@ -45,10 +45,12 @@ def episode(
     panels = [
         *_entry_panels(rows, numeric_entries(chosen, rows.lazy(), "state"), "state", x),
         *_entry_panels(rows, numeric_entries(chosen, rows.lazy(), "action"), "action", x),
-        _line(rows, Entry("reward", pl.col("reward").cast(pl.Float64), pl.Float64()), x),
+        *_entry_panels(rows, numeric_entries(chosen, rows.lazy(), "reward"), "reward", x),
     ]
     if "value" in rows.columns and rows["value"].count():
         panels.append(_values(chosen, rows, gamma, x))
+    if not panels:
+        raise NothingToDraw("the episode has no numeric state, action, reward or value.")
     for panel in panels[:-1]:
         panel.encoding.x = x.axis(title=None, labels=False, tickMinStep=1)
     earned = "unknown" if facts["episode_return"] is None else f"{facts['episode_return']:,.6g}"
@@ -57,7 +59,8 @@ def episode(
         subtitle += f" Each point is the mean of {-(-rows.height // _LINE_POINTS):,} steps."
     chart = finish(panels, 1, text(f"Episode {facts['episode']} of {chosen.info.run}"), subtitle)
     chart.spacing = 10
-    return chart.resolve_scale(color="independent")
+    chart.resolve = alt.Resolve(scale=alt.ScaleResolveMap(color="independent"))
+    return chart
 
 
 def _find(runs: Sequence[Run], number: int | None) -> tuple[Run, dict[str, Any]]:
@@ -140,7 +143,8 @@ def _heatmap(rows: pl.DataFrame, entries: Sequence[Entry], column: str, x: alt.X
 def _values(run: Run, rows: pl.DataFrame, gamma: float | None, x: alt.X) -> Any:
     columns = {"value": pl.col("value").cast(pl.Float64)}
     is_whole = rows["step"][-1] - rows["step"][0] + 1 == rows.height == rows["step"].n_unique()
-    if is_whole and rows["done"][-1] and not (rows["value"].has_nulls() or rows[run.info.reward_column].has_nulls()):
+    is_known = all(name in rows.columns and not rows[name].has_nulls() for name in ("value", run.info.reward_column))
+    if is_whole and is_known and rows["done"][-1]:
         gamma = discount(run, gamma)
         columns[f"return at γ = {gamma:g}"] = realised_return(run, gamma)
     table = _thinned(rows, columns, _LINE_POINTS).unpivot(index="step", variable_name="series", value_name="y")
