@@ -59,7 +59,7 @@ def tables(draw):
 
 
 def each_row(steps, estimate, *, cuts=True):
-    """`estimate(future)` for each row. `future` runs from it to its segment's end, and each of its rows has V′."""
+    """`estimate(future)` for each row. `future` runs from it to its segment's end, and each of its rows has V'."""
     rows = {(row["run"], row["episode"], row["step"]): row for row in steps.to_dicts()}
     results = []
     for run, number, step in rows:

@@ -299,7 +299,7 @@ def test_other_mistakes_get_a_remedy():
         (steps, tj.gae(1, 1, value="heads"), "a list"),
         (steps, tj.gae([1, 1], 1, value="heads", final_value="final_value"), "same critic"),
         (pl.DataFrame({"reward": [1, 1], "done": [None, True]}), tj.returns(1), "done is null"),
-        (pl.DataFrame({"other": [1, 1]}), tj.returns(1), "no column 'reward'"),
+        (pl.DataFrame({"rewards": [1, 1], "done": [0, 1]}), tj.returns(1), "no column 'reward'"),
         (pl.DataFrame({"reward": [1, 1], "step": [0, 2]}), tj.returns(1), "hole"),
     ]:
         with pytest.raises(tj.TrajframeError, match=message):

@@ -88,8 +88,7 @@ def over_episodes(
 
     # Unlike a regular expression, `by_name` also finds the grouping keys inside `agg`.
     boundaries = cs.by_name(*BOUNDARY_COLUMNS, *also, require_all=False)
-    # A Struct needs a field even if the table has none of these columns.
-    return pl.struct(*fields.values(), boundaries, pl.lit(None).alias("=")).map_batches(run, dtype)
+    return pl.struct(*fields.values(), boundaries).map_batches(run, dtype)
 
 
 def _field(argument: str, column: object) -> pl.Expr:

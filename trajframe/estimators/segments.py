@@ -13,7 +13,7 @@ from trajframe.errors import TrajframeError, warn
 from trajframe.estimators.arguments import Discount, Inputs
 from trajframe.kernels.scans import Floats, frozen
 from trajframe.table import arrow
-from trajframe.table.chunks import BLOCK_ROWS, Chunks, flags_at, map_blocks, merge_rows, true_rows
+from trajframe.table.chunks import Chunks, flags_at, map_blocks, merge_rows, true_rows
 from trajframe.table.layout import Integers, Layout, find_episodes, null_error
 
 _NULL_REMEDIES = {
@@ -70,20 +70,14 @@ def scan_segments(
         stops = last_rows[first:stop] + (1 - rows.start)
         fill(Block(given, frozen(gamma), stops, frozen(ahead[first:stop])), out[rows])
 
-    map_blocks(work, _block_edges(last_rows, columns[needs[0]].edges), rows=out.size)
+    map_blocks(work, _block_edges(last_rows, columns[needs[0]].block_edges()), rows=out.size)
     return layout.restore(out)
 
 
-def _block_edges(last_rows: Integers, chunk_edges: list[int]) -> list[int]:
-    """Edges between segments. One that straddles two long chunks is a block by itself, so that only it is copied."""
-    if chunk_edges[-1] <= BLOCK_ROWS:
-        return [0, len(last_rows)]
-    edges = np.array(chunk_edges)
-    straddlers = np.searchsorted(last_rows, edges[1:][np.diff(edges) > BLOCK_ROWS // 8])
-    regular = np.searchsorted(last_rows, np.arange(0, edges[-1], 2 * BLOCK_ROWS))
-    return sorted(
-        {*np.concatenate([straddlers, straddlers + 1, regular]).clip(0, len(last_rows)).tolist(), len(last_rows)}
-    )
+def _block_edges(last_rows: Integers, row_edges: list[int]) -> list[int]:
+    """`row_edges` as edges between segments. One that straddles an edge is a block by itself, so only it is copied."""
+    straddlers = np.searchsorted(last_rows, row_edges[1:-1])
+    return sorted({0, *straddlers.tolist(), *(straddlers + 1).tolist(), len(last_rows)})
 
 
 def _floats(name: str, numbers: NDArray[Any]) -> Floats:
@@ -122,7 +116,7 @@ def _ends(inputs: Inputs, layout: Layout, discount: Discount, *, cut: bool) -> t
     final = layout.arrange(inputs.given["final_value"]) if "final_value" in inputs.given else None
     if final is None and inputs.labels.get("final_value", "final_value") != "final_value":
         final = inputs["final_value"]
-    known = None if final is None else final.is_not_null()
+    known = None if final is None else final.is_not_null().rechunk()
     last_rows = _with_cuts(inputs, layout, known) if cut and known is not None else layout.last_rows
 
     if layout.terminated.has_nulls() and (ends := layout.terminated.gather(layout.last_rows)).has_nulls():

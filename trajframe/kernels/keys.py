@@ -5,28 +5,44 @@ from numpy.typing import NDArray
 
 from trajframe.kernels.jit import kernel
 
+_TILE = 4096
+
 
 @kernel
-def find_breaks(episode: NDArray[np.int64], step: NDArray[np.integer]) -> NDArray[np.int64]:
-    """The rows that the next row does not continue. The last row has no next, and is not among them."""
-    next_episode, next_step = episode[1:], step[1:]
-    # Marking needs no branch, and the marks are then skipped eight at a time.
-    marks = np.zeros(-(-len(episode) // 8) * 8, np.uint8)
-    total = 0
-    for row in range(len(next_episode)):
-        marks[row] = (next_episode[row] != episode[row]) | (next_step[row] != step[row] + 1)
-        total += marks[row]
-    words, count = marks.view(np.uint64), 0
-    marked = np.empty(len(words) + 1, np.int64)
-    for word in range(len(words)):
-        marked[count] = word
-        count += words[word] != 0
-    rows, found = np.empty(total + 1, np.int64), 0
-    for word in marked[:count]:
-        for row in range(8 * word, 8 * word + 8):
-            rows[np.uint64(found)] = row
-            found += marks[np.uint64(row)]
-    return rows[:total]
+def find_breaks(
+    episode: NDArray[np.int64],
+    step: NDArray[np.integer],
+    following: tuple[int, int],
+    offset: int,
+    rows: NDArray[np.int64],
+) -> tuple[int, int]:
+    """Fill `rows`, counting from `offset`, with those that the next row does not continue.
+
+    `following` is the episode and step after the last row. `rows` needs room for one more than there are. Returns how
+    many were found, and after how many of them the episode's number fails to rise.
+    """
+    marks, marked = np.empty(_TILE, np.uint8), np.empty(_TILE // 8 + 1, np.int64)
+    found = falls = 0
+    for start in range(0, len(episode) - 1, _TILE):
+        size = min(_TILE, len(episode) - 1 - start)
+        here, after, steps, next_steps = episode[start:], episode[start + 1 :], step[start:], step[start + 1 :]
+        # Marking needs no branch, and the marks are then skipped eight at a time.
+        for row in range(size):
+            marks[row] = (after[row] != here[row]) | (next_steps[row] != steps[row] + 1)
+            falls += marks[row] & (after[row] <= here[row])
+        marks[size:] = 0
+        words, count = marks.view(np.uint64), 0
+        for word in range(len(words)):
+            marked[np.uint64(count)] = word
+            count += words[word] != 0
+        for word in marked[:count]:
+            for bit in range(8):
+                rows[np.uint64(found)] = offset + start + 8 * word + bit
+                found += marks[np.uint64(8 * word + bit)]
+    if following[0] != episode[-1] or following[1] != step[-1] + 1:
+        rows[found] = offset + len(episode) - 1
+        found, falls = found + 1, falls + (following[0] <= episode[-1])
+    return found, falls
 
 
 @kernel
@@ -38,9 +54,16 @@ def read_bits(bits: NDArray[np.uint8], offset: int, rows: NDArray[np.int64], out
 
 
 @kernel
-def pairs_are_alike(words: NDArray[np.uint64]) -> bool:
-    """Whether every pair of words equals the first pair."""
-    later, differences = words[2:], np.uint64(0)
-    for index in range(len(later)):
-        differences |= later[index] ^ words[index]
-    return bool(differences == 0)
+def find_new_pairs(words: NDArray[np.uint64], rows: NDArray[np.int64]) -> int:
+    """Fill `rows` with the first pair of words and each that differs from the one before, and return how many."""
+    rows[0], count = 0, 1
+    for start in range(1, len(rows), 1024):
+        stop = min(start + 1024, len(rows))
+        these, earlier, differences = words[2 * start : 2 * stop], words[2 * start - 2 :], np.uint64(0)
+        for index in range(len(these)):
+            differences |= these[index] ^ earlier[index]
+        if differences:
+            for row in range(start, stop):
+                rows[count] = row
+                count += (words[2 * row] != words[2 * row - 2]) | (words[2 * row + 1] != words[2 * row - 1])
+    return count

@@ -12,6 +12,7 @@ from trajframe.errors import TrajframeError, require_whole, warn
 from trajframe.estimators.arguments import Discount
 from trajframe.estimators.expressions import returns
 from trajframe.estimators.next_states import as_states
+from trajframe.learn.critic_update import squared_error_gradient
 from trajframe.nets.adam import Adam
 from trajframe.nets.critic import Critic
 from trajframe.nets.features import encode
@@ -155,8 +156,7 @@ def _fit(critic: Critic, examples: _Examples, updates: int, rng: np.random.Gener
         scaled = ((targets - critic.shift) / critic.scale).astype(np.float32)
         for update in share:
             rows = train[rng.integers(len(train), size=BATCH_ROWS)]
-            activations = network.forward(examples.inputs[rows])
-            gradient = network.backward(activations, (activations[-1] - scaled[rows]) / np.float32(BATCH_ROWS))
+            gradient = squared_error_gradient(network, examples.inputs[rows], scaled[rows]) / np.float32(BATCH_ROWS)
             adam.descend(network.parameters, gradient, LEARNING_RATE * (1 - update / updates))
         critic = _centred(replace(critic, network=network), examples, watched)
         targets = examples.targets(critic)

@@ -39,6 +39,20 @@ class Chunks:
         ]
         return frozen(np.concatenate(pieces))
 
+    def take(self, rows: NDArray[np.int64]) -> NDArray[Any]:
+        """The entries at `rows`, which must rise."""
+        shares = pairwise(np.searchsorted(rows, self.edges).tolist())
+        chunks = zip(self._arrays, self.edges, shares, strict=False)
+        return np.concatenate([array[rows[first:stop] - edge] for array, edge, (first, stop) in chunks])
+
+    def block_edges(self) -> list[int]:
+        """Edges that keep long chunks apart, so that none is copied, and cut the longest to share them out."""
+        edges = [0]
+        for start, stop in pairwise(self.edges):
+            if stop - edges[-1] >= BLOCK_ROWS // 8 or stop == self.edges[-1]:
+                edges += [*range(start + BLOCK_ROWS, stop - BLOCK_ROWS, BLOCK_ROWS), stop]
+        return edges
+
 
 def flags_at(column: pl.Series, rows: NDArray[np.int64]) -> NDArray[np.bool_]:
     """The entries at `rows` of a Boolean column, with False for null. Nothing is unpacked but those."""

@@ -9,10 +9,11 @@ import polars as pl
 from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError, note, warn
-from trajframe.kernels.keys import find_breaks, pairs_are_alike
+from trajframe.kernels.keys import find_breaks
 from trajframe.kernels.scans import frozen
 from trajframe.table.boundaries import FLAGS, flags, require_flag_type
-from trajframe.table.chunks import BLOCK_ROWS, Chunks, flags_at, map_blocks, merge_rows, true_rows
+from trajframe.table.chunks import Chunks, flags_at, map_blocks, merge_rows, true_rows
+from trajframe.table.run_names import run_stretches
 from trajframe.table.schema import KEY
 
 Columns = Mapping[str, pl.Series]
@@ -20,6 +21,7 @@ Integers = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
 BOUNDARY_COLUMNS = (*KEY, *FLAGS)
+_HIGHEST = 2**63 - 1
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ def _key(name: str, column: pl.Series) -> pl.Series:
 
 def _endings(columns: Columns, length: int) -> tuple[pl.Series, pl.Series]:
     """Whether each row ends its episode by any flag, and whether it terminated."""
-    given = {name: columns[name] for name in FLAGS if name in columns}
+    given = {name: columns[name].rechunk() for name in FLAGS if name in columns}
     if not given:
         return (never := pl.Series(np.zeros(length, np.bool_))), never
     for name, column in given.items():
@@ -127,70 +129,44 @@ def _endings(columns: Columns, length: int) -> tuple[pl.Series, pl.Series]:
 
 
 def _stretches(keys: Columns, length: int) -> _Stretches:
-    last_rows, episode = np.array([length - 1]), np.zeros(1, np.int64)
-    if "episode" in keys:
-        last_rows, episode = _breaks(Chunks(keys["episode"]), Chunks(keys["step"]) if "step" in keys else None)
-    run_stops, run_codes = _runs(keys["run"]) if "run" in keys else (np.array([length]), np.zeros(1, np.int64))
-    if len(run_stops) > 1:
-        by_run = merge_rows(last_rows, run_stops - 1)
-        last_rows, episode = (
-            by_run,
-            episode[np.searchsorted(last_rows, by_run)] if len(by_run) > len(episode) else episode,
-        )
+    episodes = Chunks(keys["episode"]) if "episode" in keys else None
+    last_rows, rises = np.array([length - 1]), True
+    if episodes is not None:
+        last_rows, rises = _breaks(episodes, Chunks(keys["step"]) if "step" in keys else None)
+    run_stops, run_codes = run_stretches(keys["run"]) if "run" in keys else (np.array([length]), np.zeros(1, np.int64))
+    if rises and len(run_stops) == 1:
+        return _Stretches(last_rows, None)
 
+    if not np.array_equal(last_rows[np.searchsorted(last_rows, run_stops - 1)], run_stops - 1):
+        last_rows = merge_rows(last_rows, run_stops - 1)
+    episode = np.zeros_like(last_rows) if episodes is None else episodes.take(last_rows)
     closers = np.searchsorted(last_rows, run_stops - 1)
-    rises = episode[1:] > episode[:-1]
-    rises[closers[:-1]] = True
-    if rises.all() and len(run_codes) == len(set(run_codes.tolist())):
+    is_new = episode[1:] > episode[:-1]
+    is_new[closers[:-1]] = True
+    if is_new.all() and len(run_codes) == len(set(run_codes.tolist())):
         return _Stretches(last_rows, None)
     names = pl.DataFrame({"run": np.repeat(run_codes, np.diff(closers, prepend=-1)), "episode": episode})
     again = names.select(pl.struct("run", "episode").is_first_distinct().not_().arg_true().first()).item()
     return _Stretches(last_rows, again)
 
 
-def _breaks(episode: Chunks, step: Chunks | None) -> tuple[Integers, Integers]:
-    """The rows that the next row does not continue, and the episode of each."""
+def _breaks(episode: Chunks, step: Chunks | None) -> tuple[Integers, bool]:
+    """The rows that the next row does not continue, and whether the episode's number rises after each."""
     length = episode.edges[-1]
 
-    def goes_on(row: int) -> bool:
-        here, following = slice(row, row + 1), slice(row + 1, row + 2)
-        is_same = row + 1 < length and episode[here][0] == episode[following][0]
-        return bool(is_same and (step is None or step[here][0] + 1 == step[following][0]))
+    def search(start: int, stop: int) -> tuple[Integers, int]:
+        steps = step[start:stop] if step else frozen(np.arange(start, stop))
+        after = slice(stop, stop + 1)
+        # Nothing continues the table's last row.
+        following = (
+            (_HIGHEST, -_HIGHEST) if stop == length else (int(episode[after][0]), int(step[after][0]) if step else stop)
+        )
+        rows = np.empty(stop - start + 1, np.int64)
+        count, falls = find_breaks(episode[start:stop], steps, following, start, rows)
+        return rows[:count].copy(), falls
 
-    def search(start: int, stop: int) -> tuple[Integers, Integers]:
-        episodes = episode[start:stop]
-        rows = find_breaks(episodes, step[start:stop] if step else frozen(np.arange(stop - start)))
-        if not goes_on(stop - 1):
-            rows = np.append(rows, stop - 1 - start)
-        return rows + start, episodes[rows]
-
-    found = map_blocks(search, sorted({*episode.edges, *range(0, length, 4 * BLOCK_ROWS)}), rows=length)
-    return np.concatenate([rows for rows, _ in found]), np.concatenate([episodes for _, episodes in found])
-
-
-def _runs(run: pl.Series) -> tuple[Integers, Integers]:
-    """Where each stretch of one run stops, and a number for its run."""
-    chunks = [chunk for chunk in run.get_chunks() if len(chunk)]
-    uniform = map_blocks(lambda index, _: _is_one_string(chunks[index]), range(len(chunks) + 1), rows=len(run))
-    if all(uniform) and len({chunk[0] for chunk in chunks}) == 1:
-        return np.array([len(run)]), np.zeros(1, np.int64)
-    # A uniform chunk is stood in for by its last row.
-    shown = [chunk[-1:] if alike else chunk for chunk, alike in zip(chunks, uniform, strict=True)]
-    stops = np.cumsum([len(chunk) for chunk in chunks])
-    row_stops = np.concatenate([np.arange(stop - len(part), stop) + 1 for stop, part in zip(stops, shown, strict=True)])
-    lengths, names = pl.concat(shown).rle().struct.unnest()
-    codes = names.cast(pl.String).rank("dense").fill_null(0).cast(pl.Int64)
-    return row_stops[np.cumsum(lengths.to_numpy(), dtype=np.int64) - 1], codes.to_numpy()
-
-
-def _is_one_string(chunk: pl.Series) -> bool:
-    """True only if every entry is the same string. Comparing the 16-byte views is far quicker than the text."""
-    if chunk.dtype != pl.String or chunk.has_nulls():
-        return False
-    array = chunk.to_arrow(compat_level=pl.CompatLevel.newest())
-    if str(array.type) != "string_view":
-        return False
-    return pairs_are_alike(frozen(np.frombuffer(array.buffers()[1], np.uint64, 2 * len(array), 16 * array.offset)))
+    found = map_blocks(search, episode.block_edges(), rows=length)
+    return np.concatenate([rows for rows, _ in found]), not any(falls for _, falls in found)
 
 
 def _broken_episode(
