@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 from gymnasium import spaces
+from gymnasium.wrappers import TransformObservation
 from polars.testing import assert_frame_equal
 
 import trajframe as tj
@@ -98,7 +99,11 @@ def test_the_same_seed_gives_the_same_table_and_weights(tmp_path, monkeypatch, o
 
 def test_under_a_time_limit_each_head_approaches_the_endless_value(tmp_path):
     options = {"gamma": 0.9, "gamma_heads": 2, "max_episode_steps": 8, "batch_steps": 256}
-    run = tj.train(lambda: Counter(length=-1), n_iterations=40, out=tmp_path, workers=1, **options)
+
+    def endless():  # the states cycle, so the critic has been fitted on those that it bootstraps from
+        return TransformObservation(Counter(length=-1), lambda state: state % 3, None)
+
+    run = tj.train(endless, n_iterations=40, out=tmp_path, workers=1, **options)
     last = tj.read(run).filter(iteration=39)
     assert last["value_heads"].to_numpy().mean(axis=0) == pytest.approx([1 / 0.1**0.5, 10], rel=0.03)
     assert last["value"].equals(last["value_heads"].arr.last())
