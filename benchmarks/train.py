@@ -15,7 +15,7 @@ def cartpole(algo: str, at_least: float) -> None:
     ours, theirs = [], []
     with scratch() as out:
         command = ("train", "--env", "CartPole-v1", "--algo", algo, "--target-return", 475, "--out", out, "--json")
-        run_trajframe(*command, "--steps", 5000)  # compiles the kernels, as only the first run after installing does
+        run_trajframe(*command, "--steps", 5000)  # compiles the kernels
         for seed in SEEDS:
             own = run_trajframe(*command, "--seed", seed)
             peer = run_python("-m", "benchmarks.peers", algo, "CartPole-v1", PEER_BUDGET[algo], 475, seed)

@@ -15,7 +15,7 @@ ENV, STEPS = "Hopper-v5", 128_000
 
 
 def bare_rate(steps: int = 30_000) -> float:
-    """One environment, with actions drawn beforehand as a fresh policy draws them, and a reset at each episode's end."""
+    """One environment, reset at each episode's end, with actions drawn beforehand as a fresh policy draws them."""
     env = gym.make(ENV)
     env.reset(seed=0)
     actions = np.random.default_rng(0).normal(0, 0.5, (steps, 3)).clip(-1, 1).astype(np.float32)

@@ -6,7 +6,7 @@ from trajframe.jobs.suite_files import load_suite
 pytestmark = pytest.mark.filterwarnings("ignore::trajframe.TrajframeNote")
 
 LINES = """# two kinds of line
-"python run_pg.py --gamma=0.9 --n_iter=2 --timesteps_per_batch=200 --env=Pendulum-v0 --outfile=$(touch${IFS}ran)/swing.h5"
+"python run_pg.py --gamma=0.9 --n_iter=2 --timesteps_per_batch=200 --env=Pendulum-v0 --outfile=$(>ran)/swing.h5"
 trajframe train --env Nowhere-v0
 trajframe train --env CartPole-v1 --algo ppo --no-anneal \\
     --iterations 2 --batch-steps 200 --seed 4

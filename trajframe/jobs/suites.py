@@ -171,7 +171,7 @@ def _outcome(pool: Processes, experiment: Experiment, out: Path, workers: int | 
 def _train(_: Memory, experiment: Experiment, out: Path, workers: int | None) -> Row:
     """On a worker: start the run, or take it up where it stopped."""
     run, iterations = out / _run_name(experiment), []
-    options = experiment.options | {"seed": experiment.seed, "workers": workers}
+    options: dict[str, Any] = experiment.options | {"seed": experiment.seed, "workers": workers}
     options["progress"] = lambda metrics, _: iterations.append(metrics["iteration"])
     warnings.simplefilter("ignore", TrajframeNote)  # the driver has said them, once for the suite
     find_spec(experiment.env, is_stored=True)

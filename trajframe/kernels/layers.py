@@ -11,8 +11,8 @@ Floats = NDArray[Any]
 
 # tanh(x) ≈ x·P(x²)/Q(x²): a minimax fit on |x| ≤ 8.7, with relative error 2e-8. Beyond that tanh is 1 in float32.
 _EDGE = np.float32(8.7)
-_P1, _P2, _P3, _P4 = np.float32([0.13403215, 0.00352193858, 2.10437593e-05, 1.39620786e-08])
-_Q1, _Q2, _Q3, _Q4 = np.float32([0.467365396, 0.025977225, 0.000332875673, 8.02389332e-07])
+_P1, _P2, _P3, _P4 = map(np.float32, [0.13403215, 0.00352193858, 2.10437593e-05, 1.39620786e-08])
+_Q1, _Q2, _Q3, _Q4 = map(np.float32, [0.467365396, 0.025977225, 0.000332875673, 8.02389332e-07])
 _ONE, _ZERO = np.float32(1), np.float32(0)
 
 
@@ -82,7 +82,9 @@ def add_moments(features: Floats, mean: Floats, reach: Floats, sums: Floats) -> 
 
 
 @kernel
-def adam_update(parameters: Floats, gradient: Floats, mean: Floats, square: Floats, rate: float, floor: float) -> None:
+def adam_update(
+    parameters: Floats, gradient: Floats, mean: Floats, square: Floats, rate: np.float32, floor: np.float32
+) -> None:
     for index in range(len(parameters)):
         g = gradient[index]
         mean[index] = np.float32(0.9) * mean[index] + np.float32(0.1) * g

@@ -91,8 +91,8 @@ class Settings:
     critic_time: bool = _setting(False, _flag, "The critic also reads step / time limit.")
 
     bc_iterations: int = _setting(0, _count, "GAIL: iterations of behaviour cloning first.")
-    discriminator_steps: int = _setting(4, _whole, "GAIL: the discriminator's Adam steps in an iteration.")
-    discriminator_learning_rate: float = _setting(3e-4, _positive, "GAIL: the discriminator's Adam step size.")
+    discriminator_steps: int = _setting(8, _whole, "GAIL: the discriminator's Adam steps in an iteration.")
+    discriminator_learning_rate: float = _setting(1e-3, _positive, "GAIL: the discriminator's Adam step size.")
 
     def __post_init__(self) -> None:
         for entry in fields(self):

@@ -82,7 +82,7 @@ class Block:
         outcome = self.lanes.step(given, valid)
         self._require_finite(actor, state, outcome)
         if self.order.steps is not None:
-            self._rows += np.count_nonzero(valid)
+            self._rows += int(np.count_nonzero(valid))
             if self._rows >= self.order.steps:
                 # A lane between two episodes is not `valid`, and must not begin another.
                 self._wanted = valid & ~(outcome.terminated | outcome.truncated)
@@ -146,7 +146,7 @@ class Block:
         step, returns = np.empty(shape, np.int32), np.empty(shape)
         run_counters(valid, done, reward, self._length, self._total, step, returns)
 
-        segment, rows = None, np.flatnonzero(valid)
+        segment, rows, critic = None, np.flatnonzero(valid), actor.critic
         if len(rows):
             is_final = np.concatenate([done[:-1], valid[-1:]])
             state = spaces.concatenate([tick.state for tick in history])
@@ -163,10 +163,10 @@ class Block:
                 terminated=terminated.take(rows),
                 truncated=truncated.take(rows),
                 logprob=np.concatenate(logprobs).take(rows) if logprobs else None,
-                values=actor.critic and _grid_values(actor.critic, state, step).take(rows, axis=0),
+                values=_grid_values(critic, state, step).take(rows, axis=0) if critic else None,
                 final_rows=np.flatnonzero(is_final.take(rows)),
                 final_state=final_state,
-                final_values=actor.critic and _final_values(actor.critic, history, step, is_final, terminated),
+                final_values=_final_values(critic, history, step, is_final, terminated) if critic else None,
                 infos=infos,
             )
             if actor.annotate is not None:

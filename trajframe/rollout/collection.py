@@ -194,7 +194,7 @@ def _describe(
         group=group,
         tags=dict(tags or {}),
         gamma=actor.critic.gamma if actor.critic else None,
-        critic=actor.critic and ("trained" if actor.critic.normalizer.count else "untrained"),
+        critic=("trained" if actor.critic.normalizer.count else "untrained") if actor.critic else None,
         settings=settings,
     )
 

@@ -85,7 +85,7 @@ class Fleet:
         return Progress(*map(sum, zip(*self._progress, strict=True)))
 
     def roll(self, actor: Actor, *, iteration: int = 0, most_rows: int | None = None) -> Round:
-        """One round, which passes `most_rows` by less than a step of each lane. Its rows are on their way to storage."""
+        """One round, which passes `most_rows` by less than a step of each lane. Storing it may lag behind."""
         self.check_interrupt()
         ticks = min(self._ticks, math.ceil(most_rows / self.plan.layout.lanes)) if most_rows else self._ticks
         setups = [self._setup(worker) if worker in self._new else None for worker in range(self.pool.size)]

@@ -87,4 +87,5 @@ class Report:
 def global_steps(rows_by_tick: Integers, first_of_tick: Integers) -> Integers:
     """The clock on each of a segment's rows, given its reading on the first row of each tick."""
     before = np.cumsum(rows_by_tick) - rows_by_tick
-    return np.repeat(first_of_tick - before, rows_by_tick) + np.arange(rows_by_tick.sum())
+    clock: Integers = np.repeat(first_of_tick - before, rows_by_tick) + np.arange(rows_by_tick.sum())
+    return clock

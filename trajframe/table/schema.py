@@ -52,7 +52,7 @@ def with_all_columns(steps: pa.Table, *, run: str, env: str | None) -> pa.Table:
     columns["run"] = _constant(run, steps.num_rows)
     if env is not None and ("env" not in columns or columns["env"].null_count == steps.num_rows):
         columns["env"] = _constant(env, steps.num_rows)
-    standard = {}
+    standard: dict[str, pa.ChunkedArray] = {}
     for name, kind in COLUMN_TYPES.items():
         column = columns.pop(name, None)
         if column is None:

@@ -45,9 +45,10 @@ def _bound(bound: NDArray[Any]) -> Any:
 
 def space_from_json(description: dict[str, Any]) -> spaces.Space[Any]:
     try:
-        return _parse(description)
+        space: spaces.Space[Any] = _parse(description)
     except (LookupError, TypeError, ValueError, AssertionError, OverflowError, MemoryError, RecursionError) as error:
         raise TrajframeError(f"a stored space is damaged: {error}") from error
+    return space
 
 
 def _parse(space: dict[str, Any]) -> Any:

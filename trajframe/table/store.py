@@ -74,7 +74,7 @@ def expand(source: Source) -> list[Path]:
 
 
 def list_files(source: Source) -> list[Path]:
-    """Every file in `source`, once each, in natural order. Within a folder, names that start with . or _ are skipped."""
+    """Every file in `source`, once each, in natural order. In a folder, names that start with . or _ are skipped."""
     seen: set[Path] = set()
     return [file for path in expand(source) for file in _walk(path, seen)]
 
