@@ -131,16 +131,16 @@ def test_a_missing_file_inside_an_episode_is_a_hole(tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"normalize": True}])
 def test_the_same_call_finishes_an_interrupted_job(runs, tmp_path, monkeypatch, options):
-    write_part = recomputation_files.write_part
+    splice = recomputation_files.splice
 
-    def fail_at_the_third(path, *rest):
+    def fail_at_the_third(source, columns, path, footer):
         if path.name == "part-000002.parquet":
             path.with_name(".left.tmp").write_text("half a file")
             raise KeyboardInterrupt
-        write_part(path, *rest)
+        splice(source, columns, path, footer)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(recomputation_files, "write_part", fail_at_the_third)
+        patch.setattr(recomputation_files, "splice", fail_at_the_third)
         tj.recompute(runs, tmp_path / "out", **options)
     assert tj.runs(tmp_path / "out")["status"].to_list() == ["unfinished"]
     with pytest.raises(tj.TrajframeError, match=r"computed with lam 0\.8, not lam 0\.5"):

@@ -39,7 +39,7 @@ def returns(
     final_value: Column | None = None,
 ) -> pl.Expr:
     """`returns`: G[t] = reward[t] + γ·G[t+1], to the episode's last row. `bootstrap` adds γ·V' there."""
-    columns = _valued(reward, value, final_value) if bootstrap else {"reward": reward}
+    columns: dict[str, Column | None] = _valued(reward, value, final_value) if bootstrap else {"reward": reward}
     return _estimator(partial(_fill_sums, of="reward"), Discount.of(gamma), columns, needs=("reward",)).alias("returns")
 
 

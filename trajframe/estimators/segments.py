@@ -157,7 +157,7 @@ def _heads(inputs: Inputs, discount: Discount, ends: Mapping[str, Floats]) -> in
 
 def _with_cuts(inputs: Inputs, layout: Layout, has_final: pl.Series) -> Integers:
     """The episodes' last rows, and those with a final value whose next row has another `iteration`."""
-    inside = has_final.sum() - np.count_nonzero(flags_at(has_final, layout.last_rows))
+    inside = int(has_final.sum()) - np.count_nonzero(flags_at(has_final, layout.last_rows))
     if not inside or "iteration" not in inputs.boundaries:
         return layout.last_rows
     rows, iteration = true_rows(has_final[:-1]), layout.arrange(inputs.boundaries["iteration"])

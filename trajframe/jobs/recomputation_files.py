@@ -15,6 +15,7 @@ from trajframe.kernels.scans import Floats
 from trajframe.table import arrow
 from trajframe.table.info import Footer
 from trajframe.table.schema import with_all_columns
+from trajframe.table.splice import can_splice, splice, with_columns
 from trajframe.table.store import open_part
 from trajframe.table.writer import write_part
 
@@ -54,17 +55,23 @@ def write_task(task: Task) -> Outcome:
     """Safe to repeat: a file appears whole or not at all, so one that exists is done."""
     if task.path.exists():
         return Outcome(task.number, open_part(task.path).rows, was_kept=True)
-    steps, (columns, stand_ins) = task.compute()
+    source = task.rows.rows if isinstance(task.rows, Piece) else None
+    whole = source.path if source is not None and source.is_own and _is_in_format(source.path) else None
+    steps, (columns, stand_ins) = task.compute(task.recipe.inputs if whole else None)
     added = {column.name: column.to_arrow() for column in columns}
     if task.scaling is not None:
         added["advantage"] = arrow.from_numpy(_standardized(columns["advantage"], task.scaling))
-    for name, column in added.items():
-        if name in steps.column_names:
-            steps = steps.set_column(steps.column_names.index(name), name, column)
-        else:
-            steps = steps.append_column(name, column)
-    write_part(task.path, steps, task.footer)
+    if whole:
+        splice(whole, pa.table(added), task.path, task.footer)
+    else:
+        write_part(task.path, with_columns(steps, pa.table(added)), task.footer)
     return Outcome(task.number, steps.num_rows, stand_ins)
+
+
+def _is_in_format(path: Path) -> bool:
+    """Whether the file's columns can be copied as they are."""
+    empty = pa.Table.from_batches([], open_part(path).schema)
+    return with_all_columns(empty, run="", env=None).schema == empty.schema and can_splice(path)
 
 
 def advantage_moments(task: Task) -> Outcome:

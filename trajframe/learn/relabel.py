@@ -88,7 +88,7 @@ def with_logprobs(steps: Frame, policy: Policy | StrPath | Callable[[Any, Any], 
 def _loaded(kind: type[Critic] | type[Policy], path: object) -> Any:
     if not isinstance(path, str) and not hasattr(path, "__fspath__"):
         raise TrajframeError(f"expected a tj.{kind.__name__}, a run, a checkpoint or a function, not {path!r}.")
-    return kind.load(path)  # type: ignore[arg-type]
+    return kind.load(path)
 
 
 def _values_of(critic: Critic | Callable[[Any], Any]) -> Values:
