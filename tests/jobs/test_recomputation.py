@@ -197,7 +197,7 @@ def test_missing_final_values_are_counted_once_for_the_run(runs, tmp_path):
     for file in (runs / "a").iterdir():
         pl.read_parquet(file).drop("final_value").write_parquet(file)
     steps = tj.read(runs)
-    with pytest.warns(tj.TrajframeWarning, match=f"^{steps['truncated'].sum()} episodes") as caught:
+    with pytest.warns(tj.TrajframeWarning, match=f"^a: {steps['truncated'].sum()} episodes") as caught:
         found = tj.read(tj.recompute(runs, tmp_path / "out"))
         assert len(caught) == 1
         assert_allclose(found["advantage"], steps.select(tj.gae(0.99, 0.95)).to_series())
@@ -228,6 +228,22 @@ def test_a_damaged_file_is_named(runs, tmp_path):
     file.write_bytes(data)
     with pytest.raises(tj.TrajframeError, match=r"part-000001\.parquet: it is damaged"):
         tj.recompute(runs, tmp_path / "out")
+
+
+@pytest.mark.parametrize("options", [{}, {"gamma": [0.5, 0.9], "critic": tj.Critic.new(PLANE), "normalize": True}])
+def test_a_run_may_close_with_an_empty_file(runs, tmp_path, options):
+    last = stored_runs(runs)[0].parts[-1]
+    writer.write_part(runs / "a" / "part-000999.parquet", pq.read_table(last.path)[:0], last.footer)
+    out = tj.recompute(runs, tmp_path / "out", **options)
+    assert len(pl.read_parquet(out)) == len(tj.read(runs))
+
+
+def test_a_trainers_value_heads_serve_their_own_discounts(tmp_path):
+    run = tj.train("CartPole-v1", algo="ppo", gamma_heads=2, n_steps=1000, out=tmp_path / "runs")
+    gammas = stored_runs(run)[0].info.settings["gammas"]
+    with warnings.catch_warnings(action="error"):
+        found = tj.read(tj.recompute(run, tmp_path / "out", gamma=gammas, lam=0.8))
+    same(found, tj.read(run).with_columns(plain(gammas, value="value_heads", final_value="final_value_heads")))
 
 
 def test_another_tools_file(tmp_path):

@@ -39,6 +39,16 @@ def test_values_pass_back_through_truncations():
     assert_allclose(critic(np.arange(4)), [0.729, 0.81, 0.9, 1], atol=0.02)
 
 
+def test_it_explains_held_out_cartpole_returns_as_well_as_the_trainers_critic(tmp_path):
+    run = tj.train("CartPole-v1", n_steps=30_000, out=tmp_path)
+    steps, is_held_out = tj.read(run), pl.col("episode") % 5 == 0
+    critics = tj.fit_critic(steps.filter(~is_held_out), gamma=0.99), tj.Critic.load(run)
+    for bootstrap in (False, True):
+        held_out = steps.filter(is_held_out).with_columns(tj.returns(0.99, bootstrap=bootstrap))
+        errors = [(tj.with_values(held_out, critic)["value"] - held_out["returns"]).var() for critic in critics]
+        assert (errors[0] - errors[1]) / held_out["returns"].var() < 0.05
+
+
 def test_a_large_table_is_sampled_and_the_seed_decides_all(monkeypatch):
     monkeypatch.setattr(offline_critic, "MOST_ROWS", 2000)
     steps = walks(1000, 10, ending="terminated").lazy()

@@ -179,8 +179,12 @@ def _warn_of_fallback(count: int, inputs: Inputs) -> None:
     remedy = "tj.with_values gives the right number where final_state is stored"
     if "final_value" not in inputs.labels:
         remedy = "The stored final_value belongs to another critic: pass final_value= too"
+    warn(f"{without_final_value(count)}. {remedy}.")
+
+
+def without_final_value(count: int) -> str:
     episodes = "1 episode ends" if count == 1 else f"{count:,} episodes end"
-    warn(f"{episodes} without terminating and without a final value, so the last row's own value stands in. {remedy}.")
+    return f"{episodes} without terminating and without a final value, so the last row's own value stands in"
 
 
 def as_column(out: Floats, discount: Discount) -> pl.Series:

@@ -13,6 +13,7 @@ import pyarrow as pa
 from trajframe.arrays import require_cap
 from trajframe.errors import TrajframeError, require_between, require_whole, warn
 from trajframe.estimators.arguments import Discount
+from trajframe.estimators.segments import without_final_value
 from trajframe.formats.names import ColumnNames
 from trajframe.formats.sources import open_runs
 from trajframe.jobs.recomputation_files import Outcome, Task, advantage_moments, combine_moments, write_task
@@ -180,7 +181,7 @@ def _carry_out(plans: list[Plan], crew: Crew, progress: Progress, report: Callab
         # Reading and writing are as quick on threads. Networks are worth more cores than those can be given.
         return bool(has_networks) and rows > 10**7 and available_cores() > MOST_THREADS
 
-    most = max((len(run.parts) if rows < 10**6 else rows for run in stored), default=1)
+    most = max((sum(1 + part.rows // 10**6 for part in run.parts) for run in stored), default=1)
     with crew.start(most=most, pays=pays) as pool, one_blas_thread():
         threads = min(crew.size or available_cores(), MOST_THREADS)
         team = _Team(pool, threads, progress, passes * rows if len(stored) == len(plans) else None)
@@ -220,8 +221,8 @@ def _write_run(plan: Plan, team: _Team) -> dict[str, Any]:
     close_folder(plan.folder, stored.folder if stored and all(part.footer for part in stored.parts) else None)
     if stand_ins := sum(outcome.stand_ins for outcome in outcomes):
         warn(
-            f"{stand_ins:,} episodes of {plan.run.info.run} end without terminating and without a final value, so the "
-            "last row's own value stands in. --critic gives the right number where final_state is stored."
+            f"{plan.run.info.run}: {without_final_value(stand_ins)}. "
+            "--critic gives the right number where final_state is stored."
         )
     return {
         "run": plan.run.info.run,

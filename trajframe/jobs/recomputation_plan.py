@@ -53,7 +53,7 @@ def plan_run(run: Run, folder: Path, recipe: Recipe, *, fit_seed: int | None, fo
     """Check all that can be checked before anything is written. `foreign` identifies another tool's files."""
     _require_inputs(run, recipe, fits=fit_seed is not None)
     if fit_seed is None and recipe.estimator != "returns":
-        recipe = _with_heads(recipe, run.info)
+        recipe = _with_heads(recipe, run)
         _warn_of_unsuited_critic(recipe, run.info)
     critic = "fit" if fit_seed is not None else recipe.critic and critic_digest(recipe.critic)
     source = foreign
@@ -80,7 +80,7 @@ def with_fitted_critic(plan: Plan, seed: int) -> Plan:
         )
         open_folder(plan.folder)
         save_checkpoint(path, {Critic.SECTION: critic.to_section(), COMMAND: plan.entry})
-    return replace(plan, recipe=_with_heads(replace(recipe, critic=Critic.load(path)), info))
+    return replace(plan, recipe=_with_heads(replace(recipe, critic=Critic.load(path)), plan.run))
 
 
 def _require_inputs(run: Run, recipe: Recipe, *, fits: bool) -> None:
@@ -109,17 +109,20 @@ def _first_row(run: Run, names: list[str]) -> pl.DataFrame:
         return pl.DataFrame()  # reading the file in earnest names the damage
 
 
-def _head_gammas(critic: "Critic | None", info: RunInfo) -> list[float]:
+def _head_gammas(critic: "Critic | None", run: Run) -> list[float]:
     if critic is not None:
         return list(critic.gammas)
+    if run.stored is None or not all("value_heads" in part.schema.names for part in run.stored.parts):
+        return []
+    info = run.info
     records = [entry.get("head_gammas") for entry in reversed(info.history)] + [info.settings.get("gammas")]
     return next((gammas for gammas in records if isinstance(gammas, list)), [])
 
 
-def _with_heads(recipe: Recipe, info: RunInfo) -> Recipe:
+def _with_heads(recipe: Recipe, run: Run) -> Recipe:
     """Have each γ use its own value head, if the critic has one for every γ."""
-    known = _head_gammas(recipe.critic, info)
-    is_plain = recipe.critic is None and recipe.gammas == (info.gamma,)
+    known = _head_gammas(recipe.critic, run)
+    is_plain = recipe.critic is None and recipe.gammas == (run.info.gamma,)
     if len(known) < 2 or is_plain or not set(recipe.gammas) <= set(known):
         return recipe
     return replace(recipe, heads=tuple(known.index(gamma) for gamma in recipe.gammas))

@@ -41,7 +41,7 @@ def with_values(steps: Frame, critic: Critic | StrPath | Callable[[Any], Any]) -
 
     def value_rows(packed: pl.Series) -> pl.Series:
         rows = packed.struct.unnest()
-        step, ended = rows["_step"].to_numpy(), rows["_terminated"].fill_null(False).to_numpy()
+        step, ended = rows["=step"].to_numpy(), rows["=terminated"].fill_null(False).to_numpy()
         final, known = np.zeros((len(rows), heads), np.float32), ended.copy()
         if "final_state" in schema and len(at := np.flatnonzero(rows["final_state"].is_not_null().to_numpy() & ~ended)):
             finals = as_states(rows["final_state"].gather(at), rows["state"].dtype)
@@ -51,17 +51,17 @@ def with_values(steps: Frame, critic: Critic | StrPath | Callable[[Any], Any]) -
         return pl.Series(pa.StructArray.from_arrays([value, lists], ["value", "final"]))
 
     dtype = pl.Struct({"value": pl.Array(pl.Float32, heads), "final": pl.List(pl.Float32)})
-    inputs = pl.struct("state", "_step", "_terminated", *(["final_state"] if "final_state" in schema else []))
-    both = pl.col("_values").struct
-    is_last = pl.col("_done") | (pl.col("_step") == pl.max("_step").over("_run", "_episode"))
+    inputs = pl.struct("state", "=step", "=terminated", *(["final_state"] if "final_state" in schema else []))
+    both = pl.col("=values").struct
+    is_last = pl.col("=done") | (pl.col("=step") == pl.max("=step").over("=run", "=episode"))
     value, final = both.field("value"), pl.when(is_last).then(both.field("final"))
     columns = {"value": value.arr.last(), "final_value": final.list.last()}
     if heads > 1:
         columns |= {"value_heads": value, "final_value_heads": final}
-    keyed = with_keys(steps, prefix="_").with_columns(
-        _values=inputs.map_batches(value_rows, dtype, is_elementwise=True)
+    keyed = with_keys(steps, prefix="=").with_columns(
+        inputs.map_batches(value_rows, dtype, is_elementwise=True).alias("=values")
     )
-    return keyed.with_columns(**columns).drop(f"_{name}" for name in (*KEY, *FLAGS, "values"))
+    return keyed.with_columns(**columns).drop(f"={name}" for name in (*KEY, *FLAGS, "values"))
 
 
 def with_logprobs(steps: Frame, policy: Policy | StrPath | Callable[[Any, Any], Any]) -> Frame:
