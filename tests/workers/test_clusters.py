@@ -110,6 +110,6 @@ def test_a_stopped_job_leaves_a_readable_run_and_no_orphans(tmp_path, backend, s
         family = driver.children(recursive=True)
         # Under MPI, SIGKILL falls on a rank and SIGINT on mpiexec.
         (family[-1] if (backend, stop) == ("mpi", signal.SIGKILL) else driver).send_signal(stop)
-        wait_until(lambda: all(map(is_gone, [driver, *family])))
+        wait_until(lambda: all(map(is_gone, [driver, *family])), 30)
     assert_sound(tj.read(tmp_path))
     assert tj.runs(tmp_path)["status"].item() == ("interrupted" if stop == signal.SIGINT else "unfinished")

@@ -2,9 +2,10 @@
 
 import logging
 import os
+import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,15 @@ from trajframe.workers.messages import answer, decode_answer, encode_call
 from trajframe.workers.pool import Lost, Memory, Result, available_cores, raise_failures
 
 START_SECONDS = 120
+# Ray's agents outlive a killed driver by a minute. This ends the processes that we started once its input closes.
+_JANITOR = """
+import contextlib, psutil, sys
+started = [process for process in psutil.process_iter() if str(process.pid) in sys.argv]
+sys.stdin.read()
+for process in started:
+    with contextlib.suppress(psutil.Error):
+        process.kill()
+"""
 
 
 def _ray() -> Any:
@@ -25,20 +35,28 @@ def ray_cluster(address: str | None, workers: int | None) -> Iterator[int]:
     """Use the caller's own Ray session, or join the cluster at `address`, or start one here. Yields its core count."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     ray = _ray()
-    is_ours = not ray.is_initialized()
-    if is_ours:
-        local = {"num_cpus": workers or available_cores(), "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
-        try:
-            ray.init(address or "local", logging_level=logging.ERROR, **({} if address else local))
-        except (ConnectionError, RuntimeError, ValueError) as error:
-            raise TrajframeError(f"cannot {f'join Ray at {address}' if address else 'start Ray'}: {error}") from error
-    try:
+    with nullcontext() if ray.is_initialized() else _session(ray, address, workers):
         cores = int(ray.cluster_resources().get("CPU", 0))
         if cores < (workers or 1):
             raise TrajframeError(f"the Ray cluster has {cores} CPUs, too few for {workers or 1} workers.")
         yield cores
-    finally:
-        if is_ours:
+
+
+@contextmanager
+def _session(ray: Any, address: str | None, workers: int | None) -> Iterator[None]:
+    driver = import_extra("psutil", extra="ray", purpose="--backend ray").Process()
+    others = set(driver.children())
+    local = {"num_cpus": workers or available_cores(), "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+    try:
+        ray.init(address or "local", logging_level=logging.ERROR, **({} if address else local))
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise TrajframeError(f"cannot {f'join Ray at {address}' if address else 'start Ray'}: {error}") from error
+    started = [each for child in set(driver.children()) - others for each in (child, *child.children(recursive=True))]
+    command = [sys.executable, "-P", "-c", _JANITOR, *(str(each.pid) for each in started)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+        try:
+            yield
+        finally:
             ray.shutdown()
 
 
