@@ -110,7 +110,7 @@ def _scored(runs: Sequence[Run], at_step: int | None, last: int) -> tuple[list[R
 
 def _has_fixed_policy(run: Run) -> bool:
     """Then every episode counts: among parallel lanes, the ones that end last are the long ones."""
-    return "policy_digest" in run.info.settings
+    return run.info.settings.get("command") == "collect"
 
 
 def _finest_progress(run: Run) -> pl.DataFrame:

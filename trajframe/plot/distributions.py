@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import altair as alt
@@ -93,7 +94,7 @@ def _binned(members: Sequence[_Earnings], bins: int) -> pl.DataFrame:
             series=pl.lit(member.series),
             rank=rank,
         )
-        for rank, member in enumerate(sorted(members, key=lambda member: member.series))
+        for rank, member in enumerate(chain(*gather(members, lambda member: member.series).values()))
     )
 
 

@@ -73,7 +73,10 @@ def share_of_steps(scheme: Literal["blues", "viridis"]) -> alt.Color:
     """Of the field `share`."""
     legend = alt.Legend(labelExpr="format(datum.value, '.1~p')")
     return alt.Color(
-        "share:Q", title="share of steps", scale=alt.Scale(type="log", scheme=scheme, nice=True), legend=legend
+        "share:Q",
+        title=["share of steps", "(log scale)"],
+        scale=alt.Scale(type="log", scheme=scheme, nice=True),
+        legend=legend,
     )
 
 

@@ -105,7 +105,7 @@ def _line(rows: pl.DataFrame, entry: Entry, x: alt.X) -> Any:
         color=BLUE, strokeWidth=1.3, interpolate="step-after" if is_whole else "linear", point=rows.height <= 30
     )
     extremes = table.select(low=pl.col("y").min(), high=pl.col("y").max()).drop_nulls().to_numpy().ravel().tolist()
-    y = _y(entry.name, format="d", values=extremes) if is_whole else _y(entry.name, format="~g")
+    y = _y(entry.name, format="d", values=extremes) if is_whole else _y(entry.name, format=".5~g")
     return line.encode(x=x, y=y, tooltip=["step:Q", "y:Q"]).properties(width=_WIDTH, height=58)
 
 
