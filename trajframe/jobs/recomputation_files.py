@@ -71,7 +71,8 @@ def write_task(task: Task) -> Outcome:
 def _is_in_format(path: Path) -> bool:
     """Whether the file's columns can be copied as they are."""
     empty = pa.Table.from_batches([], open_part(path).schema)
-    return with_all_columns(empty, run="", env=None).schema == empty.schema and can_splice(path)
+    # Through polars, to which Arrow's several forms of a string or a list are one type.
+    return pl.Schema(with_all_columns(empty, run="", env=None).schema) == pl.Schema(empty.schema) and can_splice(path)
 
 
 def advantage_moments(task: Task) -> Outcome:

@@ -53,15 +53,23 @@ def with_values(steps: Frame, critic: Critic | StrPath | Callable[[Any], Any]) -
     dtype = pl.Struct({"value": pl.Array(pl.Float32, heads), "final": pl.List(pl.Float32)})
     inputs = pl.struct("state", "=step", "=terminated", *(["final_state"] if "final_state" in schema else []))
     both = pl.col("=values").struct
-    is_last = pl.col("=done") | (pl.col("=step") == pl.max("=step").over("=run", "=episode"))
+    is_last = pl.col("=done") | (pl.col("=step") == pl.col("=open_end"))
     value, final = both.field("value"), pl.when(is_last).then(both.field("final"))
     columns = {"value": value.arr.last(), "final_value": final.list.last()}
     if heads > 1:
         columns |= {"value_heads": value, "final_value_heads": final}
-    keyed = with_keys(steps, prefix="=").with_columns(
-        inputs.map_batches(value_rows, dtype, is_elementwise=True).alias("=values")
-    )
-    return keyed.with_columns(**columns).drop(f"={name}" for name in (*KEY, *FLAGS, "values"))
+    keyed = _with_open_ends(with_keys(steps.lazy(), prefix="="))
+    keyed = keyed.with_columns(inputs.map_batches(value_rows, dtype, is_elementwise=True).alias("=values"))
+    valued = keyed.with_columns(**columns).drop(f"={name}" for name in (*KEY, *FLAGS, "values", "open_end"))
+    return valued if isinstance(steps, pl.LazyFrame) else valued.collect()
+
+
+def _with_open_ends(keyed: pl.LazyFrame) -> pl.LazyFrame:
+    """With the last step of each episode that is not done. A window in place of the join would hold every row."""
+    episode = ["=run", "=episode"]
+    ends = keyed.group_by(episode).agg(pl.max("=step").alias("=open_end"), pl.col("=done").any())
+    ends = ends.filter(~pl.col("=done")).drop("=done")
+    return keyed.join(ends, on=episode, how="left", nulls_equal=True, maintain_order="left")
 
 
 def with_logprobs(steps: Frame, policy: Policy | StrPath | Callable[[Any, Any], Any]) -> Frame:
