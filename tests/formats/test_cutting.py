@@ -34,6 +34,9 @@ def steps_of(time_limit=None, columns=None, **markers):
         ({"x": [0, 0, 0], "time_limit": 2}, [(2, CUT), (1, OPEN)]),
         ({"env": [0, 1, 0, 1], "done": [0, 1, 1, 0]}, [(2, ENDED), (1, ENDED), (1, OPEN)]),
         ({"env_index": [0, 1, 0, 1], "episode": [0, 0, 0, 1]}, [(2, ENDED), (1, ENDED), (1, ENDED)]),
+        ({"env_id": ["a", "b", "a", "b"], "done": [0, 0, 1, 1]}, [(2, ENDED), (2, ENDED)]),
+        ({"episode_starts": [0, 0, 1], "time_limit": 2}, [(2, CUT), (1, ENDED)]),
+        ({"t": ["00", "01", "00"]}, [(2, ENDED), (1, ENDED)]),
         ({"t": [0.0, 0.02, 0.04], "done": [0, 1, 0]}, [(2, ENDED), (1, OPEN)]),
     ],
 )

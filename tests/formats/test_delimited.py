@@ -44,6 +44,9 @@ WAYS = {
     "flags 1.0": CLEAN.replace("true", "1.0").replace("false", "0.0"),
     "flags TRUE or blank": CLEAN.replace("true", "TRUE").replace("false", ""),
     "whole numbers as floats": re.sub(r"(?<![.\d_])(\d)(?=,)", r"\1.0", CLEAN),
+    "thousands commas": CLEAN.replace("-1234.5", '"-1,234.5"'),
+    "thousands points": SEMICOLONS.replace("-1234,5", "-1.234,5"),
+    "thousands spaces": SEMICOLONS.replace("-1234,5", "-1\xa0234,5"),
     "typographic minus": CLEAN.replace("-", "−"),
     "json lists": with_state_cells('"[{}, {}]"'),
     "numpy lists": with_state_cells("[ {}  {} ]"),
@@ -100,6 +103,15 @@ def test_other_columns_keep_what_they_say(tmp_path):
     ]
 
 
+def test_an_empty_column_rides_along(tmp_path):
+    assert read_text(tmp_path, "r,done,value,remark\n1,1,,\n").columns[16:] == ["remark"]
+
+
+def test_ids_that_lie_apart_are_joined_with_a_note(tmp_path):
+    _, notes = said(lambda: read_text(tmp_path, "seed,episode,r\n0,0,1\n0,1,1\n1,0,1\n1,1,1\n"))
+    assert "--column run=NAME" in notes[0]
+
+
 def test_what_was_assumed_is_said_once(tmp_path):
     _, notes = said(lambda: read_text(tmp_path, WAYS["other names"]))
     assert len(notes) == 2 and "rew as reward" in notes[0] and "Obs[0], Obs[1] as state" in notes[0]
@@ -127,6 +139,8 @@ def test_what_was_assumed_is_said_once(tmp_path):
         ("obs,r,done\n[1 ... 2],1,1\n", "line 2: obs is .*shortened"),
         ("obs,r,done\n" + "[" * 40 + "1" + "]" * 40 + ",1,1\n", "nested more than 16"),
         ("x,gain\n1,2\n", "--column reward=NAME.*x, gain"),
+        ("reward,done\n(2.5),1\n", r"line 2: reward is '\(2.5\)'"),
+        ("episode,steps,reward\n0,9,9\n1,20,20\n2,11,11\n", "lists episodes, not steps"),
         ("reward\n1\n2\n", "nothing says where episodes end"),
         ('#{"t_start": 1.5, "env_id": "CartPole-v1"}\nr,l,t\n9.0,9,0.1\n', "monitor file"),
         ("1,2,3\n4,5,6\n", "no header"),

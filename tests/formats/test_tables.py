@@ -116,6 +116,19 @@ def test_next_step_resets_are_noticed_and_can_be_removed():
     assert finals.rows() == [([2], 12), ([3], 13), ([2], 12), (None, None)]
 
 
+def test_a_saved_buffer_with_one_more_state_and_an_unflagged_first_row(tmp_path):
+    starts = [[0, 0], [0, 0], [1, 1]]
+    np.savez(tmp_path / "a.npz", obs=np.arange(8).reshape(4, 2), rewards=np.ones((3, 2)), episode_starts=starts)
+    steps = tj.read(tmp_path / "a.npz", time_limit=2)
+    assert shape_of(steps) == [(2, "truncated")] * 2 + [(1, "unfinished")] * 2
+    assert steps["final_state"].drop_nulls().to_list() == [6, 7]
+
+
+def test_a_steps_info_tells_a_time_out_and_odd_objects_become_text():
+    steps = tj.as_steps([{"r": 1, "done": True, "info": {"TimeLimit.truncated": True, "z": 1j}}])
+    assert steps.select("truncated", "info/z").row(0) == (True, "1j")
+
+
 def test_a_buffer_of_mismatched_shapes_is_refused():
     with pytest.raises(tj.TrajframeError, match=r"values has shape \(30,\)"):
         tj.as_steps(buffer() | {"values": np.zeros(30)}, columns={"start": "dones"})

@@ -290,8 +290,8 @@ def play():
 if __name__ == "__main__":
     child = multiprocessing.get_context("spawn").Process(target=play)
     child.start()
-    play()
     child.join()
+    play()
     raise ValueError
 """
 

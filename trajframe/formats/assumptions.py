@@ -33,6 +33,11 @@ def tell_of_layout(rules: Rules, *, clock: Match | None, passed_over: list[str],
         said.append("nothing else says where episodes end, so each file is one, unfinished")
     elif files > 1 and FILE not in rules.outline.keys and not layout.keys() & {"episode", "step", "start"}:
         said.append(f"the {files:,} files follow one another, so an episode that one leaves open goes on in the next")
+    if rules.outline.is_interleaved and layout.keys() & {"lane", "run", *MARKERS} == {"episode"}:
+        said.append(
+            f"the rows that share a value of {layout['episode']} are one episode, though they lie apart "
+            "(if ids restart for each seed or worker, name that column with --column run=NAME or --column lane=NAME)"
+        )
     if "reward" not in layout and not rules.allows_gaps:
         said.append("found no rewards (name their column with --column reward=NAME)")
     if said:
@@ -60,7 +65,9 @@ def tell_of_episodes(rules: Rules, tally: Counter[str]) -> None:
             "If a time limit cut episodes short, give it with --time-limit N."
         )
     if (count := tally["headless"]) and not rules.allows_gaps:
-        how = "" if "step" in layout else " Their steps are counted from 1."
+        how = (
+            "" if rules.knows_heads else " Their steps are counted from 1, so a time limit cannot tell their time-outs."
+        )
         note(f"{label}: {_count(count, 'episode')} began before the table did, and cannot count as complete.{how}")
     if count := tally["jumps"]:
         warn(

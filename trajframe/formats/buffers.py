@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError, note, warn
 from trajframe.formats.names import ColumnNames, role_of
-from trajframe.formats.ndarrays import frame
+from trajframe.formats.ndarrays import Opener, Rows, array_table, frame
 from trajframe.formats.raw import LINE, RawTable, listed
 from trajframe.table import arrow
-from trajframe.table.assembler import Assembler
 
 Arrays = dict[str, NDArray[Any]]
 Flags = NDArray[np.bool_]
@@ -44,13 +43,13 @@ def sb3_arrays(buffer: Any) -> dict[str, Any]:
     return {name: time_major(name, getattr(buffer, name)) for name in _SB3_ARRAYS}
 
 
-def _by_role(arrays: Arrays, columns: ColumnNames) -> dict[str, str]:
+def _by_role(arrays: Mapping[str, Rows], columns: ColumnNames) -> dict[str, str]:
     chosen = {role: name for role, name in columns.items() if isinstance(name, str) and name in arrays}
-    usual = {role: name for name in reversed(arrays) if (role := role_of(name)) and name not in chosen.values()}
+    usual = {role: name for name in reversed([*arrays]) if (role := role_of(name)) and name not in chosen.values()}
     return {role: name for role, name in usual.items() if role not in columns} | chosen
 
 
-def is_time_major(arrays: Arrays, columns: ColumnNames) -> bool:
+def is_time_major(arrays: Mapping[str, Rows], columns: ColumnNames) -> bool:
     """Whether rewards and flags have a second axis, which states and actions share."""
     roles = _by_role(arrays, columns)
     scalars = [arrays[roles[role]].shape for role in ("reward", "start", *_ENDS) if role in roles]
@@ -62,27 +61,32 @@ def is_time_major(arrays: Arrays, columns: ColumnNames) -> bool:
     return len(state) > 2 and state[1] == 1 and "episode" not in roles
 
 
+def array_or_buffer_table(label: str, opened: Opener, columns: ColumnNames) -> RawTable:
+    """A file's arrays, which are read whole if they are a buffer."""
+    with opened() as arrays:
+        if is_time_major(arrays, columns):
+            return buffer_table({name: array[:] for name, array in arrays.items() if array.shape}, columns, None, label)
+    return array_table(label, opened, columns)
+
+
 def buffer_table(arrays: Arrays, columns: ColumnNames, autoreset: str | None, label: str) -> RawTable:
     """The buffer's rows with `episode` and `step`. An array of shape [N, …] tells what followed the last row."""
     if autoreset not in (None, "next_step", "same_step"):
         raise TrajframeError(f'autoreset must be "next_step" or "same_step", not {autoreset!r}.')
     roles = _by_role(arrays, columns)
     steps, lanes = next(arrays[roles[role]].shape[:2] for role in ("reward", "start", *_ENDS) if role in roles)
-    if (
-        arrays.keys() & {"dones"}
-        and roles.get("done") == "dones"
-        and not {"done"} & columns.keys()
-        and not roles.keys() & {"start", *_ENDS[1:]}
-    ):
+    if roles.get("done") == "dones" and "done" not in columns and not roles.keys() & {"start", *_ENDS[1:]}:
         raise TrajframeError(
-            "in a [T, N] buffer, dones may flag an episode's first row, as in CleanRL, or its last. "
-            'Say which: columns={"start": "dones"} or columns={"done": "dones"}.'
+            f"{label}: in a [T, N] buffer, dones may flag an episode's first row, as in CleanRL, or its last. Say "
+            'which, with --column start=dones or --column done=dones; in Python, columns={"start": "dones"}.'
         )
-    after = _take_what_follows(arrays, roles, lanes)
+    after = _take_what_follows(arrays, roles, steps, lanes)
     for name, array in arrays.items():
         if array.shape[:2] != (steps, lanes):
             raise TrajframeError(f"{name} has shape {array.shape}, but the buffer has {steps} steps of {lanes} lanes.")
     ended, is_headless = _ends(arrays, roles, after)
+    begun = "" if "start" in roles else ", each taken to begin an episode on the first row"
+    note(f"{label}: read as a time-major buffer of {steps:,} steps in {lanes:,} lanes{begun}.")
     is_reset = _resets(arrays, roles, ended, autoreset)
     rows = frame({name: array.reshape(steps * lanes, *array.shape[2:]) for name, array in arrays.items()})
     rows = rows.with_columns(
@@ -90,32 +94,32 @@ def buffer_table(arrays: Arrays, columns: ColumnNames, autoreset: str | None, la
     )
     if not roles.keys() & set(_ENDS):
         rows = rows.with_columns(done=ended.reshape(-1))
-    if "start" in roles:
-        rows = rows.with_columns(pl.col(roles["start"]).cast(pl.Boolean))
     keys = _episodes(ended, is_reset, is_headless)
-    rows = pl.concat([keys.drop("row"), rows.drop("episode", "step", strict=False)[keys["row"]]], how="horizontal")
-    return RawTable(label, lambda: [rows], continues=False, counts_from_zero=True)
+    rows = rows.rename({name: f"source_{name}" for name in ("episode", "step") if name in rows.columns})
+    rows = pl.concat([keys.drop("row"), rows[keys["row"]]], how="horizontal")
+    return RawTable(label, lambda: [rows], continues=False, is_buffer=True)
 
 
-def _take_what_follows(arrays: Arrays, roles: dict[str, str], lanes: int) -> Arrays:
-    """Remove the last states, values and flags from `arrays`, and return them by name."""
+def _take_what_follows(arrays: Arrays, roles: dict[str, str], steps: int, lanes: int) -> Arrays:
+    """Remove the states, values and flags that come after the last step from `arrays`, and return them by role."""
     after = {}
-    if (name := next((name for name in ("next_done", "last_done") if name in arrays), None)) is not None:
-        after["done"] = arrays.pop(name).reshape(lanes).astype(bool)
+    for name in arrays.keys() & {"next_done", "last_done"}:
+        after["done"] = _flag(arrays.pop(name).reshape(1, -1), name, lanes)[0]
     name = "last_values" if "last_values" in arrays else roles.get("next_value", "")
     if name in arrays and arrays[name].size == lanes:
         after["value"] = arrays.pop(name).reshape(lanes)
-    if (
-        "state" in roles
-        and (name := roles.get("next_state"))
-        and arrays[name].shape == arrays[roles["state"]].shape[1:]
-    ):
+    name = roles.get("next_state", "")
+    if name and "state" in roles and arrays[name].shape == arrays[roles["state"]].shape[1:]:
         after["state"] = arrays.pop(name)
+    for role, name in roles.items():
+        if role in ("state", "value") and arrays[name].shape[:2] == (steps + 1, lanes):
+            arrays[name], last = arrays[name][:-1], arrays[name][-1]
+            after[role] = last if role == "state" else last.reshape(-1)
     return after
 
 
-def _flag(array: NDArray[Any], name: str) -> Flags:
-    if not np.isin(array, (0, 1)).all() or array.size != array.shape[0] * array.shape[1]:
+def _flag(array: NDArray[Any], name: str, lanes: int | None = None) -> Flags:
+    if not np.isin(array, (0, 1)).all() or array.size != array.shape[0] * (lanes or array.shape[1]):
         raise TrajframeError(f"{name} must hold one flag, true, false, 1 or 0, for each step of each lane.")
     return array.reshape(array.shape[:2]).astype(bool)
 
@@ -128,7 +132,6 @@ def _ends(arrays: Arrays, roles: dict[str, str], after: Arrays) -> tuple[Flags, 
             raise TrajframeError(
                 f'nothing says where episodes end. Name one of {listed(arrays)} in columns={{"done": NAME}}.'
             )
-        note("the buffer does not flag first steps, so each lane is taken to begin an episode on the first row.")
         return np.logical_or.reduce(flags), np.zeros(flags[0].shape[1], bool)
     starts = _flag(arrays[roles["start"]], roles["start"])
     last = after.get("done", np.zeros(starts.shape[1], bool))
@@ -155,11 +158,8 @@ def _finals(arrays: Arrays, roles: dict[str, str], after: Arrays, ended: Flags, 
     has_resets = bool(is_reset.any())
     finals = []
     for role, column in (("state", "final_state"), ("value", "next_value")):
-        if (
-            role not in roles
-            or roles.keys() & {f"next_{role}", f"final_{role}"} - {f"next_{r}" for r in after}
-            or "/" in roles[role]
-        ):
+        is_given = f"final_{role}" in roles or roles.get(f"next_{role}") in arrays
+        if role not in roles or is_given or "/" in roles[role]:
             continue
         values = arrays[roles[role]].reshape(ended.shape) if role == "value" else arrays[roles[role]]
         last = (np.ones_like(ended[-1]) if has_resets else ~ended[-1]) & (role in after)
@@ -173,6 +173,8 @@ def _finals(arrays: Arrays, roles: dict[str, str], after: Arrays, ended: Flags, 
 
 def _episodes(ended: Flags, is_reset: Flags, is_headless: Flags) -> pl.DataFrame:
     """The buffer's `row` for each `episode` and `step`. Where the head is missing, steps count from 1."""
+    from trajframe.table.assembler import Assembler  # loads numba, which flat arrays do without
+
     row = np.flatnonzero(~is_reset)
     lane = row % ended.shape[1]
     lacks_head = is_headless & (np.cumsum(ended, axis=0) - ended == 0)

@@ -16,11 +16,13 @@ from trajframe.formats.raw import RawTable
 
 # Text that a spreadsheet would run, or that would be read back as something else, is exported behind an apostrophe.
 NEEDS_GUARD = (
-    r"(?is)^'*(?:[=+\-−@\s\[(]|(?:[0-9.,]+(?:e[+-]?[0-9]+)?|true|false|nan|inf|infinity)?$"
+    r"(?is)^'*(?:[=+\-−@\s\[(]|(?:[0-9.,][0-9.,\s']*(?:e[+-]?[0-9]+)?|true|false|nan|inf|infinity)?$"
     r"|(?:np\.\w+|array|tensor)\(|.*\s$)"
 )
 
 _WRAPPER = r"(?:np\.\w+|array|tensor)\(((?:[^()=]|\([^()]*\))*?)(?:,\s*\w+=[^()]*)?\)"
+# With two different marks, as in 1,234.5, there is no doubt which is the decimal one.
+_GROUPED = r"^[+-]?[0-9]{1,3}(?:(?:[,\s'][0-9]{3})+\.|(?:[.\s'][0-9]{3})+,)[0-9]+$"
 _SPELLINGS = {
     "code": r"^[+-]?(?:0[0-9]+|[0-9]{19,})$",  # 007, or an id that neither an integer nor a float would keep
     "integer": r"^[+-]?[0-9]+$",
@@ -30,7 +32,7 @@ _SPELLINGS = {
     "comma": r"(?i)^[+-]?[0-9]*,[0-9]+(?:e[+-]?[0-9]+)?$",
     "float": r"(?i)^[+-]?(?:[0-9]+e[+-]?[0-9]+|nan|inf|infinity)$",
     "flag": r"(?i)^(?:true|false)$",
-    "list": r"(?s)^(?:\[.*\]|\(.*\))$",
+    "list": r"(?s)^(?:\[.*\]|\(\)|\(.*[,\s].*\))$",  # but not (2.5), which a spreadsheet writes for −2.5
 }
 _POINT_NUMBERS = {"integer", "float", "point", "1.234"}
 _COMMA_NUMBERS = {"integer", "float", "comma", "1,234"}
@@ -85,6 +87,10 @@ class Spellings:
             return pl.String()
         return pl.List(entry) if others or not math.prod(shape) else pl.Array(entry, shape)
 
+    def as_numbers(self, column: pl.Series) -> pl.Series | None:
+        """Codes such as 007 as numbers, for a role that must have them. None if any cell is no number."""
+        return _cleaned(column).cast(pl.Float64) if self.cells.keys() <= {"code", *_POINT_NUMBERS} else None
+
     def misfit(self) -> Example:
         """A cell that keeps this column from being numbers."""
         for examples in (self.cells, self.entries):
@@ -133,10 +139,15 @@ def _trimmed(column: pl.Series) -> pl.Series:
 
 
 def _cleaned(column: pl.Series) -> pl.Series:
-    """Without padding, typographic minus signs, or the np.float32(…) that Python prints around a value."""
+    """Without padding, typographic minus signs, thousands marks, or the np.float32(…) around a printed value."""
+    if not column.str.contains(r"[^0-9A-Za-z.+-]|^$").any():
+        return column
     cells = _trimmed(column)
     if cells.str.contains(r"[−(]").any():
         cells = cells.str.replace_all("−", "-", literal=True).str.replace_all(_WRAPPER, "$1")
+    if (is_grouped := cells.str.contains(_GROUPED)).any():
+        whole = cells.str.extract(r"^(.*)[.,]").str.replace_all(r"[.,\s']", "")
+        cells = (whole + cells.str.extract(r"([.,][0-9]+)$")).zip_with(is_grouped.fill_null(False), cells)
     return cells
 
 

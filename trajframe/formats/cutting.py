@@ -23,6 +23,7 @@ class Rules:
     """`place` names a file's line. `first_step` is what the counter starts from.
 
     A table that `allows_gaps` has the steps table's own keys, and may be null anywhere else, as a stored run may.
+    Unless it `knows_heads`, an episode that began before the table did is counted from 1, as a stand-in.
     """
 
     layout: Layout
@@ -32,6 +33,7 @@ class Rules:
     time_limit: int | None
     first_step: int
     allows_gaps: bool
+    knows_heads: bool
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,8 @@ class Cutter:
         else:
             self._check_counter(counter, begins)
             step = counter - self._rules.first_step
+        if self._rules.time_limit and not self._rules.knows_heads:
+            step = self._whole_if_at_limit(begins, step)
         self._check_ends(begins, step)
         return Cut(self._get("row"), begins, self._closing, step)
 
@@ -111,12 +115,13 @@ class Cutter:
         return np.where(self._closing, before(counter) + 1, counter)
 
     def _by_markers(self, counter: Integers | None) -> Flags:
-        begins = before(self._ended) | before(self._closing & before(self._ended))
+        begins: Flags = before(self._ended) | before(self._closing & before(self._ended))
         if counter is not None:
             begins |= counter <= before(counter)
         if "start" in self._has:
             begins |= self._get(START)
-        begins = (begins & ~self._closing) | self._new_stream
+        begins &= ~self._closing
+        begins |= self._new_stream
         if self._rules.time_limit and self._has & MARKERS <= {"terminated"}:
             begins |= (position(begins) % self._rules.time_limit == 0) & ~self._closing
         return begins
@@ -126,7 +131,13 @@ class Cutter:
         if "start" not in self._has:
             return np.zeros(len(begins), np.int64)
         unflagged = self._new_stream & ~self._get(START)
-        return unflagged[begins].astype(np.int64)[np.cumsum(begins) - 1]
+        return np.asarray(unflagged[begins][np.cumsum(begins) - 1], np.int64)
+
+    def _whole_if_at_limit(self, begins: Flags, step: Integers) -> Integers:
+        """An episode that fills the time limit lacks nothing, though its first row is not flagged as one."""
+        episode = np.cumsum(begins) - 1
+        is_whole = np.bincount(episode, ~self._closing) == self._rules.time_limit
+        return np.where(is_whole[episode], position(begins), step)
 
     def _check_closing_rows(self, begins: Flags) -> None:
         is_last = np.append(begins[1:], True)
@@ -146,7 +157,7 @@ class Cutter:
             if earlier == later:
                 raise TrajframeError(
                     f"{self._place(jumps)}: this episode already has a row where {name} is {later}. Delete the repeat; "
-                    "or, if parallel environments share ids, name their column with --column lane=NAME; "
+                    "or, if environments or seeds share ids, name their column with --column lane=NAME or run=NAME; "
                     "or do without the ids, with --column episode=."
                 )
             raise TrajframeError(
@@ -169,7 +180,7 @@ class Cutter:
             flags = " or ".join(str(self._rules.layout[role]) for role in END_FLAGS if role in self._has)
             raise TrajframeError(
                 f"{self._place(late)}: this episode goes on, though {flags} ended it a step before. If the flag marks "
-                "first rows, say --column start=NAME; if parallel environments share ids, --column lane=NAME; "
+                "first rows, say --column start=NAME; if environments or seeds share ids, --column lane=NAME; "
                 "to go by the flags alone, --column episode=."
             )
         limit = self._rules.time_limit or np.iinfo(np.int32).max

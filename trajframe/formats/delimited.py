@@ -1,5 +1,6 @@
 """CSV and TSV, as people and their programs save them."""
 
+import _csv
 import csv
 import io
 import re
@@ -52,7 +53,7 @@ def read_delimited(path: Path, columns: ColumnNames) -> RawTable:
     return RawTable(str(path), chunks, unit="line", decimal_comma=header.separator == ";")
 
 
-def _rows(lines: Iterable[str], separator: str, *, strict: bool = False) -> "csv.Reader":
+def _rows(lines: Iterable[str], separator: str, *, strict: bool = False) -> "_csv.Reader":
     if separator == " ":
         lines = (line.strip() + "\n" for line in lines)
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
@@ -110,7 +111,7 @@ def _quickly(block: str, line: int, header: Header) -> tuple[pl.DataFrame, int] 
         )
     except pa.ArrowException:
         return None
-    lines = block.count("\n") + block.count("\r") - block.count("\r\n") + (block[-1] not in "\r\n")
+    lines = data.count(b"\n") + (block[-1] != "\n")
     if table.num_rows != lines:
         return None
     return pl.DataFrame(table).with_columns(pl.int_range(line, line + lines).alias(LINE)), line + lines

@@ -48,8 +48,8 @@ def import_files(
             groups.setdefault((path.parent, kind, *_likeness(found)), []).append((path, found))
     if skipped and not groups and not datasets:
         raise skipped[0]
-    for error in skipped[:5]:
-        note(f"passed over a file: {error}")
+    for reason in skipped[:5]:
+        note(f"passed over a file: {reason}")
     if skipped[5:]:
         note(f"passed over {len(skipped) - 5:,} more files that hold no steps.")
     if datasets and (columns or time_limit):

@@ -7,8 +7,9 @@ from typing import Any
 
 from trajframe.errors import TrajframeError, import_extra, note
 from trajframe.formats import limits
+from trajframe.formats.buffers import array_or_buffer_table
 from trajframe.formats.names import ColumnNames
-from trajframe.formats.ndarrays import Rows, array_table
+from trajframe.formats.ndarrays import Rows
 from trajframe.formats.raw import RawTable, listed, reading
 
 
@@ -63,4 +64,4 @@ def read_hdf5(path: Path, columns: ColumnNames) -> RawTable:
             items = {name: file[name] for name in found if name not in odd and not name.startswith("metadata/")}
             yield {name: item.asstr(errors="replace") if is_text(item) else item for name, item in items.items()}
 
-    return array_table(str(path), opened, columns)
+    return array_or_buffer_table(str(path), opened, columns)

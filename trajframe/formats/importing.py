@@ -11,7 +11,7 @@ import pyarrow as pa
 from trajframe.errors import TrajframeError
 from trajframe.formats import limits
 from trajframe.formats.assumptions import tell_of_episodes, tell_of_layout
-from trajframe.formats.cutting import Cut, Cutter, Rules, before
+from trajframe.formats.cutting import Cut, Cutter, Flags, Rules, before
 from trajframe.formats.endings import PROB, as_rows_of_steps
 from trajframe.formats.names import ColumnNames, Layout, match_columns, role_of
 from trajframe.formats.outline import END_FLAGS, FILE, LANE, MARKERS, START, Outline, outline
@@ -63,20 +63,17 @@ class Importer:
         layout, exact = dict(tables[0].layout), self._tables[0].exact
         self._roles = Roles(layout, merged, exact)
         is_own = exact or all(str(layout.get(name)) == name for name in (*KEY, *END_FLAGS))
-        is_counted = is_own or self._tables[0].counts_from_zero
+        is_counted = is_own or self._tables[0].is_buffer
         shape, clock = self._outline(), None
         if shape.is_clock and not is_counted:
             clock = layout.pop("step")
             layout |= {} if layout.keys() & {"global_step", "lane"} else {"global_step": clock}
             shape = self._outline()
-        if not layout.keys() & MARKERS and time_limit is None and len(tables) == 1:
-            raise TrajframeError(
-                f"{label}: nothing says where episodes end. Name a column with --column done=NAME (or episode=, start= "
-                f"or step=), or give their length with --time-limit N. The columns are: {listed(merged.types)}."
-            )
+        _require_episodes(layout, shape, merged, label, has_edges=time_limit is not None or len(tables) > 1)
         self.envs = shape.envs
         first_step = int(shape.lowest_step == 1 and not is_counted)
-        self._rules = Rules(layout, shape, label, self._place, time_limit, first_step, allows_gaps=is_own)
+        knows_heads = "step" in layout and not self._tables[0].is_buffer
+        self._rules = Rules(layout, shape, label, self._place, time_limit, first_step, is_own, knows_heads)
         self._riders = {name: riding_name(name, merged.types) for name in self._roles.riders()}
         passed_over = [name for name in self._riders if role_of(name) in layout.keys() - {"lane", "prob", "env"}]
         tell_of_layout(self._rules, clock=clock, passed_over=passed_over, files=len(tables))
@@ -130,10 +127,12 @@ class Importer:
                 yield rows, cut
             held, held_bytes, new_bytes = [rest], rest.estimated_size(), 0
 
-    def _may_go_on(self, rows: pl.DataFrame, index: int) -> np.typing.NDArray[np.bool_]:
+    def _may_go_on(self, rows: pl.DataFrame, index: int) -> Flags:
         """True on the latest row of each stream that has more to come; with ids, on all of its rows."""
         shape = self._rules.outline
-        joined = rows.select(shape.keys).join(shape.streams, on=shape.keys, how="left", maintain_order="left")
+        joined = rows.select(shape.keys).join(
+            shape.streams, on=shape.keys, how="left", nulls_equal=True, maintain_order="left"
+        )
         is_latest = pl.lit(True) if "episode" in shape.keys else pl.struct(shape.keys).is_last_distinct()
         return joined.select((pl.col("last_chunk") > index) & is_latest).to_series().to_numpy()
 
@@ -164,7 +163,22 @@ class Importer:
         return with_all_columns(steps, run="", env=None).set_column(0, "run", steps["run"].cast(pa.string()))
 
 
-def _finished(cut: Cut, rows: pl.DataFrame, is_open: np.typing.NDArray[np.bool_]) -> tuple[Cut, pl.DataFrame]:
+def _require_episodes(layout: Layout, shape: Outline, found: Survey, label: str, *, has_edges: bool) -> None:
+    """`has_edges` says that a time limit or the ends of files would part episodes where no column does."""
+    if not layout.keys() & MARKERS and not has_edges:
+        raise TrajframeError(
+            f"{label}: nothing says where episodes end. Name a column with --column done=NAME (or episode=, start= "
+            f"or step=), or give their length with --time-limit N. The columns are: {listed(found.types)}."
+        )
+    is_bare = layout.keys() <= {"run", "episode", "step", "global_step", "reward"}
+    if is_bare and "episode" in layout and shape.streams.height == found.rows > 2:
+        raise TrajframeError(
+            f"{label} has one row for each {layout['episode']} and no states or actions: it lists episodes, not "
+            "steps. Read it with polars; tj.Recorder stores steps."
+        )
+
+
+def _finished(cut: Cut, rows: pl.DataFrame, is_open: Flags) -> tuple[Cut, pl.DataFrame]:
     """The episodes before the first that holds an open row, and the rows of the others."""
     episode = np.cumsum(cut.begins)
     waits = episode >= episode[is_open[cut.order]].min(initial=len(episode) + 1)
@@ -184,10 +198,13 @@ class Cache:
             if kept:
                 yield from kept[0]
                 return
-            seen, size = [], 0.0
+            seen: list[pl.DataFrame] = []
+            size = 0.0
             for chunk in table.chunks():
                 size += chunk.estimated_size()
-                seen = [*seen, chunk] if size <= self._room else []
+                seen.append(chunk)
+                if size > self._room:
+                    seen.clear()
                 yield chunk
             if size <= self._room:
                 self._room -= size

@@ -93,7 +93,8 @@ def _is_batch_of_one(record: Record) -> bool:
 def _unbatched(batch: Record, length: int, place: str, number: int) -> list[Record]:
     """A row for each step. A state beyond the last makes a row of its own, and what is no list is on every row."""
     steps: list[Record] = [{} for _ in range(length)]
-    closing, roles = {}, {name: role_of(name) for name in batch}
+    closing: Record = {}
+    roles = {name: role_of(name) for name in batch}
     for name, values in batch.items():
         role = roles[name]
         if not isinstance(values, list):

@@ -45,7 +45,7 @@ class MinariReader:
             self._is_hdf5 = metadata.get("data_format", "hdf5") == "hdf5"
             self.info = _info(metadata, name)
         described = (self.info.observation_space, self.info.action_space)
-        self._state_space, self._action_space = (space and space_from_json(space) for space in described)
+        self._state_space, self._action_space = (space_from_json(each) if each else None for each in described)
 
     def batches(self) -> Iterator[pa.Table]:
         waiting, size = [], 0

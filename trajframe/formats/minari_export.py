@@ -38,7 +38,7 @@ def export_minari(contents: Contents, path: Path) -> None:
         name for name in ("state", "action", "reward") if name not in contents.schema.keys() - contents.with_nulls
     ]:
         raise TrajframeError(
-            f"Minari needs a {missing[0]} on every step, and this source lacks it. Export --to npz or csv."
+            f"Minari needs every step's {missing[0]}, and this source lacks some. Export --to npz or csv."
         )
     state_space, action_space = _space(contents, "state"), _space(contents, "action")
     tally: Counter[str] = Counter()
@@ -106,15 +106,13 @@ def _inferred(dtype: pl.DataType, name: str, extremes: pl.DataFrame) -> Space:
     if dtype == pl.List:
         raise TrajframeError(f"{name} has no fixed shape, so Minari cannot hold it. Convert --to parquet instead.")
     empty = arrow.to_numpy(pl.Series(dtype=dtype).to_arrow(), name)
-    kind = empty.dtype
-    bounds = (
-        (0, 1)
-        if kind.kind == "b"
-        else (-np.inf, np.inf)
-        if kind.kind == "f"
-        else (np.iinfo(kind).min, np.iinfo(kind).max)
-    )
-    return spaces.Box(*bounds, empty.shape[1:], kind.type)
+    return spaces.Box(*_bounds(empty.dtype), empty.shape[1:], empty.dtype.type)
+
+
+def _bounds(dtype: np.dtype[Any]) -> tuple[float, float]:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
 
 
 def _episodes(

@@ -73,6 +73,7 @@ def _plain(name: str) -> str:
 _ROLES = {_plain(name): role for role, names in USUAL_NAMES.items() for name in (role, *names.split())}
 
 
+@lru_cache(maxsize=4096)
 def role_of(name: str) -> str | None:
     """The role that a column of this name would usually play, whole or as a part."""
     stem, form = _stem(name)

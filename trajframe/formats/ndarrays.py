@@ -31,6 +31,7 @@ class Rows(Protocol):
 
 
 Arrays = Mapping[str, Rows]
+Opener = Callable[[], AbstractContextManager[Arrays]]
 Chunker = Callable[[Arrays], Iterator[pl.DataFrame]]
 
 
@@ -40,19 +41,19 @@ def series(name: str, values: NDArray[Any]) -> pl.Series:
         return pl.Series(name, arrow.from_numpy(values.astype(values.dtype.newbyteorder("="), copy=False)))
     if values.dtype.kind == "S":
         values = np.char.decode(values, "utf-8", "replace")
+    if values.ndim == 1 and values.dtype.kind in "UMm":
+        return pl.Series(name, values)
     try:
-        return pl.Series(
-            name, values if values.ndim == 1 and values.dtype.kind in "UMm" else values.tolist(), strict=False
-        )
+        column = pl.Series(name, values.tolist(), strict=False)
     except (TypeError, ValueError, pl.exceptions.PolarsError) as error:
         raise TrajframeError(
             f"{name} holds {values.dtype}, which no column can. Convert it, or leave it out."
         ) from error
+    is_opaque = column.dtype == pl.Object
+    return pl.Series(name, [None if item is None else str(item) for item in values], pl.String) if is_opaque else column
 
 
-def array_table(
-    label: str, opened: Callable[[], AbstractContextManager[Arrays]], columns: ColumnNames, *, exact: bool = False
-) -> RawTable:
+def array_table(label: str, opened: Opener, columns: ColumnNames, *, exact: bool = False) -> RawTable:
     """The table in the arrays that `opened` gives."""
     with opened() as arrays:
         for name, array in arrays.items():

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError, note
 from trajframe.formats import limits
+from trajframe.formats.buffers import array_or_buffer_table
 from trajframe.formats.names import ColumnNames, role_of
 from trajframe.formats.ndarrays import array_table
 from trajframe.formats.raw import RawTable, listed, reading
@@ -74,7 +75,9 @@ def read_npz(path: Path, columns: ColumnNames) -> RawTable:
         with _members(path) as members:
             yield {name: member for name, member in members.items() if name not in (*pickled, FOOTER_KEY)}
 
-    return replace(array_table(str(path), opened, columns, exact=infos is not None), infos=infos or {})
+    if infos is None:
+        return array_or_buffer_table(str(path), opened, columns)
+    return replace(array_table(str(path), opened, columns, exact=True), infos=infos)
 
 
 def _infos(member: _Member, path: Path) -> dict[str, RunInfo]:

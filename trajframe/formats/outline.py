@@ -1,6 +1,6 @@
 """A second pass over raw tables, for what must be known of the whole before any episode can be cut out.
 
-A stream is the rows that share a run, a lane, an episode id and a file, as far as those tell episodes apart.
+A stream is the rows that share a run, environment, lane, episode id and file, as far as those tell episodes apart.
 """
 
 from collections.abc import Collection, Iterable
@@ -30,6 +30,7 @@ class Outline:
     lowest_step: int
     is_clock: bool
     keeps_ids: bool
+    is_interleaved: bool
 
     def first_row_of_stream(self, rows: pl.DataFrame) -> pl.Series:
         return rows.select(self.keys).with_row_index("row").select(pl.min("row").over(self.keys)).to_series()
@@ -42,13 +43,15 @@ def has_ended(rows: pl.DataFrame) -> pl.Series:
 
 def outline(chunks: Iterable[pl.DataFrame], roles: Collection[str], *, files_continue: bool) -> Outline:
     """`chunks` have `run`, FILE, and the columns of those among `roles` that mark episodes, lanes or environments."""
-    keys = [role_column(role) for role in ("run", "lane", "episode") if role == "run" or role in roles]
+    keys = [role_column(role) for role in ("run", "env", "lane", "episode") if role == "run" or role in roles]
     summaries, counter, rows = [], _Counter([key for key in keys if key != "episode"]), 0
     for index, chunk in enumerate(chunks):
-        unknown = {name: pl.lit(None, pl.Int64) for name in ("step", "env") if name not in roles}
+        unknown = {} if "step" in roles else {"step": pl.lit(None, pl.Int64)}
         chunk = chunk.with_columns(**unknown, ended=has_ended(chunk), row=pl.int_range(rows, rows + chunk.height))
         rows += chunk.height
-        spans = chunk.with_columns(low="step", high="step", first_row="row", last_row="row", last_chunk=index)
+        spans = chunk.with_columns(
+            low="step", high="step", first_row="row", last_row="row", last_chunk=index, rows=pl.lit(1, pl.Int64)
+        )
         summaries.append(_spans(spans, [*keys, FILE]))
         if "step" in roles:
             counter.watch(chunk)
@@ -63,17 +66,26 @@ def outline(chunks: Iterable[pl.DataFrame], roles: Collection[str], *, files_con
     return Outline(
         keys=keys,
         streams=streams.select(*keys, "last_chunk"),
-        envs=dict(streams.unique("run", keep="first", maintain_order=True).select("run", "env").rows()),
+        envs=_envs(streams),
         lowest_step=streams.select(pl.min("low").fill_null(0)).item(),
         is_clock=counter.runs_on and not counter.falls,
         keeps_ids=has_integer_ids and not streams.select("run", "episode").is_duplicated().any(),
+        is_interleaved=(streams["last_row"] - streams["first_row"] >= streams["rows"]).any(),
     )
 
 
 def _spans(rows: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
     return rows.group_by(keys, maintain_order=True).agg(
-        pl.min("low", "first_row"), pl.max("high", "last_row", "last_chunk", "ended"), pl.first("env")
+        pl.min("low", "first_row"),
+        pl.max("high", "last_row", "last_chunk", "ended"),
+        pl.sum("rows"),
     )
+
+
+def _envs(streams: pl.DataFrame) -> dict[str, str | None]:
+    env = pl.col("env") if "env" in streams.columns else pl.lit(None, pl.String)
+    found = streams.select("run", env=env).group_by("run", maintain_order=True).agg(pl.col("env").unique())
+    return {run: envs[0] if len(envs) == 1 else None for run, envs in found.rows()}
 
 
 def _restart(in_files: pl.DataFrame, keys: list[str], roles: Collection[str]) -> bool:
@@ -86,7 +98,7 @@ def _restart(in_files: pl.DataFrame, keys: list[str], roles: Collection[str]) ->
         goes_on = ~pl.col("ended").shift()
     else:
         goes_on = (pl.col("first_row") == pl.col("last_row").shift() + 1) & ~pl.col("opens_file").shift()
-    comes_again = pl.all_horizontal(pl.col(key) == pl.col(key).shift() for key in keys)
+    comes_again = pl.all_horizontal(pl.col(key).eq_missing(pl.col(key).shift()) for key in keys)
     return bool(spans.select((comes_again & ~goes_on).any()).item())
 
 

@@ -24,7 +24,8 @@ class RawTable:
     """`chunks` may be called several times.
 
     `unit` is what LINE counts. A table that `continues` may hold the rest of an episode from the file before it. An
-    `exact` one already follows all of the steps table's conventions. `infos` has the provenance of runs by name.
+    `exact` one already follows all of the steps table's conventions. In one that `is_buffer`, steps count from 0,
+    or from 1 where an episode began earlier. `infos` has the provenance of runs by name.
     """
 
     label: str
@@ -33,7 +34,7 @@ class RawTable:
     continues: bool = True
     exact: bool = False
     decimal_comma: bool = False
-    counts_from_zero: bool = False
+    is_buffer: bool = False
     infos: Mapping[str, RunInfo] = field(default_factory=dict)
 
     def place(self, line: int) -> str:

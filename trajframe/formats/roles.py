@@ -8,7 +8,7 @@ import polars as pl
 from trajframe.errors import TrajframeError
 from trajframe.formats.cells import as_text
 from trajframe.formats.limits import check_nesting
-from trajframe.formats.names import FLAG_ROLES, SPACE_ROLES, Layout, Match, field_path
+from trajframe.formats.names import FLAG_ROLES, SPACE_ROLES, Layout, Match, field_path, role_of
 from trajframe.formats.raw import LINE, RawTable, shown
 from trajframe.formats.survey import Survey
 from trajframe.table.schema import COLUMNS
@@ -45,7 +45,8 @@ class Roles:
     def riders(self) -> list[str]:
         """The columns that ride along. A lane and a probability do so as well as playing their roles."""
         used = {name for role, match in self.layout.items() if role not in ("lane", "prob") for name in match.columns}
-        return [name for name in self.survey.types if name not in used]
+        kept = self.survey.types.keys() | {name for name in self.survey.blank if role_of(name) is None}
+        return [name for name in self.survey.names if name in kept and name not in used]
 
     def column(self, role: str, chunk: pl.DataFrame, table: RawTable) -> pl.Series:
         def place(row: int) -> str:
@@ -66,6 +67,9 @@ class Roles:
     def _numeric(self, role: str, name: str, chunk: pl.DataFrame) -> pl.Series:
         spellings = self.survey.spellings.get(name)
         if spellings is not None and spellings.dtype == pl.String:
+            text = chunk.get_column(name, default=pl.Series(name, dtype=pl.String).clear(chunk.height))
+            if not spellings.decimal_comma and (numbers := spellings.as_numbers(text)) is not None:
+                return numbers
             place, cell = spellings.misfit()
             raise refusal(place, role, name, f"is {shown(cell)}{_hint(cell)}")
         return self.survey.column(chunk, name)
@@ -128,7 +132,10 @@ def first(mask: pl.Series) -> int:
 
 
 def refusal(place: str, role: str, name: str, fault: str) -> TrajframeError:
-    return TrajframeError(f"{place}: {name} {fault}. Fix the cell, or choose another column with --column {role}=NAME.")
+    or_none = "" if role == "reward" else f" (or none, with --column {role}=)"
+    return TrajframeError(
+        f"{place}: {name} {fault}. Fix the cell, or choose another column with --column {role}=NAME{or_none}."
+    )
 
 
 def _hint(cell: str) -> str:

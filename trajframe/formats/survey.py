@@ -12,28 +12,35 @@ from trajframe.formats.names import SPACE_ROLES, role_of
 from trajframe.formats.raw import LINE, RawTable
 
 _INDEX_NAMES = re.compile(r"|Unnamed: 0(\.[0-9]+)?|__index_level_[0-9]+__|index")
+_UNNAMED = re.compile(r"|column_[0-9]+|Unnamed: [0-9]+")
 # How RLlib's packed values begin: base64 of an LZ4 frame, or of a pickle.
 _PICKLE = re.compile(r"(BCJNG|gA[JNSUW])[A-Za-z0-9+/=\s]{20}")
 
 
 @dataclass
 class Survey:
-    """`types` has each column that holds a value. Those that are text to be parsed are in `spellings` too."""
+    """`types` has each column that holds a value. Those that are text to be parsed are in `spellings` too.
+
+    `blank` has the type of each column that was wholly null in some chunk.
+    """
 
     types: dict[str, pl.DataType] = field(default_factory=dict)
     spellings: dict[str, Spellings] = field(default_factory=dict)
+    blank: dict[str, pl.DataType] = field(default_factory=dict)
     fractional: set[str] = field(default_factory=set)
     names: dict[str, None] = field(default_factory=dict)
     rows: int = 0
 
     def dtype(self, name: str) -> pl.DataType:
+        if name not in self.types:
+            return self.blank[name]
         return self.spellings[name].dtype if name in self.spellings else self.types[name]
 
     def column(self, chunk: pl.DataFrame, name: str) -> pl.Series:
         """One of a chunk's columns, in the type that it has throughout the table."""
-        column = chunk.get_column(name, default=None)
-        if column is None or column.null_count() == len(column):
-            return pl.Series(name, dtype=self.dtype(name)).extend_constant(None, chunk.height)
+        column: pl.Series | None = chunk.get_column(name, default=None)
+        if column is None or column.null_count() == len(column) or name not in self.types:
+            return pl.Series(name, dtype=self.dtype(name)).clear(chunk.height)
         if column.dtype == pl.String and name in self.spellings:
             return self.spellings[name].parse(column).alias(name)
         return column.cast(self.dtype(name))
@@ -59,6 +66,7 @@ class Survey:
             self.spellings.setdefault(name, Spellings()).merge(spellings)
         self.fractional |= other.fractional
         self.names |= other.names
+        self.blank |= other.blank
         self.rows += other.rows
 
 
@@ -69,7 +77,9 @@ def survey_table(table: RawTable, *, wanted: set[str]) -> Survey:
         survey.names |= dict.fromkeys(name for name in chunk.columns if name != LINE)
         check_columns(len(survey.names), table.label)
         for column in chunk.drop(LINE):
-            if column.null_count() == len(column) or column.name in pickled:
+            if (is_blank := column.null_count() == len(column)) and not _UNNAMED.fullmatch(column.name):
+                survey.blank[column.name] = column.dtype
+            if is_blank or column.name in pickled:
                 continue
             if _is_pickled(column):
                 pickled.add(column.name)
@@ -89,6 +99,8 @@ def survey_table(table: RawTable, *, wanted: set[str]) -> Survey:
     survey.types = {name: survey.types[name] for name in survey.names if name in survey.types}
     for name in pickled | empty | indexes:
         survey.types.pop(name, None)
+        survey.blank.pop(name, None)
+        survey.spellings.pop(name, None)
     return survey
 
 
@@ -98,7 +110,7 @@ def _add_column(survey: Survey, column: pl.Series, lines: pl.Series, table: RawT
     if column.dtype == pl.String and parse and not table.exact:
         survey.spellings.setdefault(name, Spellings()).survey(column, lines, table)
     if name not in survey.fractional and (column.dtype.is_float() or name in survey.spellings):
-        if column.dtype == pl.String:
+        if column.dtype == pl.String and column.cast(pl.Float64, strict=False).null_count() > column.null_count():
             column = column.str.strip_chars().replace("", None).str.replace(",", ".", literal=True)
         numbers = column.drop_nulls().cast(pl.Float64, strict=False)
         if not (numbers.cast(pl.Int64, strict=False) == numbers).fill_null(False).all():

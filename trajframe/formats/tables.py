@@ -122,13 +122,14 @@ def _from_items(items: list[Any], columns: ColumnNames) -> pl.DataFrame:
     """A list of steps, or of episodes: each a table, a dict of arrays or a list of steps."""
     records = [_as_mapping(item) for item in items]
     if all(isinstance(record, Mapping) and _is_step(record, columns) for record in records):
+        records = [_with_flat_infos(record) for record in records]
         names = dict.fromkeys(name for record in records for name in record)
         return pl.DataFrame([_from_values(str(name), [record.get(name) for record in records]) for name in names])
     episodes = []
     for number, record in enumerate(records):
-        if not isinstance(record, Mapping) and not hasattr(record, "__iter__") and not hasattr(record, "columns"):
+        if isinstance(record, np.ndarray | str) or not (hasattr(record, "__iter__") or hasattr(record, "columns")):
             raise TrajframeError(
-                f"the list holds {type(record).__name__}. Make each step or episode a dict, as in "
+                f"the list holds {type(record).__name__}, with no name. Make each step or episode a dict, as in "
                 '{"state": …, "action": …, "reward": …}.'
             )
         rows = _episode(record, columns, number) if isinstance(record, Mapping) else _frame(record, columns)
@@ -138,6 +139,13 @@ def _from_items(items: list[Any], columns: ColumnNames) -> pl.DataFrame:
         return pl.concat([rows for rows in episodes if rows.height] or episodes, how="diagonal_relaxed")
     except pl.exceptions.PolarsError as error:
         raise TrajframeError(f"the episodes disagree on a column's shape or type: {error}".splitlines()[0]) from error
+
+
+def _with_flat_infos(record: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Each key of a step's info as a column, so that info/TimeLimit.truncated is found."""
+    infos = {name: value for name, value in record.items() if name in ("info", "infos") and isinstance(value, Mapping)}
+    flat = {f"{name}/{key}": value for name, info in infos.items() for key, value in info.items()}
+    return {name: value for name, value in record.items() if name not in infos} | flat
 
 
 def _as_mapping(item: Any) -> Any:
@@ -193,7 +201,7 @@ def _host(value: Any) -> Any:
 def named_arrays(table: Mapping[Any, Any], prefix: str = "") -> dict[str, NDArray[Any]]:
     """Each array by its path, such as obs/position. Tuples of arrays and lists of dicts are taken apart too."""
     limits.check_nesting(prefix.count("/"), prefix)
-    arrays = {}
+    arrays: dict[str, NDArray[Any]] = {}
     for key, value in table.items():
         name, value = f"{prefix}{key}", _host(value)
         if isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1:

@@ -8,11 +8,13 @@ from typing import Any, Self
 import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
+from numpy import ndarray
 
 from trajframe.errors import TrajframeError, require_between, warn
-from trajframe.rollout.recorder_columns import Step, host, snapshot, with_finals
+from trajframe.rollout.recorder_columns import Step, host, snapshot, unpacked, with_finals
 from trajframe.rollout.recorder_tape import Tape, environment_id, status_after, warn_of_altering_wrappers
 from trajframe.rollout.task import own_time_limit
 from trajframe.table import spaces
@@ -94,7 +96,7 @@ class Recorder:
     @property
     def next_state(self) -> Any:
         """What the latest step led to. Where an episode ended this is its final state, never the next one's first."""
-        return copy.deepcopy(self._next_state)
+        return copy.deepcopy(unpacked(self._next_state, self._tape.state_space))
 
     def annotate(self, **columns: Any) -> None:
         """Attach columns to the next step: `logprob`, `value`, the unclipped `action`, or any of your own.
@@ -159,39 +161,36 @@ def _unstarted() -> TrajframeError:
     return TrajframeError("the recorder has not seen the first observation. Call reset() after wrapping, then step().")
 
 
-class SingleRecorder(Recorder, gymnasium.Wrapper[Any, Any, Any, Any]):  # type: ignore[misc]
+class SingleRecorder(Recorder, gymnasium.Wrapper[Any, Any, Any, Any]):  # type: ignore[misc, override]
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
-        self._tape.cut()
-        self._state, self._has_ended = self._copy_state(observation), False
-        self._tape.begin(self._state, seed)
+        tape = self._tape
+        if not self._has_ended:
+            tape.cut()
+        if self._state is None:
+            tape.begin(self._copy_state(observation), seed)
+            self._dtypes = [isinstance(space, Box) and space.dtype for space in (tape.state_space, tape.action_space)]
+        is_plain = type(observation) is ndarray and observation.dtype is self._dtypes[0]
+        self._state, self._has_ended = observation.tobytes() if is_plain else self._copy_state(observation), False
         return observation, info
 
     def step(self, action: Any) -> Any:
-        if self._state is None:
+        # A simulator's step leaves the caches cold, so each call here costs a microsecond: the usual case makes few.
+        tape, state = self._tape, self._state
+        if state is None:
             raise _unstarted()
-        tape, given = self._tape, self._copy_action(action)
+        state_dtype, action_dtype = self._dtypes
+        is_plain = type(action) is ndarray and action.dtype is action_dtype
+        given = action.tobytes() if is_plain else self._copy_action(action)
         result = observation, reward, terminated, truncated, info = self.env.step(action)
-        state, self._state = self._state, self._copy_state(observation)
-        self._next_state = self._state
+        is_plain = type(observation) is ndarray and observation.dtype is state_dtype
+        after = self._state = self._next_state = observation.tobytes() if is_plain else self._copy_state(observation)
         is_real = not self._has_ended or self._went_on_unreset()
+        terminated, truncated = bool(terminated), bool(truncated)
         self._has_ended = terminated or truncated
         infos = [tape.infos.pick(info)] if tape.infos.keys else None
         reward = reward if isinstance(reward, float) else _number(reward)
-        tape.add(
-            Step(
-                state,
-                given,
-                reward,
-                bool(terminated),
-                bool(truncated),
-                self._state,
-                tape.iteration,
-                None,
-                infos,
-                is_real,
-            )
-        )
+        tape.add((state, given, reward, terminated, truncated, after, tape.iteration, None, infos, is_real, False))
         return result
 
     def _went_on_unreset(self) -> bool:
@@ -201,6 +200,8 @@ class SingleRecorder(Recorder, gymnasium.Wrapper[Any, Any, Any, Any]):  # type: 
 
 
 def _number(reward: Any) -> float:
+    if isinstance(reward, int | np.number):
+        return float(reward)
     try:
         return float(np.asarray(host(reward)).item())
     except (TypeError, ValueError):
@@ -209,7 +210,7 @@ def _number(reward: Any) -> float:
         ) from None
 
 
-class VectorRecorder(Recorder, VectorWrapper):  # type: ignore[misc, type-arg]
+class VectorRecorder(Recorder, VectorWrapper):  # type: ignore[override]
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         mask = (options or {}).get("reset_mask", True)  # the environment takes it out of `options`
         observations, info = self.env.reset(seed=seed, options=options)

@@ -1,8 +1,7 @@
 """The steps that a recorder has kept, as Arrow columns."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,12 +16,14 @@ ESTIMATES = ("logprob", "value", "final_value")
 # Added to `step`: 1 where the recording began within an episode, so that it does not count as complete.
 STEP_OFFSET = "__step_offset"
 
+Notes = dict[str, Any] | None
 
-@dataclass(slots=True)
-class Step:
+
+class Step(NamedTuple):
     """One call of `step`, copied. Each field has an entry for each lane, or is a bare value if there is one lane.
 
     `is_real` is false for a lane that was only being reset; `is_cut` is true for one whose episode went no further.
+    A single environment's array may be its bytes, which are far quicker to take and to join.
     """
 
     state: Batch
@@ -31,9 +32,9 @@ class Step:
     terminated: Any
     truncated: Any
     next_state: Batch
-    iteration: int
-    notes: dict[str, Any] | None
-    infos: list[tuple[Any, ...]] | None
+    iteration: Any
+    notes: Any
+    infos: Any
     is_real: Any = True
     is_cut: Any = False
 
@@ -67,7 +68,7 @@ def joined(space: Space, values: Sequence[Batch], lanes: int, name: str) -> Batc
     if not isinstance(space, NUMERIC):
         return np.concatenate(values)
     try:
-        given = _stacked(values).reshape(len(values) * lanes, *(space.shape or ()))
+        given = _stacked(_unpacked(values, space)).reshape(len(values) * lanes, *(space.shape or ()))
         stored = given.astype(spaces.stored_dtype(space), copy=False)
         if stored is given or stored.dtype.kind == "f" or np.array_equal(stored, given):
             return stored
@@ -76,9 +77,19 @@ def joined(space: Space, values: Sequence[Batch], lanes: int, name: str) -> Batc
     raise TrajframeError(f"cannot record {name}: it does not fit the environment's space {space}. Correct the space.")
 
 
+def _unpacked(values: Sequence[Any], space: Space) -> Any:
+    if (kinds := set(map(type, values))) == {bytes} and len(set(map(len, values))) == 1:
+        return np.frombuffer(b"".join(values), space.dtype)
+    return [unpacked(value, space) for value in values] if bytes in kinds else values
+
+
+def unpacked(value: Batch, space: Space) -> Batch:
+    return np.frombuffer(value, space.dtype).reshape(space.shape or ()) if type(value) is bytes else value
+
+
 def _stacked(values: Sequence[Any]) -> NDArray[Any]:
     try:
-        return np.array(values)
+        return np.asarray(values)
     except ValueError:  # the same entries in several shapes, such as 1 and [1]
         return np.array([np.ravel(value) for value in values])
 
@@ -91,60 +102,62 @@ class StepColumns:
         self._infos, self._clock = infos, clock
         self._annotations: dict[str, InfoColumns] = {}
 
-    def rows(self, steps: list[Step]) -> list[tuple[pa.Table, NDArray[np.int32]]]:
-        """`done` is also set where an episode was cut, so that the assembler ends it there."""
-        terminated = self._numbers([step.terminated for step in steps], np.bool_)
-        truncated = self._numbers([step.truncated for step in steps], np.bool_)
-        is_real = self._numbers([step.is_real for step in steps], np.bool_)
-        ends = terminated | truncated | self._numbers([step.is_cut for step in steps], np.bool_)
+    def rows(self, kept: Sequence[tuple[Any, ...]]) -> list[tuple[pa.Table, NDArray[np.int32]]]:
+        """`kept` have the fields of a Step. `done` is also set where an episode was cut, for the assembler's sake."""
+        steps = Step(*zip(*kept, strict=True))
+        flags = (steps.terminated, steps.truncated, steps.is_real, steps.is_cut)
+        terminated, truncated, is_real, is_cut = (self._numbers(flag, np.bool_) for flag in flags)
+        ends = terminated | truncated | is_cut
         numbers = {
-            "reward": self._numbers([step.reward for step in steps], np.float64),
+            "reward": self._numbers(steps.reward, np.float64),
             "done": ends,
             "terminated": terminated,
             "truncated": truncated,
-            "iteration": np.repeat(np.array([step.iteration for step in steps], np.int32), self._lanes),
+            "iteration": np.repeat(np.array(steps.iteration, np.int32), self._lanes),
             "global_step": self._clock + np.cumsum(is_real) - 1,
         }
         self._clock += int(is_real.sum())
-        noted = dict.fromkeys(name for step in steps if step.notes for name in step.notes)
-        estimates = self._estimates(steps, noted, terminated)
+        noted = dict.fromkeys(name for notes in filter(None, steps.notes) for name in notes)
+        estimates = self._estimates(steps.notes, noted, terminated)
         has_final = ends | arrow.to_numpy(estimates["final_value"].is_valid()) if "final_value" in estimates else ends
         table = pa.table(
             {
-                "state": self._space_column(self._state_space, [step.state for step in steps], "an observation"),
-                "action": self._space_column(self._action_space, [step.action for step in steps], "an action"),
-                "final_state": self._final_states(steps, np.flatnonzero(has_final)),
+                "state": self._space_column(self._state_space, steps.state, "an observation"),
+                "action": self._space_column(self._action_space, steps.action, "an action"),
+                "final_state": self._final_states(steps.next_state, np.flatnonzero(has_final)),
                 **{name: arrow.from_numpy(values) for name, values in numbers.items()},
                 **estimates,
-                **(self._infos.columns([row for step in steps for row in step.infos or ()])),
-                **self._own_columns(steps, [name for name in noted if name not in ESTIMATES]),
+                **(self._infos.columns([row for rows in filter(None, steps.infos) for row in rows])),
+                **self._own_columns(steps.notes, [name for name in noted if name not in ESTIMATES]),
             }
         )
-        lane = np.tile(np.arange(self._lanes, dtype=np.int32), len(steps))
+        lane = np.tile(np.arange(self._lanes, dtype=np.int32), len(kept))
         return [(table, lane) if is_real.all() else (table.filter(arrow.from_numpy(is_real)), lane[is_real])]
 
-    def _numbers(self, values: list[Any], dtype: type) -> NDArray[Any]:
+    def _numbers(self, values: Sequence[Any], dtype: type) -> NDArray[Any]:
         if self._lanes > 1:
             values = [value if type(value) is np.ndarray else np.full(self._lanes, value) for value in values]
         return _stacked(values).astype(dtype, copy=False).reshape(len(values) * self._lanes)
 
-    def _space_column(self, space: Space, values: list[Batch], name: str) -> pa.Array:
+    def _space_column(self, space: Space, values: Sequence[Batch], name: str) -> pa.Array:
         return spaces.to_arrow(space, joined(space, values, self._lanes, name))
 
-    def _final_states(self, steps: list[Step], rows: NDArray[np.intp]) -> pa.Array:
+    def _final_states(self, next_states: Sequence[Batch], rows: NDArray[np.intp]) -> pa.Array:
         times, position = np.unique(rows // self._lanes, return_inverse=True)
-        states = [steps[time].next_state for time in times.tolist() or [0]]
+        states = [next_states[time] for time in times.tolist() or [0]]
         batch = joined(self._state_space, states, self._lanes, "an observation")
         finals = spaces.take(batch, position * self._lanes + rows % self._lanes)
-        return arrow.scatter(spaces.to_arrow(self._state_space, finals, flat=True), rows, len(steps) * self._lanes)
+        return arrow.scatter(
+            spaces.to_arrow(self._state_space, finals, flat=True), rows, len(next_states) * self._lanes
+        )
 
     def _estimates(
-        self, steps: list[Step], noted: dict[str, None], terminated: NDArray[np.bool_]
+        self, notes: Sequence[Notes], noted: dict[str, None], terminated: NDArray[np.bool_]
     ) -> dict[str, pa.Array]:
         """A terminated step's final value is 0, whatever was said. Elsewhere a NaN there stands for none."""
         columns = {}
         for name in ESTIMATES if "value" in noted else [name for name in ESTIMATES if name in noted]:
-            given = [step.notes.get(name) if step.notes else None for step in steps]
+            given = [each.get(name) if each else None for each in notes]
             values = self._numbers([np.nan if value is None else value for value in given], np.float32)
             present = np.repeat([value is not None for value in given], self._lanes)
             if name == "final_value":
@@ -152,9 +165,10 @@ class StepColumns:
             columns[name] = arrow.masked(values, present)
         return columns
 
-    def _own_columns(self, steps: list[Step], names: list[str]) -> dict[str, pa.Array]:
-        columns, absent = {}, [None] * self._lanes
+    def _own_columns(self, notes: Sequence[Notes], names: list[str]) -> dict[str, pa.Array]:
+        columns: dict[str, pa.Array] = {}
+        absent = [None] * self._lanes
         for name in names:
-            values = [(value,) for step in steps for value in (step.notes or {}).get(name, absent)]
+            values = [(value,) for each in notes for value in (each or {}).get(name, absent)]
             columns |= self._annotations.setdefault(name, InfoColumns([name])).columns(values)
         return columns

@@ -1,5 +1,6 @@
 """One recording: its steps on their way to a run's files, whatever kind of environment they come from."""
 
+import concurrent.futures.thread  # noqa: F401  closing may load libraries that import it, which Python forbids at exit
 import copy
 import re
 import sys
@@ -27,7 +28,7 @@ from trajframe.table.spaces import Batch, Space, arrow_type, leaves
 from trajframe.table.writer import RunWriter
 
 BATCH_BYTES = 2 * 2**20
-BATCH_SECONDS = 1.0
+BATCH_SECONDS = 2.0
 
 
 class _Episodes:
@@ -74,7 +75,7 @@ class Tape:
         self._writer = RunWriter.create(out, replace(info, action_space=space_to_json(self.action_space)), name=name)
         self.path: Path = self._writer.folder
         self._writer.folder = self.path.absolute()  # the caller may change its working folder
-        self._steps: list[Step] = []
+        self._steps: list[tuple[Any, ...]] = []
         self._batch_steps = 1
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._sink: Sink | None = None
@@ -103,17 +104,20 @@ class Tape:
         self._at_exit = self._close_at_exit()  # this may be a fork of the process that made the recorder
         threading.Thread(target=self._hand_on_in_time, name="trajframe-recorder", daemon=True).start()
 
-    def add(self, step: Step) -> None:
-        if (notes := self.notes) is not None:
-            self.notes, step.notes, step.action = None, notes, notes.pop("action", step.action)
+    def add(self, step: tuple[Any, ...]) -> None:
+        """`step` has the fields of a Step. A plain tuple will do, as making one takes a tenth of the time."""
+        if self.notes is not None:
+            step, self.notes = _annotated(step, self.notes), None
         self._steps.append(step)
         if len(self._steps) > self._batch_steps:
             self._hand_on()
 
     def cut(self, lanes: Any = True) -> None:
         """The open episodes of `lanes`, a mask, go no further."""
-        for latest in self._steps[-1:]:
-            latest.is_cut = latest.is_cut | lanes
+        with self._lock:
+            if self._steps:
+                latest = Step(*self._steps[-1])
+                self._steps[-1] = latest._replace(is_cut=latest.is_cut | lanes)
 
     def annotate(self, columns: Mapping[str, Any]) -> None:
         self._is_annotated = True
@@ -127,10 +131,8 @@ class Tape:
             self._is_annotated = True
             if not self._steps:
                 raise TrajframeError("annotate_last has no step to annotate. Call it straight after step().")
-            latest = self._steps[-1]
-            if "iteration" in notes:
-                latest.iteration = self.iteration = notes.pop("iteration")
-            latest.action, latest.notes = notes.pop("action", latest.action), (latest.notes or {}) | notes
+            self.iteration = notes.get("iteration", self.iteration)
+            self._steps[-1] = _annotated(self._steps[-1], notes)
 
     def check_action(self, action: Batch) -> None:
         joined(self.action_space, [action], self._lanes or 1, "the annotated action")
@@ -178,7 +180,7 @@ class Tape:
             )
         return list(value)
 
-    def _hand_on(self, *, settled: Step | None = None) -> None:
+    def _hand_on(self, *, settled: object = None) -> None:
         """All but the latest step, and that too if it is the `settled` one."""
         with self._lock:
             ready = self._steps[:]
@@ -188,13 +190,15 @@ class Tape:
             del self._steps[: len(ready)]
             if ready and self._sink is not None:
                 self._sink.add(lambda: self._columns.rows(ready))
+            elif ready and self._closed.is_set():
+                warn("the recorder was closed, so later steps are not stored. Wrap the environment again.")
 
     def _hand_on_in_time(self) -> None:
         """So that finished episodes reach the disk while the caller is busy elsewhere."""
         waited = None
         while not self._closed.wait(BATCH_SECONDS):
             latest = self._steps[-1] if self._steps else None
-            is_over = latest is not None and latest is waited and bool(np.all(latest.terminated | latest.truncated))
+            is_over = latest is not None and latest is waited and _ends_every_lane(Step(*latest))
             try:
                 self._hand_on(settled=latest if is_over and not self._is_annotated else None)
             except Exception:  # the sink raises it again, on the caller's thread
@@ -212,10 +216,20 @@ class Tape:
         self.cut()
         self._hand_on(settled=self._steps[-1] if self._steps else None)
         with self._lock:
-            sink, self._sink = self._sink, None
+            sink, self._sink, self._batch_steps = self._sink, None, 1
         sink.close(status)
         if self._writer.folder.exists():
             self.infos.warn_of_unseen()
+
+
+def _annotated(fields: tuple[Any, ...], notes: dict[str, Any]) -> Step:
+    step = Step(*fields)
+    own = {name: notes.pop(name) for name in ("action", "iteration") if name in notes}
+    return step._replace(**own, notes=notes if step.notes is None else step.notes | notes)
+
+
+def _ends_every_lane(step: Step) -> bool:
+    return bool(np.all(step.terminated | step.truncated))
 
 
 def status_after(error: BaseException | None) -> str:
