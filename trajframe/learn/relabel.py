@@ -58,10 +58,11 @@ def with_values(steps: Frame, critic: Critic | StrPath | Callable[[Any], Any]) -
     columns = {"value": value.arr.last(), "final_value": final.list.last()}
     if heads > 1:
         columns |= {"value_heads": value, "final_value_heads": final}
-    keyed = _with_open_ends(with_keys(steps.lazy(), prefix="="))
+    joined = _with_open_ends(with_keys(steps.lazy(), prefix="="))
+    # Streaming cuts batches by the thread count, which would move a network's last bits; a table in memory is spared.
+    keyed: Frame = joined if isinstance(steps, pl.LazyFrame) else joined.collect(engine="in-memory")
     keyed = keyed.with_columns(inputs.map_batches(value_rows, dtype, is_elementwise=True).alias("=values"))
-    valued = keyed.with_columns(**columns).drop(f"={name}" for name in (*KEY, *FLAGS, "values", "open_end"))
-    return valued if isinstance(steps, pl.LazyFrame) else valued.collect()
+    return keyed.with_columns(**columns).drop(f"={name}" for name in (*KEY, *FLAGS, "values", "open_end"))
 
 
 def _with_open_ends(keyed: pl.LazyFrame) -> pl.LazyFrame:
