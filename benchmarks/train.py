@@ -20,10 +20,8 @@ def cartpole(algo: str, at_least: float) -> None:
             own = run_trajframe(*command, "--seed", seed)
             peer = run_python("-m", "benchmarks.peers", algo, "CartPole-v1", PEER_BUDGET[algo], 475, seed)
             result, (steps, mean) = json.loads(own.stdout), peer.stdout.split()
-            print(
-                f"{algo} seed {seed}: {own.seconds:.2f} s, {result['steps']:,} steps, mean {result['mean_return']:.0f}; "
-                f"peer {peer.seconds:.1f} s, {int(steps):,} steps, mean {float(mean):.0f}"
-            )
+            print(f"{algo} seed {seed}: {own.seconds:.2f} s, {result['steps']:,} steps to {result['mean_return']:.0f}")
+            print(f"  peer: {peer.seconds:.1f} s, {int(steps):,} steps to {float(mean):.0f}", flush=True)
             ours.append(own.seconds)
             theirs.append(peer.seconds)
     report(

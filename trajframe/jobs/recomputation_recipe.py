@@ -56,15 +56,15 @@ class Recipe:
     @property
     def settings(self) -> dict[str, Any]:
         """Those that shape the output, as the footer records them."""
-        own: dict[str, Any] = {
+        own: dict[str, dict[str, float]] = {
             "gae": {"lam": self.lam},
             "nstep": {"n": self.n},
             "vtrace": {"lam": self.lam, "rho_max": self.rho_max, "c_max": self.c_max},
-        }.get(self.estimator, {})
+        }
         return {
             "estimator": self.estimator,
             "gamma": self._gamma,
-            **own,
+            **own.get(self.estimator, {}),
             "reward": self.reward,
             "normalize": self.normalize,
         }
@@ -104,7 +104,7 @@ class Recipe:
             return table, []
         from trajframe.learn.relabel import with_logprobs, with_values
 
-        changed = []
+        changed: list[str] = []
         if self.critic is not None:
             table = with_values(table, self.critic)
             changed += _VALUES if len(self.critic.gammas) > 1 else _VALUES[:2]
@@ -118,7 +118,7 @@ class Recipe:
         value, final = pl.col("value"), pl.col("final_value")
         if self.heads is not None:
             lists = (pl.col(name).cast(pl.List(pl.Float32)).list for name in _VALUES[2:])
-            value, final = (each.gather(self.heads) if self.is_list else each.get(self.heads[0]) for each in lists)
+            value, final = (each.gather([*self.heads]) if self.is_list else each.get(self.heads[0]) for each in lists)
         table = table.with_columns(_value=value, _final=final)
         layout = find_episodes(table.to_dict(), len(table))
         rows = layout.last_rows if layout.order is None else layout.order[layout.last_rows]

@@ -48,8 +48,8 @@ def gae_lanes(
     for t in range(len(reward) - 1, -1, -1):
         discount = gamma[min(t, len(gamma) - 1)]
         for lane in range(len(y)):
-            ahead, trace = np.float64(next_value[t, lane]), lam * y[lane]
-            ahead = 0.0 if terminated[t, lane] else ahead
+            following, trace = np.float64(next_value[t, lane]), lam * y[lane]
+            ahead = 0.0 if terminated[t, lane] else following
             trace = 0.0 if terminated[t, lane] | truncated[t, lane] | (lam == 0) else trace
             y[lane] = np.float64(reward[t, lane]) - value[t, lane] + discount[lane] * (ahead + trace)
             out[t, lane] = y[lane]

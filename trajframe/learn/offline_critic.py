@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 from gymnasium import spaces
+from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError, require_whole, warn
 from trajframe.estimators.arguments import Discount
@@ -121,13 +122,12 @@ def _examples(table: pl.DataFrame, critic: Critic) -> tuple[Critic, _Examples]:
     features = encode(space, as_batch(space, table["state"], "state"))
     # Where the final state is unknown the last one stands in, as in the estimators.
     ends = features[last_rows].astype(np.float64)
-    if "final_state" in table and len(
-        known := np.flatnonzero(table["final_state"].is_not_null().to_numpy()[last_rows])
-    ):
+    has_final = table["final_state"].is_not_null().to_numpy() if "final_state" in table else np.zeros(len(table), bool)
+    if len(known := np.flatnonzero(has_final[last_rows])):
         finals = as_states(table["final_state"].gather(last_rows[known]), table["state"].dtype)
         ends[known] = encode(space, as_batch(space, finals, "final_state"))
     ends[~goes_on] = 0
-    sound = np.isfinite(features).all(axis=1) & np.isfinite(sums).all(axis=1) & np.isfinite(ends).all(axis=1)[episode]
+    sound = _finite_rows(features) & _finite_rows(sums) & _finite_rows(ends)[episode]
     if not sound.any():
         raise TrajframeError("every step has NaN or infinity in its state or its return. See tj.check.")
     if not sound.all():
@@ -180,3 +180,7 @@ def _centred(critic: Critic, examples: _Examples, rows: Integers) -> Critic:
 def _values(critic: Critic, inputs: Floats) -> Floats:
     values: Floats = np.concatenate([critic.network(inputs[rows]) for rows in chunks(len(inputs))])
     return values.astype(np.float64) * critic.scale + critic.shift
+
+
+def _finite_rows(matrix: NDArray[Any]) -> NDArray[np.bool_]:
+    return np.asarray(np.isfinite(matrix).all(axis=1))

@@ -182,7 +182,7 @@ def _restore(folder: Path, sections: dict[str, Section], request: Request, given
     if fixed or request.tags:
         raise TrajframeError(f"a resumed run keeps its {(fixed or ['tags'])[0]}. Leave that out, or start a new run.")
     if given.keys() & {"n_steps", "n_iterations"}:  # a new length replaces the old goals
-        wanted = replace(wanted, **(dict.fromkeys(("n_steps", "n_iterations", "target_return")) | given))
+        wanted = replace(replace(wanted, n_steps=None, n_iterations=None, target_return=None), **given)
 
     task = restore_task(sections["task"], request.env, request.env_args, vectorize=settings.vectorize)
     if task.id != info.env:

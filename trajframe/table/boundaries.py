@@ -60,14 +60,15 @@ def with_keys(steps: Frame, *, prefix: str = "") -> Frame:
     added under prefixed names, and the table's own columns stay as they are.
     """
     schema = steps.collect_schema()
-    runs = ["run"] if "run" in schema else []
+    runs: list[str] = ["run"] if "run" in schema else []
     ending = flags(schema)
     ends = pl.any_horizontal(ending.values()).fill_null(False)
     starts = ends.shift(1, fill_value=False)
     if "step" in schema:
         starts |= (pl.col("step") <= pl.col("step").shift(1)).fill_null(False)
 
-    row, keys = pl.int_range(pl.len()), {}
+    row = pl.int_range(pl.len())
+    keys: dict[str, pl.Expr] = {}
     if "episode" not in schema:
         keys["episode"] = _within(starts.cast(pl.Int64).cum_sum(), runs)
     if "step" not in schema and "episode" in schema:
