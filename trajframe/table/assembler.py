@@ -86,12 +86,13 @@ class Assembler:
         gather_episodes(label, stop - given, stop, order)
         total = int(sizes.sum())
 
-        rows = _without_stale_finals(rows, label, last_row).combine_chunks()
-        self._tables, self._lanes = [rows.take(arrow.from_numpy(order[total:]))], [lane[order[total:]]]
+        rows = rows.combine_chunks()
+        stale = _stale_finals(rows, label, last_row)
+        self._tables, self._lanes = [_take(rows, order[total:], stale)], [lane[order[total:]]]
         self._held_bytes, self._new_bytes = self._tables[0].nbytes, 0
         number, first_step, split = self._number(lane[last_row[chosen]], sizes, closing[chosen])
         step = np.arange(total, dtype=np.int32) - np.repeat((stop[chosen] - sizes - first_step).astype(np.int32), sizes)
-        return Episodes(_with_keys(rows.take(arrow.from_numpy(order[:total])), np.repeat(number, sizes), step), split)
+        return Episodes(_with_keys(_take(rows, order[:total], stale), np.repeat(number, sizes), step), split)
 
     def rank(self, episode: Integers) -> Integers:
         """The place of each episode number among those that this assembler gives."""
@@ -140,25 +141,33 @@ def _label(lane: NDArray[np.int32], done: NDArray[np.bool_]) -> tuple[Integers, 
     return label, length[:count], last_row[:count]
 
 
-def _without_stale_finals(rows: pa.Table, label: Integers, last_row: Integers) -> pa.Table:
+def _stale_finals(rows: pa.Table, label: Integers, last_row: Integers) -> NDArray[np.bool_] | None:
+    """Which rows have final columns that a later row of their iteration outdates; None if no row has."""
     finals = [name for name in FINAL_COLUMNS if name in rows.column_names]
     if not finals or "iteration" not in rows.column_names or rows["iteration"].null_count:
-        return rows
+        return None
     has_final = np.logical_or.reduce([arrow.to_numpy(rows[name].is_valid()) for name in finals])
     marked = np.flatnonzero(has_final)
     if (last_row[label[marked]] == marked).all():
-        return rows
+        return None
     # Iterations only rise along an episode, so a row is stale if a later one has the same pair.
     followed = np.zeros(len(last_row), np.bool_)
     followed[label[marked[last_row[label[marked]] != marked]]] = True
     members = np.flatnonzero(followed[label])
     members = members[np.argsort(label[members], kind="stable")]
     iteration, episode = arrow.to_numpy(rows["iteration"])[members], label[members]
-    has_final[members[:-1][(episode[1:] == episode[:-1]) & (iteration[1:] == iteration[:-1])]] = False
-    kept = arrow.masked(np.arange(len(label)), has_final)
-    for name in finals:
-        rows = rows.set_column(rows.column_names.index(name), name, rows[name].take(kept))
-    return rows
+    stale = np.zeros(len(label), np.bool_)
+    stale[members[:-1][(episode[1:] == episode[:-1]) & (iteration[1:] == iteration[:-1])]] = True
+    return stale
+
+
+def _take(rows: pa.Table, order: Integers, stale: NDArray[np.bool_] | None) -> pa.Table:
+    """The rows in `order`, with null in the final columns of those that are `stale`."""
+    every = arrow.from_numpy(order)
+    if stale is None:
+        return rows.take(every)
+    fresh = arrow.masked(order, ~stale[order])
+    return pa.table({name: rows[name].take(fresh if name in FINAL_COLUMNS else every) for name in rows.column_names})
 
 
 def _with_keys(rows: pa.Table, episode: Integers, step: NDArray[np.int32]) -> pa.Table:
