@@ -7,7 +7,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from benchmarks.harness import Process, best_seconds, report, run_trajframe, scratch
+from benchmarks.harness import Process, best_seconds, in_turns, report, run_trajframe, scratch
 
 
 def sb3_rate(env: VecEnv, ticks: int, threads: int = 1) -> float:
@@ -26,15 +26,26 @@ def collect(env: str, steps: int, *options: object) -> tuple[Process, int]:
     return process, json.loads(process.stdout)["steps"]
 
 
+def our_rate() -> float:
+    process, steps = collect("CartPole-v1", 5_000_000)
+    return steps / process.seconds
+
+
+def peer_rate() -> float:
+    return max(sb3_rate(make_vec_env("CartPole-v1", 256, vec_env_cls=DummyVecEnv), 128, threads) for threads in (1, 2))
+
+
 def main() -> None:
-    peer = max(sb3_rate(make_vec_env("CartPole-v1", 256, vec_env_cls=DummyVecEnv), 128, threads) for threads in (1, 2))
-    report("SB3, 256 lanes", peer, "steps/s")
     collect("CartPole-v1", 10_000)  # compiles the kernels, as only the first run after installing does
-    process, steps = min(collect("CartPole-v1", 5_000_000) for _ in range(3))
-    report("trajframe, 5M steps", steps / process.seconds, "steps/s")
-    report("ratio", steps / process.seconds / peer, "×", at_least=20)
-    report("peak memory, 5M steps", process.peak_mb, "MB", at_most=1000)
-    report("peak memory, 50M steps", collect("CartPole-v1", 50_000_000)[0].peak_mb, "MB", at_most=1000)
+    report("trajframe, 10,000 steps: mostly start-up", collect("CartPole-v1", 10_000)[0].seconds, "s")
+    ours, peer = in_turns(our_rate, peer_rate, rounds=3)
+    report("SB3, 256 lanes", peer, "steps/s")
+    report("trajframe, 5M steps", ours, "steps/s")
+    report("ratio", ours / peer, "×", at_least=20)
+    report("peak memory, 5M steps", collect("CartPole-v1", 5_000_000)[0].peak_mb, "MB", at_most=1000)
+    process, steps = collect("CartPole-v1", 50_000_000)
+    report("trajframe, 50M steps", steps / process.seconds, "steps/s")
+    report("peak memory, 50M steps", process.peak_mb, "MB", at_most=1000)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Timing, memory and reporting for every benchmark."""
 
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -23,6 +24,12 @@ def best_seconds(work: Callable[[], object], repeats: int = 5) -> float:
         work()
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+def in_turns(*measures: Callable[[], float], rounds: int = 5) -> list[float]:
+    """The median of each measure. They take turns, so that a change in the machine's speed falls on all of them."""
+    taken = [[measure() for measure in measures] for _ in range(rounds)]
+    return [statistics.median(each) for each in zip(*taken, strict=True)]
 
 
 def run_python(*arguments: object) -> Process:

@@ -75,6 +75,18 @@ def test_one_lane_a_list_of_discounts_and_strided_inputs_agree():
         assert_allclose(np.array(several)[:, :, 1, index], lane, atol=1e-12)
 
 
+@pytest.mark.parametrize("shape", [(700, 64), (3, 20_000)])
+@pytest.mark.parametrize("is_discount_by_step", [False, True])
+def test_gae_carries_its_sums_through_a_large_array(shape, is_discount_by_step):
+    given = rollout(1, shape)
+    discount = np.random.default_rng(2).random(shape) if is_discount_by_step else np.full(shape, 0.9)
+    delta = given["reward"] + discount * given["next_value"] * ~given["terminated"] - given["value"]
+    expected = delta.copy()
+    for t in reversed(range(shape[0] - 1)):
+        expected[t] += discount[t] * 0.8 * expected[t + 1] * ~(given["terminated"] | given["truncated"])[t]
+    assert_allclose(estimates(given, discount if is_discount_by_step else 0.9)[0], expected, atol=1e-12)
+
+
 def test_float32_stays_float32_and_sums_in_float64():
     given = {name: x.astype(np.float32) if x.dtype.kind == "f" else x for name, x in rollout(0, (5, 2)).items()}
     assert {result.dtype for result in estimates(given, 0.9)} == {np.dtype(np.float32)}

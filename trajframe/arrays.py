@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from trajframe.errors import TrajframeError, require_between, require_whole
-from trajframe.kernels.scans import Flags, Floats, frozen, gae_lanes, nstep_lanes, reverse_scan
+from trajframe.kernels.scans import Flags, Floats, frozen, gae_lane, gae_lanes, nstep_lanes, reverse_scan
 
 __all__ = ["VTrace", "gae", "geometric_cumsum", "lambda_returns", "nstep_returns", "returns", "td_error", "vtrace"]
 
@@ -44,7 +44,8 @@ def gae(
     given = lanes.numbers
     out = np.empty_like(given["reward"])
     ends = lanes.flags("terminated", terminated), lanes.flags("truncated", truncated)
-    gae_lanes(given["reward"], given["value"], given["next_value"], *ends, lanes.gamma, lam, out)
+    scan = gae_lane if out.shape[1] == 1 else gae_lanes
+    scan(given["reward"], given["value"], given["next_value"], *ends, lanes.gamma, lam, out)
     return lanes.result(out)
 
 

@@ -49,7 +49,7 @@ def scan_segments(
 
     Segments end at batch cuts if the estimator `needs` the value on every row, and else only with their episodes.
     """
-    out = np.empty((inputs.length, outputs * max(len(discount.numbers), 1)))
+    out = arrow.empty_floats(inputs.length, outputs * max(len(discount.numbers), 1))
     if not inputs.length:
         return out
     names = (*needs, *([discount.name] if discount.column is not None else []))

@@ -14,6 +14,8 @@ from trajframe.kernels.jit import fused_kernel
 Floats = NDArray[np.floating[Any]]
 Flags = NDArray[np.bool_]
 
+_TILE = 16_384
+
 
 def frozen(array: NDArray[Any], dtype: Any = None) -> NDArray[Any]:
     """A contiguous, read-only view. numba compiles a kernel once more for each mix of writable arguments."""
@@ -43,16 +45,54 @@ def gae_lanes(
     lam: float,
     out: Floats,
 ) -> None:
-    """`reverse_scan` of the TD errors with c = γλ, in one pass."""
-    y = np.zeros(reward.shape[1])
+    """`reverse_scan` of the TD errors with c = γλ.
+
+    Memory is slow to read a row at a time backwards. So a tile of rows is read forwards, and summed in the cache.
+    """
+    steps, lanes = reward.shape
+    rows = max(1, min(steps, _TILE // max(lanes, 1)))
+    y, sums, ends = np.zeros(lanes), np.empty((rows, lanes)), np.empty((rows, lanes), np.bool_)
+    for stop in range(steps, 0, -rows):
+        start = max(stop - rows, 0)
+        for row in range(stop - start):
+            t, discount = np.uint64(start + row), gamma[min(start + row, len(gamma) - 1)]
+            for lane in range(lanes):
+                following = np.float64(next_value[t, lane])
+                ahead = 0.0 if terminated[t, lane] else following
+                sums[row, lane] = np.float64(reward[t, lane]) - value[t, lane] + discount[lane] * ahead
+            for lane in range(lanes):
+                ends[row, lane] = terminated[t, lane] | truncated[t, lane] | (lam == 0)
+        # Under a falling `range`, LLVM's check for overlapping arrays fails, and no vector code runs.
+        for row in np.arange(stop - start - 1, -1, -1):
+            discount = gamma[min(start + row, len(gamma) - 1)]
+            for lane in range(lanes):
+                trace = discount[lane] * lam * y[lane]
+                y[lane] = sums[row, lane] + (0.0 if ends[row, lane] else trace)
+                sums[row, lane] = y[lane]
+        result, finished = out[start:stop].ravel(), sums.ravel()
+        for index in range(len(result)):
+            result[index] = finished[index]
+
+
+@fused_kernel
+def gae_lane(
+    reward: Floats,
+    value: Floats,
+    next_value: Floats,
+    terminated: Flags,
+    truncated: Flags,
+    gamma: Floats,
+    lam: float,
+    out: Floats,
+) -> None:
+    """`gae_lanes` for a single lane, whose sum stays in a register."""
+    y = 0.0
     for t in range(len(reward) - 1, -1, -1):
-        discount = gamma[min(t, len(gamma) - 1)]
-        for lane in range(len(y)):
-            following, trace = np.float64(next_value[t, lane]), lam * y[lane]
-            ahead = 0.0 if terminated[t, lane] else following
-            trace = 0.0 if terminated[t, lane] | truncated[t, lane] | (lam == 0) else trace
-            y[lane] = np.float64(reward[t, lane]) - value[t, lane] + discount[lane] * (ahead + trace)
-            out[t, lane] = y[lane]
+        discount = gamma[min(t, len(gamma) - 1), 0]
+        ahead = 0.0 if terminated[t, 0] else np.float64(next_value[t, 0])
+        delta = np.float64(reward[t, 0]) - value[t, 0] + discount * ahead
+        y = delta if terminated[t, 0] | truncated[t, 0] | (lam == 0) else delta + discount * lam * y
+        out[t, 0] = y
 
 
 @fused_kernel

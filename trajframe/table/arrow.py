@@ -14,6 +14,11 @@ from numpy.typing import NDArray
 from trajframe.errors import TrajframeError
 
 
+def empty_floats(rows: int, columns: int) -> NDArray[np.float64]:
+    """From Arrow's pool, which reuses memory. Fresh pages from the system cost more than an estimator does."""
+    return np.frombuffer(pa.allocate_buffer(8 * rows * columns), np.float64).reshape(rows, columns)
+
+
 def from_numpy(values: NDArray[Any]) -> pa.Array:
     """An entry for each row of `values`: a number, or a (nested) Array for further dimensions."""
     flat = np.ascontiguousarray(values).reshape(-1)
