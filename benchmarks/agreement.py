@@ -13,8 +13,8 @@ import polars as pl
 import rlax
 import torch
 from stable_baselines3.common.buffers import RolloutBuffer
+from tianshou.algorithm import Algorithm
 from tianshou.data import Batch, ReplayBuffer
-from tianshou.policy import BasePolicy
 from torchrl.objectives.value import functional as torchrl
 
 import trajframe as tj
@@ -94,8 +94,8 @@ def from_tianshou(x: SimpleNamespace) -> dict[str, np.ndarray]:
     for t in range(STEPS):
         buffer.add(Batch(obs=t, act=0, rew=x.reward[t], terminated=x.terminated[t], truncated=x.truncated[t]))
     batch, rows = buffer.sample(0)
-    targets, advantage = BasePolicy.compute_episodic_return(batch, buffer, rows, x.next_value, x.value, GAMMA, LAM)
-    nstep = BasePolicy.compute_nstep_return(batch, buffer, rows, lambda _, at: torch.tensor(x.next_value[at]), GAMMA, N)
+    targets, advantage = Algorithm.compute_episodic_return(batch, buffer, rows, x.next_value, x.value, GAMMA, LAM)
+    nstep = Algorithm.compute_nstep_return(batch, buffer, rows, lambda _, at: torch.tensor(x.next_value[at]), GAMMA, N)
     return {"gae": advantage, "lambda_returns": targets, "nstep_returns": nstep.returns.numpy()}
 
 
