@@ -20,6 +20,10 @@ class TrajframeNote(UserWarning):
     """Something was assumed or substituted on the user's behalf."""
 
 
+# Packages whose frames lie between the user's call and a warning.
+_BETWEEN = ("trajframe", "polars", "functools")
+
+
 def warn(message: str) -> None:
     warnings.warn(message, TrajframeWarning, stacklevel=_depth_of_caller())
 
@@ -31,7 +35,7 @@ def note(message: str) -> None:
 def _depth_of_caller() -> int:
     depth = 1
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("trajframe", "polars"):
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _BETWEEN:
         depth, frame = depth + 1, frame.f_back
     return depth
 

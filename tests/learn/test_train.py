@@ -146,6 +146,11 @@ def test_flags_override_tuned_settings_and_the_run_records_the_result(tmp_path):
     assert tj.Policy.load(run).network.sizes == (3, 8, 4, 1)
 
 
+def test_the_critic_may_have_layers_of_its_own(tmp_path):
+    run = tj.train("Pendulum-v1", n_steps=100, hidden="8", critic_hidden="16,4", out=tmp_path)
+    assert (tj.Policy.load(run).network.sizes, tj.Critic.load(run).network.sizes) == ((3, 8, 1), (3, 16, 4, 1))
+
+
 def test_every_tuned_entry_is_valid():
     for algo, table in settings._tuned().items():
         for task in (name for name, entry in table.items() if isinstance(entry, dict)):

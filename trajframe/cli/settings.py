@@ -11,7 +11,7 @@ import typer
 
 from trajframe.cli import options as o
 from trajframe.cli.output import is_speaker, print_json, progress, stopping_politely
-from trajframe.learn.settings import Settings
+from trajframe.learn.settings import Settings, Sizes
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -41,7 +41,7 @@ def _option(name: str, kind: Any, default: Any, description: str) -> Any:
     if kind in (int, int | None):
         flags = [_FLAGS[name]] if name in _FLAGS else []
         return Annotated[int | None, typer.Option(*flags, help=text, parser=o.count, metavar="N")]
-    return Annotated[(str if isinstance(default, tuple) else kind) | None, typer.Option(help=text)]
+    return Annotated[(str if kind in (Sizes, Sizes | None) else kind) | None, typer.Option(help=text)]
 
 
 def with_training_flags(*, without: tuple[str, ...]) -> Callable[[Command], Command]:

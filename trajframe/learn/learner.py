@@ -40,16 +40,20 @@ class Learner:
 
     @classmethod
     def new(cls, task: Task, settings: Settings, seed: int, demonstrations: Demonstrations | None = None) -> "Learner":
-        shape: dict[str, Any] = {"seed": seed, "hidden": settings.hidden, "activation": settings.activation}
+        shape: dict[str, Any] = {"seed": seed, "activation": settings.activation}
         policy = Policy.new(
             task.observation_space,
             task.action_space,
+            hidden=settings.hidden,
             initial_std=settings.initial_std,
             head_gain=settings.head_gain,
             **shape,
         )
         time_limit = task.time_limit if settings.critic_time else None
-        critic = Critic.new(task.observation_space, gamma=_gammas(settings), time_limit=time_limit, **shape)
+        hidden = settings.critic_hidden or settings.hidden
+        critic = Critic.new(
+            task.observation_space, hidden=hidden, gamma=_gammas(settings), time_limit=time_limit, **shape
+        )
         normalizer = replace(policy.normalizer, clip=settings.state_clip)
         if demonstrations is not None and (settings.algo == "bc" or settings.bc_iterations):
             normalizer = demonstrations.normalizer(normalizer)

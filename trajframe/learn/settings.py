@@ -14,6 +14,7 @@ from trajframe.errors import TrajframeError, require_between, require_whole
 ALGORITHMS = ("trpo", "tnpg", "ppo")
 IMITATION_METHODS = ("bc", "gail")
 DEFAULT_STEPS = 1_000_000
+Sizes = tuple[int, ...]
 Check = Callable[[str, Any], Any]
 
 
@@ -30,7 +31,7 @@ def _between(low: float, high: float = math.inf) -> Check:
     return partial(require_between, low=low, high=high)
 
 
-def _sizes(name: str, value: object) -> tuple[int, ...]:
+def _sizes(name: str, value: object) -> Sizes:
     if isinstance(value, str):
         value = [int(size) if size.isdecimal() else size for size in value.replace(",", " ").split()]
     return tuple(require_whole(f"each of {name}", size) for size in (value if isinstance(value, Sequence) else [value]))
@@ -68,7 +69,8 @@ class Settings:
     anneal: bool = _setting(False, _flag, "Shrink the step size over the run.")
     entropy_bonus: float = _setting(0.0, _between(0), "The weight of the policy's entropy.")
 
-    hidden: tuple[int, ...] = _setting((64, 64), _sizes, "The hidden layers' sizes.")
+    hidden: Sizes = _setting((64, 64), _sizes, "The hidden layers' sizes.")
+    critic_hidden: Sizes | None = _setting(None, _sizes, "The critic's, if they differ from the policy's.")
     activation: str = _setting("tanh", _one_of("tanh", "relu"), "tanh or relu.")
     initial_std: float = _setting(0.5, _between(1e-6), "Of Box actions, in half-widths of the space.")
     head_gain: float = _setting(0.01, _between(0), "The scale of the policy's last layer at the start.")
