@@ -13,7 +13,31 @@ import trajframe as tj
 from benchmarks.harness import report, scratch
 
 CARTPOLE_STEPS, MINARI_STEPS = 200_000, 10_000
-HOPPER_STEPS, HOPPER_ROUNDS = 10_000, 7
+HOPPER_TURNS, TURN_STEPS = 500, 100
+
+
+def play(env: gym.Env, actions: list) -> None:
+    for action in actions:
+        _, _, terminated, truncated, _ = env.step(action)
+        if terminated or truncated:
+            env.reset()
+
+
+def hopper_cost(record: Callable) -> float:
+    """The same steps with and without recording, in short turns, so that a change in speed falls on both."""
+    envs, seconds = [gym.make("Hopper-v5"), record(gym.make("Hopper-v5"))], [0.0, 0.0]
+    envs[0].action_space.seed(0)
+    for env in envs:
+        env.reset(seed=0)
+    for _ in range(HOPPER_TURNS):
+        actions = [envs[0].action_space.sample() for _ in range(TURN_STEPS)]
+        for side, env in enumerate(envs):
+            start = time.perf_counter()
+            play(env, actions)
+            seconds[side] += time.perf_counter() - start
+    start = time.perf_counter()
+    envs[1].close()
+    return (seconds[1] + time.perf_counter() - start) / seconds[0] - 1
 
 
 def seconds_per_step(env_id: str, steps: int, wrap: Callable, finish: Callable = lambda env: None) -> float:
@@ -24,10 +48,7 @@ def seconds_per_step(env_id: str, steps: int, wrap: Callable, finish: Callable =
     start = time.perf_counter()
     env = wrap(bare)
     env.reset(seed=0)
-    for action in actions:
-        _, _, terminated, truncated, _ = env.step(action)
-        if terminated or truncated:
-            env.reset()
+    play(env, actions)
     finish(env)
     env.close()
     return (time.perf_counter() - start) / steps
@@ -49,14 +70,7 @@ def main(folder: Path) -> None:
     report("CartPole, Minari's DataCollector", 1 / theirs, "steps/s")
     report("recording CartPole, writing included, against Minari", theirs / ours, "×", at_least=10)
 
-    # In turns, so that a change in the machine's speed falls on both.
-    rounds = [
-        [seconds_per_step("Hopper-v5", HOPPER_STEPS, wrap) for wrap in (lambda env: env, record)]
-        for _ in range(HOPPER_ROUNDS)
-    ]
-    bare, recorded = map(min, zip(*rounds, strict=True))
-    report("Hopper, not recorded", 1 / bare, "steps/s")
-    report("cost of recording Hopper, writing included", 100 * (recorded / bare - 1), "%", at_most=5)
+    report("cost of recording Hopper, writing included", 100 * hopper_cost(record), "%", at_most=5)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Collecting Hopper with one worker and two, policy and writing included, against bare steps and against SB3."""
 
 import time
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -9,12 +10,12 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 import trajframe as tj
 from benchmarks.collect import sb3_rate
-from benchmarks.harness import report, scratch
+from benchmarks.harness import in_turns, report, scratch
 
-ENV, STEPS = "Hopper-v5", 128_000
+ENV, STEPS = "Hopper-v5", 64_000
 
 
-def bare_rate(steps: int = 30_000) -> float:
+def bare_rate(steps: int = 16_000) -> float:
     """One environment, reset at each episode's end, with actions drawn beforehand as a fresh policy draws them."""
     env = gym.make(ENV)
     env.reset(seed=0)
@@ -26,11 +27,10 @@ def bare_rate(steps: int = 30_000) -> float:
     return steps / (time.perf_counter() - start)
 
 
-def our_rates(workers: int) -> tuple[float, float]:
-    """From the first round's end until the last file is written; and over the whole call."""
+def our_rate(workers: int) -> float:
+    """From the first round's end until the last file is written. Like SB3's, it leaves start-up out."""
     marks = []
     with scratch() as out:
-        start = time.perf_counter()
         tj.collect(
             ENV,
             n_steps=STEPS,
@@ -39,27 +39,26 @@ def our_rates(workers: int) -> tuple[float, float]:
             progress=lambda steps, _: marks.append((time.perf_counter(), steps)),
         )
         end = time.perf_counter()
-    return (marks[-1][1] - marks[0][1]) / (end - marks[0][0]), marks[-1][1] / (end - start)
+    return (marks[-1][1] - marks[0][1]) / (end - marks[0][0])
+
+
+def peer_rate(kind: type, lanes: int) -> float:
+    return sb3_rate(make_vec_env(ENV, lanes, vec_env_cls=kind), 2048 // lanes)
 
 
 def main() -> None:
     with scratch() as out:
         tj.collect(ENV, n_steps=100, out=out)  # compiles the kernels
-    before, (one, one_whole), after, (two, two_whole) = bare_rate(), our_rates(1), bare_rate(), our_rates(2)
-    bare = (before + after) / 2
-    configurations = [(DummyVecEnv, 16), (DummyVecEnv, 64), (SubprocVecEnv, 2), (SubprocVecEnv, 8)]
-    peers = {
-        f"{kind.__name__} × {lanes}": sb3_rate(make_vec_env(ENV, lanes, vec_env_cls=kind), 4096 // lanes)
-        for kind, lanes in configurations
-    }
-    rates = {"bare env.step": bare, "one worker": one, "two workers": two}
-    for name, rate in (
-        rates | {"one worker, with start-up": one_whole, "two workers, with start-up": two_whole} | peers
-    ).items():
+    measures = {"bare env.step": bare_rate, "one worker": lambda: our_rate(1), "two workers": lambda: our_rate(2)}
+    for kind, lanes in [(DummyVecEnv, 16), (DummyVecEnv, 64), (SubprocVecEnv, 2), (SubprocVecEnv, 8)]:
+        measures[f"SB3, {kind.__name__} × {lanes}"] = partial(peer_rate, kind, lanes)
+    rates = in_turns(*measures.values(), rounds=3)
+    for name, rate in zip(measures, rates, strict=True):
         report(name, rate, "steps/s")
+    bare, one, two, *peers = rates
     report("one worker against bare steps", one / bare, "×", at_least=0.85)
     report("two workers against one", two / one, "×", at_least=1.7)
-    report("two workers against SB3's best", two / max(peers.values()), "×", at_least=1.7)
+    report("two workers against SB3's best", two / max(peers), "×", at_least=1.7)
 
 
 if __name__ == "__main__":
