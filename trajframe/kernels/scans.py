@@ -63,12 +63,12 @@ def gae_lanes(
             for lane in range(lanes):
                 ends[row, lane] = terminated[t, lane] | truncated[t, lane] | (lam == 0)
         # Under a falling `range`, LLVM's check for overlapping arrays fails, and no vector code runs.
-        for row in np.arange(stop - start - 1, -1, -1):
-            discount = gamma[min(start + row, len(gamma) - 1)]
+        for back in np.arange(stop - start - 1, -1, -1):
+            discount = gamma[min(start + int(back), len(gamma) - 1)]
             for lane in range(lanes):
                 trace = discount[lane] * lam * y[lane]
-                y[lane] = sums[row, lane] + (0.0 if ends[row, lane] else trace)
-                sums[row, lane] = y[lane]
+                y[lane] = sums[back, lane] + (0.0 if ends[back, lane] else trace)
+                sums[back, lane] = y[lane]
         result, finished = out[start:stop].ravel(), sums.ravel()
         for index in range(len(result)):
             result[index] = finished[index]
