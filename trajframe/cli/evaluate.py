@@ -40,7 +40,8 @@ def command(
         print_json(result)
         return
     spread = "" if result["std_return"] is None else f"standard deviation {result['std_return']:.4g}, "
-    print(f"{result['env']}, {result['episodes']} {'stochastic' if stochastic else 'deterministic'} episodes")
+    kind = "stochastic" if stochastic else "deterministic"
+    print(f"{result['env']}, {result['episodes']} {kind} episode{'' if result['episodes'] == 1 else 's'}")
     print(
         f"Mean return: {result['mean_return']:.5g} ({spread}{result['min_return']:.5g} to {result['max_return']:.5g})"
     )
