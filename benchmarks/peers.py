@@ -1,6 +1,6 @@
 """Stable-Baselines3 and sb3-contrib with rl-zoo's settings, as a process of their own.
 
-python -m benchmarks.peers ALGO ENV STEPS [TARGET_RETURN] prints the steps taken and the last 100 episodes' mean.
+python -m benchmarks.peers ALGO ENV STEPS [TARGET_RETURN [SEED]] prints the steps taken and the last 100 episodes' mean.
 """
 
 import sys
@@ -13,6 +13,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
+MUJOCO = {"n_steps": 1024, "batch_size": 128, "cg_max_steps": 25, "n_critic_updates": 20}
 # From rl-baselines3-zoo's hyperparams/trpo.yml and ppo.yml: (environments, normalised, settings).
 ZOO = {
     ("trpo", "CartPole-v1"): (
@@ -20,7 +21,8 @@ ZOO = {
         False,
         {"n_steps": 512, "batch_size": 512, "cg_damping": 1e-3, "gae_lambda": 0.98, "n_critic_updates": 20},
     ),
-    ("trpo", "Hopper-v5"): (2, True, {"n_steps": 1024, "batch_size": 128, "cg_max_steps": 25, "n_critic_updates": 20}),
+    ("trpo", "Hopper-v5"): (2, True, MUJOCO),
+    ("trpo", "Swimmer-v5"): (2, True, MUJOCO | {"gamma": 0.9999}),
     ("ppo", "CartPole-v1"): (
         8,
         False,
@@ -48,13 +50,17 @@ class StopAtTarget(BaseCallback):
         return not (ended and len(self.returns) >= 100 and np.mean(self.returns[-100:]) >= self.target)
 
 
-def main(algo: str, env_id: str, steps: str, target: str = "inf", seed: str = "0") -> None:
+def build(algo: str, env_id: str, seed: int) -> TRPO | PPO:
     torch.set_num_threads(1)  # quicker than two on networks this small
     count, is_normalised, settings = ZOO[algo, env_id]
-    env = make_vec_env(env_id, count, seed=int(seed))
-    learner = {"trpo": TRPO, "ppo": PPO}[algo]
-    model = learner("MlpPolicy", VecNormalize(env) if is_normalised else env, seed=int(seed), device="cpu", **settings)
-    stop = StopAtTarget(float(target))
+    env = make_vec_env(env_id, count, seed=seed)
+    if is_normalised:
+        env = VecNormalize(env, gamma=settings.get("gamma", 0.99))
+    return {"trpo": TRPO, "ppo": PPO}[algo]("MlpPolicy", env, seed=seed, device="cpu", **settings)
+
+
+def main(algo: str, env_id: str, steps: str, target: str = "inf", seed: str = "0") -> None:
+    model, stop = build(algo, env_id, int(seed)), StopAtTarget(float(target))
     model.learn(int(steps), callback=stop)
     print(model.num_timesteps, np.mean(stop.returns[-100:]))
 
