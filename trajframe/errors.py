@@ -40,6 +40,10 @@ def _depth_of_caller() -> int:
     return depth
 
 
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'' if count == 1 else 's'}"
+
+
 def install_hint(extra: str) -> str:
     return f'In your clone of trajframe, run: pip install ".[{extra}]"'
 

@@ -7,6 +7,7 @@ import typer
 
 from trajframe.cli import options as o
 from trajframe.cli.output import print_json, stopping_politely
+from trajframe.errors import counted
 
 
 def command(
@@ -40,8 +41,8 @@ def command(
         print_json(result)
         return
     spread = "" if result["std_return"] is None else f"standard deviation {result['std_return']:.4g}, "
-    kind = "stochastic" if stochastic else "deterministic"
-    print(f"{result['env']}, {result['episodes']} {kind} episode{'' if result['episodes'] == 1 else 's'}")
+    kind = "stochastic episode" if stochastic else "deterministic episode"
+    print(f"{result['env']}, {counted(result['episodes'], kind)}")
     print(
         f"Mean return: {result['mean_return']:.5g} ({spread}{result['min_return']:.5g} to {result['max_return']:.5g})"
     )

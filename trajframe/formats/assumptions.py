@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from trajframe.errors import note, warn
+from trajframe.errors import counted, note, warn
 from trajframe.formats.cutting import Rules
 from trajframe.formats.endings import ends_are_assumed
 from trajframe.formats.names import Match
@@ -52,13 +52,13 @@ def _as_sentence(text: str) -> str:
 def tell_of_episodes(rules: Rules, tally: Counter[str]) -> None:
     label, layout = rules.label, rules.layout
     if count := tally["closing rows"]:
-        note(f"{label}: {_count(count, 'row')} held only a state, which is taken as the final state of the episode.")
+        note(f"{label}: {counted(count, 'row')} held only a state, which is taken as the final state of the episode.")
     if count := tally["assumed terminated"]:
         remedy = "If a time limit cut episodes short, give it with --time-limit N."
         if "truncated" in layout or rules.time_limit:
             remedy = f"Those {'so flagged' if 'truncated' in layout else 'at the time limit'} count as truncated."
         last = " No flag tells whether the last episode was over; it is taken to be." * ends_are_assumed(layout)
-        note(f"{label}: {_count(count, 'episode end')} counted as terminated. {remedy}{last}")
+        note(f"{label}: {counted(count, 'episode end')} counted as terminated. {remedy}{last}")
     if "terminated" in layout and not layout.keys() & {"done", "truncated"} and not rules.time_limit:
         note(
             f"{label}: no column flags time-outs, so only {layout['terminated']} ends an episode. "
@@ -68,14 +68,10 @@ def tell_of_episodes(rules: Rules, tally: Counter[str]) -> None:
         how = (
             "" if rules.knows_heads else " Their steps are counted from 1, so a time limit cannot tell their time-outs."
         )
-        note(f"{label}: {_count(count, 'episode')} began before the table did, and cannot count as complete.{how}")
+        note(f"{label}: {counted(count, 'episode')} began before the table did, and cannot count as complete.{how}")
     if count := tally["jumps"]:
         warn(
-            f"{label}: at {_count(count, 'step')} within episodes, {layout['next_state']} is not the next row's "
+            f"{label}: at {counted(count, 'step')} within episodes, {layout['next_state']} is not the next row's "
             f"{layout['state']}; it is kept there as final_state. If time-outs are not flagged, give --time-limit N. "
             "If environments are interleaved, name their column with --column lane=NAME."
         )
-
-
-def _count(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'' if count == 1 else 's'}"
