@@ -6,14 +6,14 @@ from contextlib import closing
 import numpy as np
 
 from benchmarks.harness import best_seconds, report, scratch
+from trajframe.envs.task import find_task
 from trajframe.learn.learner import Learner
 from trajframe.learn.settings import Settings
 from trajframe.rollout.block import BlockOrder
-from trajframe.rollout.station import Setup, roll_blocks
 from trajframe.rollout.storage import DriverStorage
-from trajframe.rollout.task import find_task
-from trajframe.table.info import RunInfo
-from trajframe.table.writer import RunWriter
+from trajframe.rollout.worker import Setup, roll_blocks
+from trajframe.store.info import RunInfo
+from trajframe.store.writer import RunWriter
 from trajframe.workers.messages import answer, decode_answer, encode_call
 from trajframe.workers.processes import Processes
 

@@ -10,8 +10,8 @@ import polars as pl
 
 import trajframe as tj
 from benchmarks.harness import best_seconds, report, run_python, run_trajframe, scratch
-from trajframe.table.info import Footer, RunInfo
-from trajframe.table.writer import write_part
+from trajframe.store.info import Footer, RunInfo
+from trajframe.store.writer import write_part
 
 FILE_ROWS = 1_000_000
 FILES = 100

@@ -10,7 +10,7 @@ __version__ = "0.1.0"
 
 _MODULES = ("arrays", "plot")
 _HOMES = {
-    "check": "analysis.checks",
+    "check": "analysis.check.linter",
     "compare": "analysis.comparison",
     "to_numpy": "analysis.reshape",
     "unnest_state": "analysis.reshape",
@@ -37,31 +37,31 @@ _HOMES = {
     "runs": "formats.sources",
     "scan": "formats.sources",
     "as_steps": "formats.tables",
-    "convert": "jobs.conversion",
-    "recompute": "jobs.recomputation",
-    "run_suite": "jobs.suites",
+    "convert": "jobs.convert",
+    "recompute": "jobs.recompute.job",
+    "run_suite": "jobs.suite.running",
     "imitate": "learn.imitation",
-    "fit_critic": "learn.offline_critic",
-    "with_logprobs": "learn.relabel",
-    "with_values": "learn.relabel",
+    "fit_critic": "offline.critic_fit",
+    "with_logprobs": "offline.relabel",
+    "with_values": "offline.relabel",
     "train": "learn.training",
-    "trpo_step": "learn.trpo",
+    "trpo_step": "learn.table_step",
     "Critic": "nets.critic",
     "Policy": "nets.policy",
     "collect": "rollout.collection",
     "evaluate": "rollout.evaluation",
-    "Recorder": "rollout.recorder",
-    "SB3Recorder": "rollout.sb3",
-    "metrics": "table.catalog",
+    "Recorder": "record.recorder",
+    "SB3Recorder": "record.sb3",
+    "metrics": "store.catalog",
     "episodes": "table.episodes",
-    "RunInfo": "table.info",
-    "write": "table.write",
+    "RunInfo": "store.info",
+    "write": "store.write",
 }
 
 if TYPE_CHECKING:
     from trajframe import arrays as arrays
     from trajframe import plot as plot
-    from trajframe.analysis.checks import check as check
+    from trajframe.analysis.check.linter import check as check
     from trajframe.analysis.comparison import compare as compare
     from trajframe.analysis.reshape import to_numpy as to_numpy
     from trajframe.analysis.reshape import unnest_state as unnest_state
@@ -88,25 +88,25 @@ if TYPE_CHECKING:
     from trajframe.formats.sources import runs as runs
     from trajframe.formats.sources import scan as scan
     from trajframe.formats.tables import as_steps as as_steps
-    from trajframe.jobs.conversion import convert as convert
-    from trajframe.jobs.recomputation import recompute as recompute
-    from trajframe.jobs.suites import run_suite as run_suite
+    from trajframe.jobs.convert import convert as convert
+    from trajframe.jobs.recompute.job import recompute as recompute
+    from trajframe.jobs.suite.running import run_suite as run_suite
     from trajframe.learn.imitation import imitate as imitate
-    from trajframe.learn.offline_critic import fit_critic as fit_critic
-    from trajframe.learn.relabel import with_logprobs as with_logprobs
-    from trajframe.learn.relabel import with_values as with_values
+    from trajframe.learn.table_step import trpo_step as trpo_step
     from trajframe.learn.training import train as train
-    from trajframe.learn.trpo import trpo_step as trpo_step
     from trajframe.nets.critic import Critic as Critic
     from trajframe.nets.policy import Policy as Policy
+    from trajframe.offline.critic_fit import fit_critic as fit_critic
+    from trajframe.offline.relabel import with_logprobs as with_logprobs
+    from trajframe.offline.relabel import with_values as with_values
+    from trajframe.record.recorder import Recorder as Recorder
+    from trajframe.record.sb3 import SB3Recorder as SB3Recorder
     from trajframe.rollout.collection import collect as collect
     from trajframe.rollout.evaluation import evaluate as evaluate
-    from trajframe.rollout.recorder import Recorder as Recorder
-    from trajframe.rollout.sb3 import SB3Recorder as SB3Recorder
-    from trajframe.table.catalog import metrics as metrics
+    from trajframe.store.catalog import metrics as metrics
+    from trajframe.store.info import RunInfo as RunInfo
+    from trajframe.store.write import write as write
     from trajframe.table.episodes import episodes as episodes
-    from trajframe.table.info import RunInfo as RunInfo
-    from trajframe.table.write import write as write
 else:
     __all__ = [*_MODULES, *_HOMES]
 

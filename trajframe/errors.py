@@ -3,13 +3,18 @@
 import importlib
 import math
 import numbers
+import re
 import sys
 import warnings
+from collections.abc import Mapping
 from types import FrameType, ModuleType
 
 
 class TrajframeError(Exception):
     """A mistake that the user can mend. The message says what is wrong, where, and what to do."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class TrajframeWarning(UserWarning):
@@ -23,13 +28,48 @@ class TrajframeNote(UserWarning):
 # Packages whose frames lie between the user's call and a warning.
 _BETWEEN = ("trajframe", "polars", "functools")
 
+# C0 and C1 controls but for the newline, and the marks that reorder text.
+_CONTROL = re.compile("[\\x00-\\x09\\x0b-\\x1f\\x7f-\\x9f\\u202a-\\u202e\\u2066-\\u2069]")
+# The running command's flag for each Python keyword. It is empty when the caller is a Python program.
+_flags: dict[str, str] = {}
+
+
+def printable(text: str) -> str:
+    """`text` with its control codes spelt out, so that a file's contents cannot drive the terminal."""
+    return _CONTROL.sub(lambda code: repr(code[0])[1:-1], text)
+
+
+def use_flags(flags: Mapping[str, str]) -> None:
+    """From now on, messages name these keywords by these flags."""
+    _flags.clear()
+    _flags.update(flags)
+
+
+def flags_in_use() -> dict[str, str]:
+    return dict(_flags)
+
+
+def option(keyword: str, value: object = None) -> str:
+    """An argument as the caller writes it: `n_steps=` or `workers=1`, and in a shell `--steps` or `--workers 1`."""
+    if keyword not in _flags:
+        return f"{keyword}=" if value is None else f"{keyword}={value!r}"
+    flag = _flags[keyword]
+    if isinstance(value, bool):
+        return flag if value else flag.replace("--", "--no-", 1)
+    return flag if value is None else f"{flag} {value}"
+
+
+def phrase(*, python: str, shell: str) -> str:
+    """Whichever suits the caller, for advice that differs by more than the spelling of an `option`."""
+    return shell if _flags else python
+
 
 def warn(message: str) -> None:
-    warnings.warn(message, TrajframeWarning, stacklevel=_depth_of_caller())
+    warnings.warn(printable(message), TrajframeWarning, stacklevel=_depth_of_caller())
 
 
 def note(message: str) -> None:
-    warnings.warn(message, TrajframeNote, stacklevel=_depth_of_caller())
+    warnings.warn(printable(message), TrajframeNote, stacklevel=_depth_of_caller())
 
 
 def _depth_of_caller() -> int:
@@ -62,7 +102,7 @@ def require_whole(name: str, number: object, *, least: int = 1) -> int:
         real = float(number)
         if real.is_integer() and real >= least:
             return int(number) if isinstance(number, numbers.Integral) else int(real)
-    raise TrajframeError(f"{name} must be a whole number of at least {least}, not {number!r}.")
+    raise TrajframeError(f"{_flags.get(name, name)} must be a whole number of at least {least}, not {number!r}.")
 
 
 def require_between(name: str, number: object, low: float, high: float = math.inf) -> float:
@@ -70,4 +110,4 @@ def require_between(name: str, number: object, low: float, high: float = math.in
     if isinstance(number, numbers.Real) and math.isfinite(number) and low <= float(number) <= high:
         return float(number)
     bounds = f"between {low:g} and {high:g}" if math.isfinite(high) else f"of at least {low:g}"
-    raise TrajframeError(f"{name} must be a number {bounds}, not {number!r}.")
+    raise TrajframeError(f"{_flags.get(name, name)} must be a number {bounds}, not {number!r}.")

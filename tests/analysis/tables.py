@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 
 import trajframe as tj
-from trajframe.table.files import TRAIN_FOLDER
-from trajframe.table.metrics_log import append_metrics
+from trajframe.store.files import TRAIN_FOLDER
+from trajframe.store.metrics_log import append_metrics
 
 
 def counting(lengths, *, run="a", endings=None, rewards=None):

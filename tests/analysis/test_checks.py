@@ -11,8 +11,8 @@ from gymnasium import spaces
 
 import trajframe as tj
 from tests.analysis.tables import counting, store
-from trajframe.table.info import Footer
-from trajframe.table.writer import write_part
+from trajframe.store.info import Footer
+from trajframe.store.writer import write_part
 
 HERE = (pl.col("episode") == 3) & (pl.col("step") == 2)
 CARTPOLE = gym.make("CartPole-v1")

@@ -13,7 +13,8 @@ import trajframe as tj
 from tests.formats.samples import CLEAN, EXPECTED, quiet
 from trajframe.formats import limits
 from trajframe.formats.sources import open_runs
-from trajframe.table import arrow, writer
+from trajframe.store import writer
+from trajframe.table import arrow
 from trajframe.table.space_json import space_to_json
 from trajframe.table.spaces import stack, to_arrow
 

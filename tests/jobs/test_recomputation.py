@@ -11,9 +11,10 @@ from polars.testing import assert_frame_equal
 
 import trajframe as tj
 from tests.estimators.reference import random_run
-from trajframe.jobs import recomputation_files, recomputation_pieces
-from trajframe.table import write, writer
-from trajframe.table.store import stored_runs
+from trajframe.jobs.recompute import files as recomputation_files
+from trajframe.jobs.recompute import pieces as recomputation_pieces
+from trajframe.store import write, writer
+from trajframe.store.parts import stored_runs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*biased")
 PLANE, KEY = spaces.Box(-9, 9, (2,)), ["run", "episode", "step"]

@@ -1,7 +1,7 @@
 import pytest
 
 import trajframe as tj
-from trajframe.jobs.suite_files import load_suite
+from trajframe.jobs.suite.experiments import load_suite
 
 pytestmark = pytest.mark.filterwarnings("ignore::trajframe.TrajframeNote")
 

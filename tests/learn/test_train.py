@@ -10,8 +10,9 @@ from polars.testing import assert_frame_equal
 import trajframe as tj
 from tests.running import assert_sound
 from tests.toy_envs import Counter, Match
-from trajframe.learn import learner, reuse, settings
-from trajframe.rollout import fleet
+from trajframe.learn import learner, settings
+from trajframe.learn.algorithms import reuse
+from trajframe.rollout import driver as driver
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -91,7 +92,7 @@ def test_trpo_step_on_a_stored_batch_gives_the_next_checkpoint(tmp_path):
 def test_the_same_seed_gives_the_same_table_and_weights(tmp_path, monkeypatch, options):
     train = partial(tj.train, "Pendulum-v1", n_steps=1200, batch_steps=400, out=tmp_path, **options)
     first = train()
-    monkeypatch.setattr(fleet, "ROUND_SECONDS", 0)
+    monkeypatch.setattr(driver, "ROUND_SECONDS", 0)
     second = train(gamma_heads=1)
     assert_frame_equal(tj.read(first).drop("run"), tj.read(second).drop("run"), check_exact=True)
     assert tj.Policy.load(first).digest() == tj.Policy.load(second).digest() != tj.Policy.load(train(seed=1)).digest()

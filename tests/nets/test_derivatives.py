@@ -7,11 +7,11 @@ from scipy import stats
 
 import trajframe as tj
 from trajframe.kernels.layers import add_bias_tanh
-from trajframe.learn import gail
+from trajframe.learn.algorithms import gail
+from trajframe.learn.algorithms.ppo import clipped_gradient
+from trajframe.learn.algorithms.trpo import fisher_product, surrogate_gradient
 from trajframe.learn.critic_update import squared_error_gradient
 from trajframe.learn.demonstrations import likelihood_gradient
-from trajframe.learn.natural_gradient import fisher_product, surrogate_gradient
-from trajframe.learn.ppo import clipped_gradient
 from trajframe.learn.shards import Chunk, Shard
 from trajframe.nets.adam import Adam
 from trajframe.nets.mlp import MLP

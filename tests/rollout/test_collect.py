@@ -12,8 +12,8 @@ from polars.testing import assert_frame_equal
 import trajframe as tj
 from tests.running import assert_sound
 from tests.toy_envs import Counter, Echo
-from trajframe.rollout import fleet
-from trajframe.rollout.task import find_task
+from trajframe.envs.task import find_task
+from trajframe.rollout import driver as driver
 from trajframe.table.space_json import space_from_json, space_to_json
 
 pytestmark = pytest.mark.filterwarnings("ignore::trajframe.TrajframeNote")
@@ -96,7 +96,7 @@ def test_the_seed_decides_the_table_however_the_rounds_fall(env, tmp_path, monke
     run = partial(tj.collect, env, n_steps=1500, lanes=6, block_lanes=3, name="a")
     first = run(seed=1)
     assert not first["state"].head(5).equals(run(seed=2)["state"].head(5))
-    monkeypatch.setattr(fleet, "ROUND_SECONDS", 0)
+    monkeypatch.setattr(driver, "ROUND_SECONDS", 0)
     assert_frame_equal(run(seed=1, out=tmp_path).collect(), first, check_exact=True)
 
 

@@ -12,8 +12,8 @@ from polars.testing import assert_frame_equal
 import trajframe as tj
 from tests.running import COUNTER, assert_sound, background, is_gone, wait_until
 from tests.toy_envs import Counter
-from trajframe.rollout.fleet import _workers_pay
-from trajframe.rollout.task import find_task
+from trajframe.envs.task import find_task
+from trajframe.rollout.driver import _workers_pay
 from trajframe.workers.pool import map_items
 from trajframe.workers.processes import Processes
 

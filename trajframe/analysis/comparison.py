@@ -16,7 +16,7 @@ from trajframe.analysis.inputs import StepsOrSource, reading, runs_of
 from trajframe.analysis.progress import label_keys, labels, logged_progress, stored_progress
 from trajframe.errors import TrajframeError, note, require_between, require_whole, warn
 from trajframe.formats.sources import Run
-from trajframe.table.store import Names
+from trajframe.store.parts import Names
 
 Floats: TypeAlias = NDArray[np.float64]
 Scales: TypeAlias = Mapping[str, tuple[float, float]] | Literal["range"] | None

@@ -10,10 +10,10 @@ import polars as pl
 from trajframe.errors import TrajframeError
 from trajframe.formats.names import ColumnNames
 from trajframe.formats.sources import Run, open_runs
+from trajframe.store.info import RunInfo
+from trajframe.store.parts import Names, Source, list_files, read_part
 from trajframe.table.boundaries import with_keys
-from trajframe.table.info import RunInfo
 from trajframe.table.schema import KEY
-from trajframe.table.store import Names, Source, list_files, read_part
 
 Table: TypeAlias = pl.DataFrame | pl.LazyFrame
 

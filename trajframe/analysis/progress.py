@@ -6,8 +6,8 @@ import polars as pl
 
 from trajframe.errors import TrajframeError
 from trajframe.formats.sources import Run
+from trajframe.store.metrics_log import read_metrics
 from trajframe.table.episodes import episodes
-from trajframe.table.metrics_log import read_metrics
 
 PROGRESS_SCHEMA = pl.Schema({"global_step": pl.Int64(), "episodes": pl.Int64(), "mean_return": pl.Float64()})
 _INFO_LABELS = ("run", "env", "seed", "group", "algo", "gamma", "lam")

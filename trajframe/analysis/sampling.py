@@ -12,8 +12,8 @@ import pyarrow as pa
 from trajframe.analysis.inputs import StepsOrSource, pieces, reading, runs_of
 from trajframe.analysis.reshape import rows_within
 from trajframe.errors import TrajframeError, note, require_whole
+from trajframe.store.catalog import union
 from trajframe.table.boundaries import Frame, require_table, with_keys
-from trajframe.table.catalog import union
 from trajframe.table.episodes import episodes
 from trajframe.table.schema import KEY
 

@@ -5,8 +5,8 @@ import polars as pl
 from trajframe.analysis.inputs import StepsOrSource, Table, opened, reading, runs_of
 from trajframe.analysis.statistics import iqm
 from trajframe.formats.names import ColumnNames
+from trajframe.store.parts import Names
 from trajframe.table.episodes import episodes
-from trajframe.table.store import Names
 
 LATEST_EPISODES = 100
 ENDINGS = ("terminated", "truncated", "unfinished")

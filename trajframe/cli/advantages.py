@@ -48,7 +48,7 @@ def command(
     json: o.Json = False,
 ) -> None:
     """Copy runs with advantages and returns added. After an interruption the same command finishes the job."""
-    from trajframe.jobs.recomputation import recompute
+    from trajframe.jobs.recompute.job import recompute
 
     start, summaries = time.perf_counter(), list[dict[str, Any]]()
     try:

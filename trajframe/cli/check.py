@@ -25,7 +25,7 @@ def command(
     json: Json = False,
 ) -> None:
     """Find faults in rollouts, ours or anyone's. Exits with 1 if any is an error."""
-    from trajframe.analysis.checks import check
+    from trajframe.analysis.check.linter import check
 
     env_args, columns = typed_pairs("--env-arg", env_arg), pairs("--column", column)
     findings = check(

@@ -27,7 +27,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Store other tools' files as runs, or export to CSV, npz or Minari."""
-    from trajframe.jobs.conversion import run_conversion
+    from trajframe.jobs.convert import run_conversion
 
     done = run_conversion(
         source,

@@ -29,7 +29,7 @@ def is_speaker(backend: str) -> bool:
 @contextmanager
 def stopping_politely() -> Iterator[None]:
     """Say what an interrupted job kept, and exit with the signal's usual status."""
-    from trajframe.rollout.interrupts import Interrupted
+    from trajframe.workers.interrupts import Interrupted
 
     try:
         # What an environment prints must not end up among the results.

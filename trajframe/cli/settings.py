@@ -65,7 +65,7 @@ def with_training_flags(*, without: tuple[str, ...]) -> Callable[[Command], Comm
 
 
 def run_and_report(label: str, job: Callable[..., Path], flags: dict[str, Any]) -> None:
-    from trajframe.table.metrics_log import read_metrics
+    from trajframe.store.metrics_log import read_metrics
 
     start, as_json = time.perf_counter(), flags.pop("json")
     flags |= {"tags": o.pairs("--tag", flags.pop("tag")), "env_args": o.typed_pairs("--env-arg", flags.pop("env_arg"))}

@@ -25,7 +25,7 @@ def command(
     json: o.Json = False,
 ) -> None:
     """Train a suite of experiments. Run it again to finish what is left. Exits with 1 if any run failed."""
-    from trajframe.jobs.suites import run_suite
+    from trajframe.jobs.suite.running import run_suite
 
     with stopping_politely():
         results = run_suite(

@@ -11,7 +11,7 @@ import polars.selectors as cs
 
 from trajframe.arrays import discount_list
 from trajframe.errors import TrajframeError, require_between
-from trajframe.table.layout import BOUNDARY_COLUMNS
+from trajframe.table.episode_index import BOUNDARY_COLUMNS
 
 Column: TypeAlias = str | pl.Expr
 Gamma: TypeAlias = float | Sequence[float] | Column

@@ -8,7 +8,7 @@ import polars as pl
 from trajframe.errors import TrajframeError
 from trajframe.estimators.arguments import Inputs, over_episodes
 from trajframe.table import arrow
-from trajframe.table.layout import find_episodes
+from trajframe.table.episode_index import find_episodes
 
 
 def next_state() -> pl.Expr:

@@ -14,7 +14,7 @@ from trajframe.estimators.arguments import Discount, Inputs
 from trajframe.kernels.scans import Floats, frozen
 from trajframe.table import arrow
 from trajframe.table.chunks import Chunks, flags_at, map_blocks, merge_rows, true_rows
-from trajframe.table.layout import Integers, Layout, find_episodes, null_error
+from trajframe.table.episode_index import EpisodeIndex, Integers, find_episodes, null_error
 
 _NULL_REMEDIES = {
     "value": "Fill it with tj.with_values(steps, critic) or --critic fit, or use tj.returns, which needs none",
@@ -111,7 +111,7 @@ def _checked(column: pl.Series, label: str, *, heads: Discount | None) -> pl.Ser
     return entries if widths == {1} else column
 
 
-def _ends(inputs: Inputs, layout: Layout, discount: Discount, *, cut: bool) -> tuple[Integers, Floats]:
+def _ends(inputs: Inputs, layout: EpisodeIndex, discount: Discount, *, cut: bool) -> tuple[Integers, Floats]:
     """Each segment's last row, and V' there."""
     final = layout.arrange(inputs.given["final_value"]) if "final_value" in inputs.given else None
     if final is None and inputs.labels.get("final_value", "final_value") != "final_value":
@@ -155,7 +155,7 @@ def _heads(inputs: Inputs, discount: Discount, ends: Mapping[str, Floats]) -> in
     return max(widths.values(), default=1)
 
 
-def _with_cuts(inputs: Inputs, layout: Layout, has_final: pl.Series) -> Integers:
+def _with_cuts(inputs: Inputs, layout: EpisodeIndex, has_final: pl.Series) -> Integers:
     """The episodes' last rows, and those with a final value whose next row has another `iteration`."""
     inside = int(has_final.sum()) - np.count_nonzero(flags_at(has_final, layout.last_rows))
     if not inside or "iteration" not in inputs.boundaries:

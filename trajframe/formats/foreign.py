@@ -12,10 +12,10 @@ import pyarrow as pa
 
 from trajframe.errors import note
 from trajframe.formats.importing import Cache, Importer, Surveyed, survey
-from trajframe.formats.kinds import kind_of, minari_folder
 from trajframe.formats.names import ColumnNames
 from trajframe.formats.raw import NotSteps, RawTable
-from trajframe.table.info import RunInfo
+from trajframe.formats.readers.kinds import kind_of, minari_folder
+from trajframe.store.info import RunInfo
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def _tables(tables: list[Surveyed], name: str, home: Path, time_limit: int | Non
 
 
 def _minari(folder: Path, name: str) -> Imported:
-    from trajframe.formats.minari import MinariReader
+    from trajframe.formats.layouts.minari import MinariReader
 
     reader = MinariReader(folder, name)
     return Imported([reader.info], reader.batches)

@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias
 
 from trajframe.errors import TrajframeError
 from trajframe.formats.raw import listed
-from trajframe.table.store import natural_key
+from trajframe.store.parts import natural_key
 
 # Beside the steps table's columns: `lane` tells parallel environments apart, `start` flags an episode's first row,
 # `next_state` and `next_value` supply the final columns, and `prob` is exp(logprob).

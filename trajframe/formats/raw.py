@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 
 from trajframe.errors import TrajframeError
-from trajframe.table.info import RunInfo
+from trajframe.store.info import RunInfo
 
 # The column in which every chunk says where each of its rows came from.
 LINE = "__line"

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from trajframe.errors import TrajframeError
-from trajframe.formats.cells import as_text
 from trajframe.formats.limits import check_nesting
 from trajframe.formats.names import FLAG_ROLES, SPACE_ROLES, Layout, Match, field_path, role_of
 from trajframe.formats.raw import LINE, RawTable, shown
+from trajframe.formats.readers.cells import as_text
 from trajframe.formats.survey import Survey
 from trajframe.table.schema import COLUMNS
 

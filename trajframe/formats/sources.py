@@ -11,12 +11,12 @@ import polars as pl
 import pyarrow as pa
 
 from trajframe.errors import TrajframeError, note, require_whole
-from trajframe.formats.kinds import may_hold_steps, minari_folder
 from trajframe.formats.names import ColumnNames, check_roles, role_of
 from trajframe.formats.raw import listed
-from trajframe.table.catalog import count_steps, runs_table, scan_runs, union
-from trajframe.table.info import RunInfo
-from trajframe.table.store import (
+from trajframe.formats.readers.kinds import may_hold_steps, minari_folder
+from trajframe.store.catalog import count_steps, runs_table, scan_runs, union
+from trajframe.store.info import RunInfo
+from trajframe.store.parts import (
     Names,
     Part,
     Source,

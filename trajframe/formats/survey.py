@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from trajframe.errors import TrajframeError, note
-from trajframe.formats.cells import Spellings, settle_decimal_mark
 from trajframe.formats.limits import check_columns
 from trajframe.formats.names import SPACE_ROLES, role_of
 from trajframe.formats.raw import LINE, RawTable
+from trajframe.formats.readers.cells import Spellings, settle_decimal_mark
 
 _INDEX_NAMES = re.compile(r"|Unnamed: 0(\.[0-9]+)?|__index_level_[0-9]+__|index")
 _UNNAMED = re.compile(r"|column_[0-9]+|Unnamed: [0-9]+")

@@ -11,12 +11,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError, require_whole
-from trajframe.formats import buffers, limits
-from trajframe.formats.columnar import from_arrow, plain
+from trajframe.formats import limits
 from trajframe.formats.importing import Cache, Importer, survey
+from trajframe.formats.layouts import buffers
+from trajframe.formats.layouts.ndarrays import array_table, frame
 from trajframe.formats.names import ColumnNames, check_roles, role_of
-from trajframe.formats.ndarrays import array_table, frame
 from trajframe.formats.raw import LINE, RawTable, numbered
+from trajframe.formats.readers.columnar import from_arrow, plain
 from trajframe.formats.roles import nested
 
 LABEL = "the table"

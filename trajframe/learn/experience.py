@@ -12,7 +12,7 @@ from trajframe.nets.features import encode
 from trajframe.nets.mlp import Floats
 from trajframe.nets.policy import Policy
 from trajframe.rollout.segment import Segment
-from trajframe.rollout.station import station_in
+from trajframe.rollout.worker import worker_in
 from trajframe.table import spaces
 from trajframe.workers.pool import Memory
 
@@ -70,7 +70,7 @@ class Survey(NamedTuple):
 def receive_batch(memory: Memory, recipe: Recipe, groups: Mapping[int, list[Segment]] | None) -> None:
     """Make a shard of each group of segments: those given, or else those that this worker's blocks kept."""
     if groups is None:
-        kept = station_in(memory).kept if "station" in memory else {}
+        kept = worker_in(memory).kept if "worker" in memory else {}
         groups = dict(kept)
         kept.clear()
     shards = shards_in(memory)

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 from gymnasium.spaces import Box
 
+from trajframe.envs.task import EnvSource, Task
 from trajframe.errors import TrajframeError, note, require_whole
 from trajframe.formats.sources import read
 from trajframe.learn.demonstrations import Demonstrations
@@ -14,11 +15,10 @@ from trajframe.learn.settings import IMITATION_METHODS
 from trajframe.learn.training import Request, start
 from trajframe.nets.features import encode
 from trajframe.nets.heads import head_for
-from trajframe.rollout.task import EnvSource, Task
+from trajframe.store.files import StrPath
+from trajframe.store.parts import Source
 from trajframe.table.boundaries import with_keys
-from trajframe.table.files import StrPath
 from trajframe.table.spaces import as_batch
-from trajframe.table.store import Source
 
 
 def imitate(

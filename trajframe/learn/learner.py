@@ -4,14 +4,15 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
+from trajframe.envs.task import Task
 from trajframe.errors import TrajframeError
-from trajframe.learn import gail
+from trajframe.learn.algorithms import gail
+from trajframe.learn.algorithms.ppo import ppo_step
+from trajframe.learn.algorithms.reuse import recall
+from trajframe.learn.algorithms.trpo import natural_step
 from trajframe.learn.critic_update import update_critic
 from trajframe.learn.demonstrations import Demonstrations, clone
 from trajframe.learn.experience import Recipe, Survey, survey
-from trajframe.learn.natural_gradient import natural_step
-from trajframe.learn.ppo import ppo_step
-from trajframe.learn.reuse import recall
 from trajframe.learn.settings import Settings
 from trajframe.learn.shards import Shard, Shards
 from trajframe.nets.adam import Adam
@@ -19,8 +20,7 @@ from trajframe.nets.checkpoint import Section
 from trajframe.nets.critic import Critic
 from trajframe.nets.policy import Policy
 from trajframe.rollout.actor import Actor
-from trajframe.rollout.fleet import require_same_parameters
-from trajframe.rollout.task import Task
+from trajframe.rollout.driver import require_same_parameters
 
 # With `anneal`, the share of the step size that is left at the end of the run.
 FINAL_SCALE = 0.05

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from trajframe.envs.task import Task
 from trajframe.errors import TrajframeError
 from trajframe.learn.experience import receive_batch
 from trajframe.learn.learner import Learner
 from trajframe.learn.shards import Shards
 from trajframe.nets.checkpoint import LATEST, checkpoint_name, save_checkpoint
-from trajframe.rollout.fleet import Fleet, Round, WorkerLost
-from trajframe.rollout.task import Task
-from trajframe.table.files import TRAIN_FOLDER
-from trajframe.table.info import RunInfo
-from trajframe.table.metrics_log import append_metrics
+from trajframe.rollout.driver import Driver, Round, WorkerLost
+from trajframe.store.files import TRAIN_FOLDER
+from trajframe.store.info import RunInfo
+from trajframe.store.metrics_log import append_metrics
 
 RECENT_EPISODES = 100
 CHECKPOINT_SECONDS = 2.0
@@ -74,10 +74,10 @@ class Training:
         save_checkpoint(self.folder / TRAIN_FOLDER / name, sections, replace=name == LATEST)
 
 
-def run_loop(training: Training, fleet: Fleet, progress: Progress | None) -> None:
+def run_loop(training: Training, driver: Driver, progress: Progress | None) -> None:
     """Iterate until the run is finished. However it ends, the latest checkpoint is that of the next policy to act."""
     settings = training.learner.settings
-    shards = Shards(fleet.call) if fleet.plan.workers_keep_rows else Shards.here()
+    shards = Shards(driver.call) if driver.plan.workers_keep_rows else Shards.here()
     checkpoint_due = 0.0
     try:
         while not training.is_finished:
@@ -86,25 +86,25 @@ def run_loop(training: Training, fleet: Fleet, progress: Progress | None) -> Non
                 checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS
             if settings.checkpoint_every and training.iteration % settings.checkpoint_every == 0:
                 training.save(checkpoint_name(training.iteration))
-            metrics = _iterate(training, fleet, shards)
+            metrics = _iterate(training, driver, shards)
             append_metrics(training.folder, metrics)
             if progress is not None:
                 progress(metrics, min(training.progress, 1.0))
     except BaseException:
-        training.global_step = fleet.global_step
+        training.global_step = driver.global_step
         with suppress(TrajframeError):  # the first error is the one to tell
             training.save(LATEST)
         raise
     training.save(LATEST)
 
 
-def _iterate(training: Training, fleet: Fleet, shards: Shards) -> dict[str, Any]:
+def _iterate(training: Training, driver: Driver, shards: Shards) -> dict[str, Any]:
     learner, start = training.learner, time.perf_counter()
-    rounds = _collect_batch(training, fleet)
+    rounds = _collect_batch(training, driver)
     collected = time.perf_counter()
     segments = [segment for each in rounds for segment in each.segments]
     try:
-        shards.call(receive_batch, learner.recipe(), None if fleet.plan.workers_keep_rows else {0: segments})
+        shards.call(receive_batch, learner.recipe(), None if driver.plan.workers_keep_rows else {0: segments})
         if any(each.has_lost_worker for each in rounds):
             raise WorkerLost
         update = learner.update(shards, training.iteration, training.progress)
@@ -114,7 +114,7 @@ def _iterate(training: Training, fleet: Fleet, shards: Shards) -> dict[str, Any]
     returns = np.concatenate([each.episode_returns for each in rounds])
     lengths = np.concatenate([each.episode_lengths for each in rounds])
     training.recent_returns.extend(returns[-RECENT_EPISODES:].tolist())
-    training.iteration, training.global_step = training.iteration + 1, fleet.global_step
+    training.iteration, training.global_step = training.iteration + 1, driver.global_step
     return {
         "iteration": training.iteration - 1,
         "global_step": training.global_step,
@@ -127,10 +127,10 @@ def _iterate(training: Training, fleet: Fleet, shards: Shards) -> dict[str, Any]
     }
 
 
-def _collect_batch(training: Training, fleet: Fleet) -> list[Round]:
+def _collect_batch(training: Training, driver: Driver) -> list[Round]:
     settings, actor = training.learner.settings, training.learner.actor()
     rounds, missing = [], min(settings.batch_steps, settings.n_steps or settings.batch_steps)
     while missing > 0:
-        rounds.append(fleet.roll(actor, iteration=training.iteration, most_rows=missing))
+        rounds.append(driver.roll(actor, iteration=training.iteration, most_rows=missing))
         missing -= rounds[-1].rows
     return rounds

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from trajframe.errors import TrajframeError
 from trajframe.nets.checkpoint import kept_iterations
+from trajframe.store.files import TRAIN_FOLDER, writing
+from trajframe.store.metrics_log import read_metrics
+from trajframe.store.parts import read_part
 from trajframe.table import arrow
-from trajframe.table.files import TRAIN_FOLDER, writing
-from trajframe.table.metrics_log import read_metrics
-from trajframe.table.store import read_part
 
 
 class Position(NamedTuple):

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from trajframe.envs.task import EnvSource, Task, find_task, restore_task
 from trajframe.errors import TrajframeError, note, require_whole
 from trajframe.learn.demonstrations import DEMONSTRATIONS_FILE, Demonstrations
 from trajframe.learn.learner import Learner
@@ -12,17 +13,16 @@ from trajframe.learn.loop import Progress, Training, run_loop
 from trajframe.learn.resumption import Position, find_position, locked
 from trajframe.learn.settings import IMITATION_METHODS, Settings, choose_settings, given_settings
 from trajframe.nets.checkpoint import Section, find_checkpoint, load_checkpoint, save_checkpoint
-from trajframe.rollout.fleet import Plan, launch
-from trajframe.rollout.interrupts import keeping
-from trajframe.rollout.layout import SEPARATE_BLOCK_LANES, Layout, choose_layout
+from trajframe.rollout.driver import Plan, launch
+from trajframe.rollout.lane_plan import SEPARATE_BLOCK_LANES, LanePlan, plan_lanes
 from trajframe.rollout.storage import DriverStorage, SharedRun
-from trajframe.rollout.task import EnvSource, Task, find_task, restore_task
+from trajframe.store.files import TRAIN_FOLDER, StrPath, claim_run_folder
+from trajframe.store.info import RunInfo, library_versions
+from trajframe.store.metrics_log import mend_metrics
+from trajframe.store.writer import RunWriter, named
 from trajframe.table.assembler import Assembler
-from trajframe.table.files import TRAIN_FOLDER, StrPath, claim_run_folder
-from trajframe.table.info import RunInfo, library_versions
-from trajframe.table.metrics_log import mend_metrics
-from trajframe.table.writer import RunWriter, named
-from trajframe.workers.engines import Crew, Engine
+from trajframe.workers.engines import Engine, Launcher
+from trajframe.workers.interrupts import keeping
 
 DATA_PARALLEL_STEPS = 16_384
 # With fewer steps of a lane in a batch, advantages lean more on the critic than on rewards.
@@ -54,7 +54,7 @@ class Request:
         own = {name: value for name, value in keywords.items() if name in cls.__dataclass_fields__}
         return cls(**own), given_settings({name: value for name, value in keywords.items() if name not in own})
 
-    def run(self, job: Callable[[Crew], Path]) -> Path:
+    def run(self, job: Callable[[Launcher], Path]) -> Path:
         return Engine(self.workers, self.backend, self.address).run(job)
 
 
@@ -82,7 +82,7 @@ def train(
         return start(request, given, out)
     if out is not None:
         raise TrajframeError("--resume writes into the run itself. Leave out --out.")
-    return request.run(lambda crew: _resume(crew, request, given, resume))
+    return request.run(lambda launcher: _resume(launcher, request, given, resume))
 
 
 def start(
@@ -96,9 +96,9 @@ def start(
         raise TrajframeError("give --env and --out to start a run, or --resume to continue one.")
     env, seed = request.env, require_whole("seed", request.seed or 0, least=0)
 
-    def job(crew: Crew) -> Path:
+    def job(launcher: Launcher) -> Path:
         task = find_task(env, request.env_args, request.max_episode_steps, vectorize=given.get("vectorize", True))
-        settings = _settle(task, given, request, crew)
+        settings = _settle(task, given, request, launcher)
         demonstrations, record = demonstrate(task) if demonstrate else (None, {})
         learner = Learner.new(task, settings, seed, demonstrations)
         info = RunInfo(
@@ -119,21 +119,21 @@ def start(
         with locked(folder):
             if demonstrations is not None:
                 save_checkpoint(folder / TRAIN_FOLDER / DEMONSTRATIONS_FILE, {"demonstrations": vars(demonstrations)})
-            return _run(crew, request, Training(folder, info, task, learner), Position())
+            return _run(launcher, request, Training(folder, info, task, learner), Position())
 
     return request.run(job)
 
 
-def _settle(task: Task, given: dict[str, Any], request: Request, crew: Crew) -> Settings:
+def _settle(task: Task, given: dict[str, Any], request: Request, launcher: Launcher) -> Settings:
     """The settings with nothing left open, as the run records them."""
     settings = choose_settings(given, _tuning_key(task) if request.tuned else None)
-    layout = choose_layout(
+    layout = plan_lanes(
         task,
         lanes=given.get("lanes"),
         block_lanes=settings.block_lanes,
         usual=settings.lanes or (32 if task.is_vectorized else 2 * SEPARATE_BLOCK_LANES),
         most=settings.batch_steps // SHORTEST_LANE,
-        workers=crew.size,
+        workers=launcher.size,
     )
     is_large = settings.batch_steps >= DATA_PARALLEL_STEPS and len(layout.blocks) > 1
     if request.shared_disk and settings.data_parallel is False:
@@ -151,7 +151,7 @@ def _tuning_key(task: Task) -> str:
     return "atari-ram" if task.env_args.get("obs_type") == "ram" else task.id
 
 
-def _resume(crew: Crew, request: Request, given: dict[str, Any], run: StrPath) -> Path:
+def _resume(launcher: Launcher, request: Request, given: dict[str, Any], run: StrPath) -> Path:
     path = find_checkpoint(run)
     if path.parent.name != TRAIN_FOLDER or Path(run).is_file():
         raise TrajframeError(f"--resume takes a run's folder, and {run} is not one.")
@@ -168,7 +168,7 @@ def _resume(crew: Crew, request: Request, given: dict[str, Any], run: StrPath) -
         mend_metrics(folder)
         resumed = {"command": "resume", "iteration": position.iteration, "global_step": position.global_step}
         training.info = replace(training.info, history=[*training.info.history, resumed], versions=library_versions())
-        return _run(crew, request, training, position)
+        return _run(launcher, request, training, position)
 
 
 def _restore(folder: Path, sections: dict[str, Section], request: Request, given: dict[str, Any]) -> Training:
@@ -200,9 +200,9 @@ def _restore(folder: Path, sections: dict[str, Section], request: Request, given
     return training
 
 
-def _run(crew: Crew, request: Request, training: Training, position: Position) -> Path:
+def _run(launcher: Launcher, request: Request, training: Training, position: Position) -> Path:
     folder, settings = training.folder, training.learner.settings
-    layout = Layout(settings.lanes or 1, settings.block_lanes or 1)
+    layout = LanePlan(settings.lanes or 1, settings.block_lanes or 1)
     plan = Plan(
         training.task,
         layout,
@@ -220,6 +220,9 @@ def _run(crew: Crew, request: Request, training: Training, position: Position) -
         return DriverStorage(writer, plan.task, (), assembler=assembler, store_every=settings.store_every)
 
     steps = settings.n_steps or (settings.n_iterations or 0) * settings.batch_steps
-    with keeping(lambda: folder), launch(crew, plan, open_storage, expected_steps=steps - plan.first_step) as fleet:
-        run_loop(training, fleet, request.progress)
+    with (
+        keeping(lambda: folder),
+        launch(launcher, plan, open_storage, expected_steps=steps - plan.first_step) as driver,
+    ):
+        run_loop(training, driver, request.progress)
     return folder

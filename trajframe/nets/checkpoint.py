@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from trajframe.errors import TrajframeError, require_whole
-from trajframe.table.files import TRAIN_FOLDER, StrPath, atomic_file, writing
-from trajframe.table.info import jsonable, require_known_format
+from trajframe.store.files import TRAIN_FOLDER, StrPath, atomic_file, writing
+from trajframe.store.info import require_known_format
 from trajframe.table.schema import FORMAT_VERSION
+from trajframe.table.strict_json import jsonable
 
 LATEST = "checkpoint.npz"
 Section = dict[str, Any]

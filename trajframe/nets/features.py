@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from trajframe.errors import TrajframeError
 from trajframe.nets.mlp import Floats
-from trajframe.table.spaces import NUMERIC, Batch, Space, leaves
+from trajframe.table.spaces import NUMERIC, Space, SpaceValues, leaves
 
 MOST_FEATURES = 2**20
 _ONE_HOT = (spaces.Discrete, spaces.MultiDiscrete)
@@ -54,7 +54,7 @@ def count_features(space: Space) -> int:
     return width
 
 
-def encode(space: Space, states: Batch) -> Floats:
+def encode(space: Space, states: SpaceValues) -> Floats:
     """A row for each state: Box and MultiBinary flattened, Discrete and MultiDiscrete one-hot, parts side by side."""
     if isinstance(space, spaces.Box):
         return _encode_leaf(space, states)

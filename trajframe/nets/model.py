@@ -9,9 +9,9 @@ from trajframe.nets.checkpoint import Section, find_checkpoint, load_checkpoint,
 from trajframe.nets.features import count_features, encode
 from trajframe.nets.mlp import MLP, Floats
 from trajframe.nets.normalizer import Normalizer
-from trajframe.table.files import StrPath
+from trajframe.store.files import StrPath
 from trajframe.table.space_json import space_from_json, space_to_json
-from trajframe.table.spaces import Batch, Space, as_batch, leaves, take
+from trajframe.table.spaces import Space, SpaceValues, as_batch, leaves, take
 
 # Few enough that a layer's activations stay in a core's own cache.
 CHUNK_ROWS = 1024
@@ -42,7 +42,7 @@ class Model:
         """Write a new .npz file, normaliser included."""
         return save_checkpoint(path, {self.SECTION: self.to_section()})
 
-    def inputs(self, states: Batch) -> Floats:
+    def inputs(self, states: SpaceValues) -> Floats:
         """A batch of raw states as the network's inputs."""
         return self.normalizer(encode(self.observation_space, states))
 

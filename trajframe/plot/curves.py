@@ -25,7 +25,7 @@ from trajframe.plot.style import (
     series_names,
     text,
 )
-from trajframe.table.store import Names
+from trajframe.store.parts import Names
 
 _BANDS = {"range": "lowest to highest run", "ci": "95% bootstrap interval of the mean"}
 _DIAGNOSTICS = {

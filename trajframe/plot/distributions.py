@@ -30,8 +30,8 @@ from trajframe.plot.style import (
     text,
     whole_axis,
 )
+from trajframe.store.parts import Names
 from trajframe.table.episodes import episodes
-from trajframe.table.store import Names
 
 DEFAULT_GAMMA = 0.99
 _SAMPLE_ROWS = 500_000

@@ -17,8 +17,8 @@ from trajframe.plot.distributions import return_distribution, value_vs_return
 from trajframe.plot.page import chart_html, heading_html, page, remark_html, table_html
 from trajframe.plot.states import visitation
 from trajframe.plot.style import Chart, NothingToDraw
-from trajframe.table.files import StrPath, atomic_file, writing
-from trajframe.table.store import Names
+from trajframe.store.files import StrPath, atomic_file, writing
+from trajframe.store.parts import Names
 
 _HEADINGS = {
     "learning-curve": "Learning curves",

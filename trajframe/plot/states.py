@@ -25,7 +25,7 @@ from trajframe.plot.style import (
     series_names,
     share_of_steps,
 )
-from trajframe.table.store import Names
+from trajframe.store.parts import Names
 
 _AXES = ("x", "y")
 _FEW_ENTRIES = 64

@@ -13,8 +13,8 @@ from trajframe.formats.sources import Run
 from trajframe.plot.distributions import discount, realised_return
 from trajframe.plot.entries import numeric_entries
 from trajframe.plot.style import BLUE, ORANGE, Chart, NothingToDraw, draw, finish, text, whole_axis
+from trajframe.store.parts import Names
 from trajframe.table.episodes import episodes
-from trajframe.table.store import Names
 
 _WIDTH = 640
 _LINE_POINTS = 1000

@@ -1,1 +1,1 @@
-"""Finding environments, stepping them and recording what happens."""
+"""Our own loop: agents, blocks of lanes, the driver and its workers."""

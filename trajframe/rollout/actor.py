@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from trajframe.envs.task import Task
 from trajframe.errors import TrajframeError
 from trajframe.nets.checkpoint import Section, find_checkpoint, load_checkpoint
 from trajframe.nets.critic import Critic
 from trajframe.nets.features import choices
 from trajframe.nets.mlp import Floats
 from trajframe.nets.policy import Policy
-from trajframe.rollout.task import Task
-from trajframe.table.files import StrPath
-from trajframe.table.spaces import NUMERIC, Batch, Space, parts
+from trajframe.store.files import StrPath
+from trajframe.table.spaces import NUMERIC, Space, SpaceValues, parts
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Actor:
     policy: Policy | Callable[[Any], Any] | None
     critic: Critic | None = None
     deterministic: bool = False
-    annotate: Callable[[Batch, Batch], dict[str, Floats]] | None = None
+    annotate: Callable[[SpaceValues, SpaceValues], dict[str, Floats]] | None = None
 
     def digest(self) -> str | None:
         return self.policy.digest() if isinstance(self.policy, Policy) else None

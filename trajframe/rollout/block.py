@@ -8,6 +8,9 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 from gymnasium.vector.utils import batch_space
 
+from trajframe.envs.infos import InfoColumns
+from trajframe.envs.lanes import Mask, Outcome, SeparateLanes, VectorLanes
+from trajframe.envs.task import Task
 from trajframe.errors import TrajframeError
 from trajframe.kernels.lanes import run_counters
 from trajframe.nets.critic import Critic
@@ -15,12 +18,9 @@ from trajframe.nets.mlp import Floats
 from trajframe.nets.model import CHUNK_ROWS
 from trajframe.nets.policy import Policy
 from trajframe.rollout.actor import Actor
-from trajframe.rollout.infos import InfoColumns
-from trajframe.rollout.lanes import Mask, Outcome, SeparateLanes, VectorLanes
 from trajframe.rollout.segment import Integers, Report, Segment
-from trajframe.rollout.task import Task
 from trajframe.table import spaces
-from trajframe.table.spaces import Batch
+from trajframe.table.spaces import SpaceValues
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class BlockOrder:
 
 
 class _Tick(NamedTuple):
-    state: Batch
-    action: Batch
+    state: SpaceValues
+    action: SpaceValues
     logprob: Floats | None
     valid: Mask
     outcome: Outcome
@@ -55,7 +55,7 @@ class Block:
         self._sampler.seed(sampler_seed)
         self._length, self._total = np.zeros(count, np.int32), np.zeros(count)
         self._rows = 0
-        self._checked: Batch = None
+        self._checked: SpaceValues = None
         # Each lane has its own share of the episodes: taking the first to finish would favour the short ones.
         share = np.inf if order.episodes is None else (order.episodes + count - 1 - np.arange(count)) // count
         self._episodes_left = np.full(count, share, float)
@@ -91,7 +91,7 @@ class Block:
             self._wanted = self._episodes_left > 0
         return _Tick(state, action, logprob, valid, outcome)
 
-    def _act(self, actor: Actor, state: Batch, valid: Mask) -> tuple[Batch, Floats | None, Any]:
+    def _act(self, actor: Actor, state: SpaceValues, valid: Mask) -> tuple[SpaceValues, Floats | None, Any]:
         """The actions to store, their logprobs, and the actions to give, which the environment is free to change."""
         policy, space, logprob = actor.policy, self.task.action_space, None
         if isinstance(policy, Policy):
@@ -118,7 +118,7 @@ class Block:
         as_ints = isinstance(space, Discrete) and not self.task.is_vectorized
         return action, logprob, action.tolist() if as_ints else action.copy()
 
-    def _require_finite(self, actor: Actor, state: Batch, outcome: Outcome) -> None:
+    def _require_finite(self, actor: Actor, state: SpaceValues, outcome: Outcome) -> None:
         if not np.isfinite(outcome.reward).all():
             raise self._not_finite("reward", outcome.reward)
         # `state` was checked as the last tick's `next_state`, unless a reset has replaced it.
@@ -185,11 +185,11 @@ class Block:
         )
 
 
-def _take_rows(batch: Batch, rows: Integers) -> Batch:
+def _take_rows(batch: SpaceValues, rows: Integers) -> SpaceValues:
     return spaces.map_batches(lambda array: array if len(rows) == len(array) else array.take(rows, axis=0), batch)
 
 
-def _grid_values(critic: Critic, state: Batch, step: Floats) -> Floats:
+def _grid_values(critic: Critic, state: SpaceValues, step: Floats) -> Floats:
     """Values on a [ticks, lanes] grid, flattened. Each tick is a product of its own, so its bits never vary."""
     ticks, lanes = step.shape
     together, pieces = max(1, CHUNK_ROWS // lanes), []

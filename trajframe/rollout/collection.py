@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypedDict, Unpack,
 
 import pyarrow as pa
 
+from trajframe.envs.infos import InfoColumns
+from trajframe.envs.task import EnvSource, Task, find_task, restore_task
 from trajframe.errors import TrajframeError, require_whole
 from trajframe.nets.critic import Critic
 from trajframe.nets.policy import Policy
 from trajframe.rollout.actor import Actor, load_actor
-from trajframe.rollout.fleet import Plan, launch
-from trajframe.rollout.infos import InfoColumns
-from trajframe.rollout.interrupts import keeping
-from trajframe.rollout.layout import SEPARATE_BLOCK_LANES, VECTOR_BLOCK_LANES, choose_layout
+from trajframe.rollout.driver import Plan, launch
+from trajframe.rollout.lane_plan import SEPARATE_BLOCK_LANES, VECTOR_BLOCK_LANES, plan_lanes
 from trajframe.rollout.storage import DriverStorage, SharedRun
-from trajframe.rollout.task import EnvSource, Task, find_task, restore_task
-from trajframe.table.files import StrPath
-from trajframe.table.info import RunInfo
+from trajframe.store.files import StrPath
+from trajframe.store.info import RunInfo
+from trajframe.store.sink import Memory
+from trajframe.store.writer import RunWriter, named
 from trajframe.table.schema import with_all_columns
-from trajframe.table.sink import Memory
-from trajframe.table.writer import RunWriter, named
-from trajframe.workers.engines import Crew, Engine
+from trajframe.workers.engines import Engine, Launcher
+from trajframe.workers.interrupts import keeping
 
 if TYPE_CHECKING:
     import polars as pl
@@ -85,8 +85,8 @@ def collect(
     """
     import polars as pl
 
-    from trajframe.table.catalog import scan_runs, union
-    from trajframe.table.store import stored_runs
+    from trajframe.store.catalog import scan_runs, union
+    from trajframe.store.parts import stored_runs
 
     kept = run_collection(env, policy, out=out, **options).kept
     return union(scan_runs(stored_runs(kept))) if isinstance(kept, Path) else pl.DataFrame(kept)
@@ -125,21 +125,21 @@ def run_collection(
     steps = None if episodes else require_whole("steps", DEFAULT_STEPS if n_steps is None else n_steps)
     seed, info_keys = require_whole("seed", seed, least=0), InfoColumns(info).keys
 
-    def job(crew: Crew) -> Collected:
+    def job(launcher: Launcher) -> Collected:
         is_plain = not info_keys and not callable(policy)
         task, actor = _task_and_actor(env, policy, critic, seed, env_args, max_episode_steps, vectorize and is_plain)
-        layout = choose_layout(
+        layout = plan_lanes(
             task,
             lanes=lanes,
             block_lanes=block_lanes,
             usual=VECTOR_BLOCK_LANES if task.is_vectorized else 2 * SEPARATE_BLOCK_LANES,
             # Each lane overshoots by less than one time limit.
             most=episodes or (steps or 0) // (4 * task.time_limit),
-            workers=crew.size,
+            workers=launcher.size,
         )
         plan = Plan(task, layout, (seed, *b"collect"), steps, episodes, info_keys)
         run = named(_describe(plan, policy, actor, seed, group, tags), name)
-        return _roll_out(crew, plan, actor, run, out, shared_disk, progress)
+        return _roll_out(launcher, plan, actor, run, out, shared_disk, progress)
 
     return Engine(workers, backend, address).run(job)
 
@@ -200,7 +200,7 @@ def _describe(
 
 
 def _roll_out(
-    crew: Crew,
+    launcher: Launcher,
     plan: Plan,
     actor: Actor,
     run: RunInfo,
@@ -227,10 +227,10 @@ def _roll_out(
     episodes, total = 0, 0.0
     # Episodes are taken to be short, so that workers start only for a job that is surely long.
     expected_steps = plan.steps or (plan.episodes or 0) * min(plan.task.time_limit, 50)
-    with keeping(kept), launch(crew, plan, open_storage, expected_steps=expected_steps) as fleet:
-        while not fleet.is_finished:
-            returns = fleet.roll(actor).episode_returns
+    with keeping(kept), launch(launcher, plan, open_storage, expected_steps=expected_steps) as driver:
+        while not driver.is_finished:
+            returns = driver.roll(actor).episode_returns
             episodes, total = episodes + len(returns), total + float(returns.sum())
             if progress is not None:
-                progress(fleet.global_step, episodes)
-    return Collected(kept(), plan.task.id, fleet.safe.steps, fleet.safe.episodes, total / episodes)
+                progress(driver.global_step, episodes)
+    return Collected(kept(), plan.task.id, driver.safe.steps, driver.safe.episodes, total / episodes)

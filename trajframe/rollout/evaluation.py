@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from trajframe.envs.task import EnvSource, restore_task
 from trajframe.errors import TrajframeError, require_whole
 from trajframe.nets.policy import Policy
 from trajframe.rollout.actor import Actor, load_actor
-from trajframe.rollout.fleet import Plan, Round, launch
-from trajframe.rollout.layout import Layout
-from trajframe.rollout.task import EnvSource, restore_task
-from trajframe.table.files import StrPath
-from trajframe.workers.engines import Crew, Engine
+from trajframe.rollout.driver import Plan, Round, launch
+from trajframe.rollout.lane_plan import LanePlan
+from trajframe.store.files import StrPath
+from trajframe.workers.engines import Engine, Launcher
 
 MOST_LANES = 20
 
@@ -44,17 +44,17 @@ def evaluate(
     task = restore_task(stored, env, env_args, max_episode_steps)
     actor.require_fit(task)
     if video is not None and isinstance(actor.policy, Policy):
-        from trajframe.rollout.video import record_video
+        from trajframe.envs.video import record_video
 
         record_video(task, actor.policy, video, seed=seed, deterministic=not stochastic)
     lanes = min(episodes, MOST_LANES)
-    plan = Plan(task, Layout(lanes, lanes), (seed, *b"evaluate"), episodes=episodes)
+    plan = Plan(task, LanePlan(lanes, lanes), (seed, *b"evaluate"), episodes=episodes)
 
-    def job(crew: Crew) -> list[Round]:
+    def job(launcher: Launcher) -> list[Round]:
         rounds = []
-        with launch(crew, plan, lambda: None, expected_steps=0) as fleet:
-            while not fleet.is_finished:
-                rounds.append(fleet.roll(actor))
+        with launch(launcher, plan, lambda: None, expected_steps=0) as driver:
+            while not driver.is_finished:
+                rounds.append(driver.roll(actor))
         return rounds
 
     rounds = Engine(workers=1).run(job)

@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from trajframe.envs.infos import InfoColumns
+from trajframe.envs.task import Task
 from trajframe.nets.mlp import Floats
-from trajframe.rollout.infos import InfoColumns
-from trajframe.rollout.task import Task
+from trajframe.store.sink import LaneRows
 from trajframe.table import arrow, spaces
-from trajframe.table.sink import LaneRows
-from trajframe.table.spaces import Batch
+from trajframe.table.spaces import SpaceValues
 
 Integers = NDArray[np.int64]
 
@@ -26,15 +26,15 @@ class Segment:
 
     lane: NDArray[np.int32]
     step: NDArray[np.int32]
-    state: Batch
-    action: Batch
+    state: SpaceValues
+    action: SpaceValues
     reward: Floats
     terminated: NDArray[np.bool_]
     truncated: NDArray[np.bool_]
     logprob: Floats | None
     values: Floats | None
     final_rows: Integers
-    final_state: Batch
+    final_state: SpaceValues
     final_values: Floats | None
     infos: list[tuple[Any, ...]]
     annotations: dict[str, Floats] = field(default_factory=dict)

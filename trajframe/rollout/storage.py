@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trajframe.envs.infos import InfoColumns
+from trajframe.envs.task import Task
 from trajframe.errors import TrajframeError
-from trajframe.rollout.infos import InfoColumns
 from trajframe.rollout.segment import Integers, Report, global_steps
-from trajframe.rollout.station import station_in
-from trajframe.rollout.task import Task
+from trajframe.rollout.worker import worker_in
+from trajframe.store.info import RunInfo
+from trajframe.store.parts import read_part
+from trajframe.store.sink import Destination, LaneRows, Sink
+from trajframe.store.writer import RunWriter
 from trajframe.table import arrow
 from trajframe.table.assembler import Assembler
-from trajframe.table.info import RunInfo
-from trajframe.table.sink import Destination, LaneRows, Sink
-from trajframe.table.store import read_part
-from trajframe.table.writer import RunWriter
 from trajframe.workers.pool import Lost, Memory, Pool
 
 Clocks = dict[int, Integers]
@@ -97,9 +97,9 @@ class SharedRun:
 def store_on_worker(memory: Memory, run: SharedRun, clocks: Clocks, iteration: int) -> None:
     if not clocks:  # a replacement, which has rolled nothing yet
         return
-    station = station_in(memory)
+    worker = worker_in(memory)
     storages: dict[int, DriverStorage] = memory.setdefault("storages", {})
-    for report in station.latest:
+    for report in worker.latest:
         if report.block not in storages:
             if not run.folder.is_dir():
                 raise TrajframeError(f"a worker cannot see {run.folder}. Share that disk, or leave out --shared-disk.")
@@ -107,7 +107,7 @@ def store_on_worker(memory: Memory, run: SharedRun, clocks: Clocks, iteration: i
                 run.folder, run.info, prefix=run.prefix(report.block), first_part=len(run.files(report.block))
             )
             assembler = Assembler(first_episode=run.survey(report.block)[1], stride=run.blocks)
-            task, keys = station.setup.task, station.setup.info_keys
+            task, keys = worker.setup.task, worker.setup.info_keys
             storages[report.block] = DriverStorage(writer, task, keys, assembler=assembler, store_every=run.store_every)
         storages[report.block].add([report], clocks, iteration)
 

@@ -1,1 +1,1 @@
-"""The steps table: its schema, its episodes and its store."""
+"""The steps table in memory: its schema, its spaces, its episode rules and its batches."""

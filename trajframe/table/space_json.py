@@ -7,7 +7,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError
-from trajframe.table.info import jsonable
+from trajframe.table.strict_json import jsonable
 
 
 def space_to_json(space: spaces.Space[Any]) -> dict[str, Any]:

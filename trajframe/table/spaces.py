@@ -19,7 +19,7 @@ from trajframe.table import arrow
 from trajframe.table.schema import final_type
 
 Space: TypeAlias = spaces.Space[Any]
-Batch: TypeAlias = Any
+SpaceValues: TypeAlias = Any
 
 NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -31,14 +31,14 @@ def parts(space: Space) -> dict[Any, Space] | None:
     return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
 
 
-def leaves(space: Space, batch: Batch = None) -> list[tuple[Space, Any]]:
+def leaves(space: Space, batch: SpaceValues = None) -> list[tuple[Space, Any]]:
     """Each innermost space with its part of `batch`, in the space's order."""
     if (inner := parts(space)) is None:
         return [(space, batch)]
     return [leaf for key, part in inner.items() for leaf in leaves(part, None if batch is None else batch[key])]
 
 
-def map_batches(function: Callable[..., Any], *batches: Batch) -> Batch:
+def map_batches(function: Callable[..., Any], *batches: SpaceValues) -> SpaceValues:
     """Apply `function` to the corresponding arrays of batches that have one structure."""
     if isinstance(batches[0], dict):
         return {key: map_batches(function, *(batch[key] for batch in batches)) for key in batches[0]}
@@ -47,15 +47,15 @@ def map_batches(function: Callable[..., Any], *batches: Batch) -> Batch:
     return function(*batches)
 
 
-def take(batch: Batch, rows: Any) -> Batch:
+def take(batch: SpaceValues, rows: Any) -> SpaceValues:
     return map_batches(lambda array: array[rows], batch)
 
 
-def concatenate(batches: Sequence[Batch]) -> Batch:
+def concatenate(batches: Sequence[SpaceValues]) -> SpaceValues:
     return map_batches(lambda *arrays: np.concatenate(arrays), *batches)
 
 
-def _rebuild(space: Space, built: dict[Any, Batch]) -> Batch:
+def _rebuild(space: Space, built: dict[Any, SpaceValues]) -> SpaceValues:
     return built if isinstance(space, spaces.Dict) else tuple(built.values())
 
 
@@ -63,7 +63,7 @@ def stored_dtype(space: Space) -> np.dtype[Any]:
     return np.dtype(np.int64 if isinstance(space, spaces.Discrete) else space.dtype)
 
 
-def empty(space: Space, length: int) -> Batch:
+def empty(space: Space, length: int) -> SpaceValues:
     """A batch to fill with `put`."""
     if (inner := parts(space)) is not None:
         return _rebuild(space, {key: empty(part, length) for key, part in inner.items()})
@@ -72,7 +72,7 @@ def empty(space: Space, length: int) -> Batch:
     return np.empty(length, object)
 
 
-def put(space: Space, batch: Batch, row: int, value: Any) -> None:
+def put(space: Space, batch: SpaceValues, row: int, value: Any) -> None:
     """Copy one value into a batch. Raises ValueError, TypeError or LookupError if it does not fit."""
     if type(value) is np.ndarray and value.shape == space.shape and value.dtype == batch.dtype:
         batch[row] = value
@@ -89,7 +89,7 @@ def put(space: Space, batch: Batch, row: int, value: Any) -> None:
         batch[row] = _plain(space, value)
 
 
-def stack(space: Space, values: Sequence[Any]) -> Batch:
+def stack(space: Space, values: Sequence[Any]) -> SpaceValues:
     batch = empty(space, len(values))
     for row, value in enumerate(values):
         put(space, batch, row, value)
@@ -130,7 +130,7 @@ def arrow_type(space: Space) -> pa.DataType:
     raise TrajframeError(f"cannot store values of the space {space}. Wrap the environment to use Gymnasium's spaces.")
 
 
-def to_arrow(space: Space, batch: Batch, *, flat: bool = False) -> pa.Array:
+def to_arrow(space: Space, batch: SpaceValues, *, flat: bool = False) -> pa.Array:
     """A batch as a `state` or `action` column or, with `flat`, as the values of a `final_state` column."""
     if (inner := parts(space)) is not None:
         fields = [to_arrow(part, batch[key], flat=flat) for key, part in inner.items()]
@@ -157,7 +157,7 @@ def flatten_states(states: pa.Array) -> pa.Array:
     return arrow.scatter(lists, present, len(states))
 
 
-def as_batch(space: Space, values: Any, name: str) -> Batch:
+def as_batch(space: Space, values: Any, name: str) -> SpaceValues:
     """`values` as a batch of a numeric space, or of a Dict or Tuple of them, keeping their dtypes.
 
     Takes a polars or Arrow column (of `state`'s or `final_state`'s type), a batch, or a list of single values.

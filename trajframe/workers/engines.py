@@ -9,11 +9,6 @@ from trajframe.workers.pool import InProcess, Pool, Result, available_cores
 
 BACKENDS = ("process", "ray", "mpi")
 
-# Workers are the parallelism, so each keeps its libraries to one thread.
-WORKER_ENVIRONMENT = dict.fromkeys(
-    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "POLARS_MAX_THREADS"), "1"
-)
-
 
 @dataclass(frozen=True)
 class Engine:
@@ -31,22 +26,22 @@ class Engine:
         if self.workers is not None:
             object.__setattr__(self, "workers", require_whole("workers", self.workers))
 
-    def run(self, job: "Callable[[Crew], Result]") -> Result:
+    def run(self, job: "Callable[[Launcher], Result]") -> Result:
         """Run `job` on the driver. Under MPI that is rank 0; the other ranks work for it, then return its result."""
         if self.backend == "mpi":
             from trajframe.workers.mpi import run_under_mpi
 
-            return run_under_mpi(self.workers, lambda pool: job(Crew(pool.size, lambda *_: pool)))
+            return run_under_mpi(self.workers, lambda pool: job(Launcher(pool.size, lambda *_: pool)))
         if self.backend == "ray":
             from trajframe.workers.ray_actors import RayActors, ray_cluster
 
             with ray_cluster(self.address, self.workers) as cores:
-                return job(Crew(self.workers or cores, lambda size, _: RayActors(size)))
-        return job(Crew(self.workers, _start_processes))
+                return job(Launcher(self.workers or cores, lambda size, _: RayActors(size)))
+        return job(Launcher(self.workers, _start_processes))
 
 
 @dataclass(frozen=True)
-class Crew:
+class Launcher:
     """Workers that can be started. `size` is None where the user left it to us."""
 
     size: int | None

@@ -13,6 +13,10 @@ Result = TypeVar("Result")
 Memory = dict[str, Any]
 
 MOST_LOSSES_IN_A_ROW = 3
+# Workers are the parallelism, so each keeps its libraries to one thread.
+WORKER_ENVIRONMENT = dict.fromkeys(
+    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "POLARS_MAX_THREADS"), "1"
+)
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
-from trajframe.workers.engines import WORKER_ENVIRONMENT
 from trajframe.workers.messages import decode_answer, encode_call
 from trajframe.workers.pipes import receive, send
-from trajframe.workers.pool import Lost, Result, raise_failures
+from trajframe.workers.pool import WORKER_ENVIRONMENT, Lost, Result, raise_failures
 
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from trajframe.workers.pipes import serve; serve()"

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from trajframe.errors import TrajframeError, import_extra
-from trajframe.workers.engines import WORKER_ENVIRONMENT
 from trajframe.workers.messages import answer, decode_answer, encode_call
-from trajframe.workers.pool import Lost, Memory, Result, available_cores, raise_failures
+from trajframe.workers.pool import WORKER_ENVIRONMENT, Lost, Memory, Result, available_cores, raise_failures
 
 START_SECONDS = 120
 # Ray's agents outlive a killed driver by a minute. This ends the processes that we started once its input closes.

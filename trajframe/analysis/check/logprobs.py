@@ -1,0 +1,130 @@
+"""Whether stored logprobs are a given policy's. A training run has a policy for each iteration."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from trajframe.analysis.check.findings import Finding
+from trajframe.analysis.check.rows import is_known
+from trajframe.errors import TrajframeError
+from trajframe.nets.checkpoint import checkpoint_name, find_checkpoint, kept_iterations
+from trajframe.nets.policy import Policy
+from trajframe.store.files import TRAIN_FOLDER, StrPath
+
+
+@dataclass(frozen=True)
+class Policies:
+    """The policy that the user named and, if it lies in a run, the checkpoints that acted in that run's iterations."""
+
+    policy: Policy
+    folder: Path | None
+    checkpoints: dict[int, Path]
+
+    @classmethod
+    def open(cls, given: Policy | StrPath) -> "Policies":
+        if isinstance(given, Policy):
+            return cls(given, None, {})
+        file = find_checkpoint(given).resolve()
+        if file.parent.name != TRAIN_FOLDER:
+            return cls(Policy.load(file), None, {})
+        kept = {number: file.with_name(checkpoint_name(number)) for number in kept_iterations(file.parent)}
+        named = {number: path for number, path in kept.items() if path == file}
+        return cls(Policy.load(file), file.parent.parent, named or kept)
+
+    def belong_to(self, run: str | None, file: str | None) -> bool:
+        """Whether the checkpoints are this run's. Tables and derived runs keep its name; a moved folder its files."""
+        if self.folder is None:
+            return False
+        return run == self.folder.name or (file is not None and Path(file).resolve().parent == self.folder)
+
+
+@dataclass
+class _Tally:
+    rows: int = 0
+    wrong: int = 0
+    drift: float = 0.0
+    place: tuple[Any, int, str | None] | None = None
+
+
+class LogprobAudit:
+    """Compares one run's logprobs piece by piece, and judges them iteration by iteration."""
+
+    def __init__(self, policies: Policies, *, is_own_run: bool) -> None:
+        self._policies, self._is_own_run = policies, is_own_run
+        self._tallies: dict[int | None, _Tally] = {}
+        self._skipped: set[int | None] = set()
+        self._misfit: str | None = None
+
+    def add(self, rows: pl.DataFrame, file: str | None) -> None:
+        needed = ["state", "action", "logprob"]
+        if self._misfit or not all(is_known(rows, name) for name in needed):
+            return
+        iteration = pl.col("iteration") if "iteration" in rows.columns else pl.lit(None, pl.Int32).alias("iteration")
+        usable = rows.select("episode", "step", iteration, *needed).drop_nulls(needed)
+        for (number,), batch in usable.partition_by("iteration", as_dict=True).items():
+            policy = self._policies.policy
+            if self._is_own_run and number is not None:
+                if number not in self._policies.checkpoints:
+                    self._skipped.add(number)
+                    continue
+                policy = Policy.load(self._policies.checkpoints[number])
+            try:
+                self._compare(policy, batch, self._tallies.setdefault(number, _Tally()), file)
+            except TrajframeError as error:
+                self._misfit = str(error).rstrip(".")
+
+    @staticmethod
+    def _compare(policy: Policy, batch: pl.DataFrame, tally: _Tally, file: str | None) -> None:
+        with np.errstate(all="ignore"):
+            drift = np.abs(policy.logprob(batch["state"], batch["action"]) - batch["logprob"].to_numpy())
+        wrong = np.flatnonzero(drift > policy.logprob_tolerance)
+        tally.rows += batch.height
+        tally.wrong += len(wrong)
+        if len(wrong):
+            tally.drift = max(tally.drift, float(drift[wrong].max()))
+            tally.place = tally.place or (batch["episode"][int(wrong[0])], batch["step"][int(wrong[0])], file)
+
+    def findings(self) -> Iterator[Finding]:
+        if self._misfit:
+            yield Finding("error", "other_policy", f"the policy cannot have made these rows: {self._misfit}")
+        elif not self._tallies and not self._skipped:
+            message = "logprobs were not compared with the policy: state, action or logprob is unknown"
+            yield Finding("note", "policy_unchecked", message, remedy="Record all three to have them checked.")
+        elif self._is_own_run or len(self._tallies) == 1:
+            yield from self._each_against_its_own()
+        else:
+            yield from self._one_against_many()
+
+    def _each_against_its_own(self) -> Iterator[Finding]:
+        for number, tally in self._tallies.items():
+            whose = f"iteration {number}'s checkpoint" if self._is_own_run and number is not None else "the policy"
+            yield from _mismatch(tally, f"logprob differs from that of {whose}")
+        if self._skipped:
+            total = len(self._skipped) + len(self._tallies)
+            message = (
+                f"logprobs were compared in {len(self._tallies)} of {total} iterations: each had its own policy, "
+                "and the others' were not given"
+            )
+            yield Finding("note", "policy_unchecked", message, len(self._skipped))
+
+    def _one_against_many(self) -> Iterator[Finding]:
+        matching = sorted((number for number, tally in self._tallies.items() if not tally.wrong), key=lambda n: n or 0)
+        if not matching:
+            number, closest = min(self._tallies.items(), key=lambda item: item[1].wrong / item[1].rows)
+            whose = f"the policy in each of {len(self._tallies)} iterations; in the closest, iteration {number},"
+            yield from _mismatch(closest, f"logprob differs from that of {whose}")
+        elif others := len(self._tallies) - len(matching):
+            message = f"the policy acted in iteration {', '.join(map(str, matching[:10]))}, and not in {others} others"
+            yield Finding("note", "policy_unchecked", message, others)
+
+
+def _mismatch(tally: _Tally, message: str) -> Iterator[Finding]:
+    if tally.place is not None:
+        episode, step, file = tally.place
+        yield Finding(
+            "error", "other_policy", f"{message} by up to {tally.drift:.3g}", tally.wrong, episode, step, file=file
+        )

@@ -1,0 +1,1 @@
+"""Finding, making, stepping and rendering environments."""

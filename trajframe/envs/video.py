@@ -1,0 +1,102 @@
+"""One episode as an MP4 or GIF, rendered with no display."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+from numpy.typing import NDArray
+
+from trajframe.envs.task import Env, Task, environment_error
+from trajframe.errors import TrajframeError, import_extra, install_hint
+from trajframe.nets.policy import Policy
+from trajframe.store.files import StrPath, atomic_file, writing
+from trajframe.table.spaces import stack
+
+Frame = NDArray[np.uint8]
+# Viewers slow down a GIF whose frames are shorter than 20 ms, and a GIF is built in memory.
+_GIF_RATE, _GIF_FRAMES = 25, 1000
+
+
+def record_video(task: Task, policy: Policy, path: StrPath, *, seed: int, deterministic: bool) -> None:
+    path = Path(path).expanduser()
+    if path.suffix.lower() not in (".mp4", ".gif"):
+        raise TrajframeError(f"--video takes a name that ends in .mp4 or .gif, not {path.name!r}.")
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    if "mujoco" in str(getattr(task.source, "entry_point", "")):
+        _choose_offscreen_gl()
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with closing(task.make(render_mode="rgb_array")) as env, atomic_file(path, replace=True) as temporary:
+        frames, rate = _frames(task, env, policy, seed, deterministic), env.metadata.get("render_fps") or 30
+        (_write_gif if path.suffix.lower() == ".gif" else _write_mp4)(temporary, frames, rate)
+
+
+def _choose_offscreen_gl() -> None:
+    if sys.platform != "linux" or os.environ.keys() & {"MUJOCO_GL", "DISPLAY", "WAYLAND_DISPLAY"}:
+        return
+    # A backend that fails can abort the process, and spoils the next one tried, so each is tried in a child.
+    for backend in ("egl", "osmesa"):
+        chosen = {"MUJOCO_GL": backend, "PYOPENGL_PLATFORM": backend}
+        trial = [sys.executable, "-c", "import mujoco; mujoco.GLContext(8, 8).make_current()"]
+        if subprocess.run(trial, env=os.environ | chosen, capture_output=True).returncode == 0:
+            os.environ.update(chosen)
+            return
+    raise TrajframeError("MuJoCo needs EGL or OSMesa to draw with no display. On Debian: apt-get install libosmesa6")
+
+
+def _frames(task: Task, env: Env, policy: Policy, seed: int, deterministic: bool) -> Iterator[Frame]:
+    rng, space, done = np.random.default_rng([seed, *b"video"]), task.action_space, False
+    observation, _ = env.reset(seed=int(rng.integers(2**31)))
+    yield _render(task, env)
+    while not done:
+        action = policy.act(stack(task.observation_space, [observation]), seed=rng, deterministic=deterministic)[0]
+        try:
+            observation, _, terminated, truncated, _ = env.step(
+                np.clip(action, space.low, space.high) if isinstance(space, gymnasium.spaces.Box) else action
+            )
+        except Exception as error:
+            raise environment_error(task.id, "in step", error) from error
+        done = terminated or truncated
+        yield _render(task, env)
+
+
+def _render(task: Task, env: Env) -> Frame:
+    try:
+        frame: Any = env.render()
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise TrajframeError(f"drawing {task.id} needs the video extra. {install_hint('video')}") from error
+    except Exception as error:
+        raise environment_error(task.id, "in render", error) from error
+    if not isinstance(frame, np.ndarray) or frame.shape[2:] != (3,):
+        raise TrajframeError(f"{task.id} does not draw RGB frames. A video needs its render_mode='rgb_array'.")
+    return np.ascontiguousarray(frame, np.uint8)
+
+
+def _write_mp4(path: Path, frames: Iterator[Frame], rate: float) -> None:
+    ffmpeg = import_extra("imageio_ffmpeg", extra="video", purpose="an MP4")
+    first = next(frames)
+    size = (first.shape[1], first.shape[0])
+    encoder = ffmpeg.write_frames(str(path), size, fps=rate, macro_block_size=2, output_params=["-f", "mp4"])
+    with closing(encoder):
+        encoder.send(None)
+        encoder.send(first)
+        for frame in frames:
+            encoder.send(frame)
+
+
+def _write_gif(path: Path, frames: Iterator[Frame], rate: float) -> None:
+    image = import_extra("PIL.Image", extra="video", purpose="a GIF")
+    every, pictures = max(1, round(rate / _GIF_RATE)), []
+    for number, frame in enumerate(frames):
+        if number % every == 0:
+            pictures.append(image.fromarray(frame).quantize(method=image.Quantize.FASTOCTREE))
+        if len(pictures) > _GIF_FRAMES:
+            pictures, every = pictures[::2], every * 2
+    pictures[0].save(path, "GIF", save_all=True, append_images=pictures[1:], duration=1000 * every / rate, loop=0)

@@ -1,0 +1,187 @@
+"""Steps as a Minari dataset, written by Minari itself with images left lossless."""
+
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+import polars as pl
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
+
+from trajframe.errors import TrajframeError, import_extra, note, warn
+from trajframe.formats.exports.contents import Contents, leaf_columns
+from trajframe.formats.layouts.minari import KEPT_IN_INFOS
+from trajframe.formats.raw import listed
+from trajframe.store.files import writing
+from trajframe.store.info import RunInfo
+from trajframe.table import arrow
+from trajframe.table.schema import COLUMNS
+from trajframe.table.space_json import space_from_json
+from trajframe.table.spaces import NUMERIC, Space, as_batch, leaves, parts, stored_dtype
+
+
+def export_minari(contents: Contents, path: Path) -> None:
+    """`path` is the dataset's folder, and its name the dataset's id."""
+    minari = import_extra("minari", extra="minari", purpose="exporting to Minari")
+    storages = import_extra("minari.dataset.minari_storage", extra="minari", purpose="exporting to Minari")
+    if not re.fullmatch(r"[-\w]+-v[0-9]+", path.name):
+        raise TrajframeError(
+            f"Minari takes a dataset's id from its folder. End --out with a name such as {path.stem}-v0."
+        )
+    if missing := [
+        name for name in ("state", "action", "reward") if name not in contents.schema.keys() - contents.with_nulls
+    ]:
+        raise TrajframeError(
+            f"Minari needs every step's {missing[0]}, and this source lacks some. Export --to npz or csv."
+        )
+    state_space, action_space = _space(contents, "state"), _space(contents, "action")
+    tally: Counter[str] = Counter()
+    with writing(path), tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
+        folder = Path(scratch).absolute() / path.name
+        folder.mkdir()
+        storage = storages.MinariStorage.new(
+            folder / "data", state_space, action_space, _spec(contents), jpeg_encoding=False
+        )
+        episodes = _episodes(contents, state_space, action_space, tally)
+        storage.update_episodes(minari.data_collector.EpisodeBuffer(**episode) for episode in episodes)
+        storage.update_metadata({"dataset_id": path.name, "minari_version": minari.__version__})
+        folder.rename(path)
+    if count := tally["no final state"]:
+        warn(f"Minari needs each episode's final state, and {count:,} have none. Their last state is repeated instead.")
+    if count := tally["headless"]:
+        warn(f"{count:,} episodes lack their first steps, which Minari cannot mark. They will look whole.")
+
+
+def _spec(contents: Contents) -> EnvSpec | None:
+    """The registered environment that all the runs share, if any. Nothing is imported to find it."""
+    info, *others = (run.info for run in contents.runs)
+    spec = gymnasium.registry.get(info.env or "")
+    if spec is None or any(_task(other) != _task(info) for other in others):
+        return None
+    return replace(
+        spec, kwargs=spec.kwargs | info.env_args, max_episode_steps=info.max_episode_steps or spec.max_episode_steps
+    )
+
+
+def _task(info: RunInfo) -> tuple[object, ...]:
+    return info.env, info.env_args, info.max_episode_steps
+
+
+def _space(contents: Contents, name: str) -> Space:
+    first, *others = (run.info.observation_space if name == "state" else run.info.action_space for run in contents.runs)
+    if first is not None and all(other == first for other in others):
+        space = space_from_json(first)
+    else:
+        extremes = [_extremes(frame[name]) for frame in contents.frames()]
+        space = _inferred(contents.schema[name], name, pl.concat(extremes))
+        note(f"the source does not say what space {name} is in, so it is exported as {space}.")
+    if odd := [leaf for leaf, _ in leaves(space) if not isinstance(leaf, (*NUMERIC, spaces.Text))]:
+        raise TrajframeError(f"Minari cannot hold values of {odd[0]}. Convert --to parquet instead.")
+    return space
+
+
+def _extremes(column: pl.Series) -> pl.DataFrame:
+    """Two rows: the least and the greatest of each integer part, and of each text's length."""
+    sizes = [leaf.str.len_chars() if leaf.dtype == pl.String else leaf for leaf in leaf_columns(column)]
+    return pl.DataFrame({size.name: [size.min(), size.max()] for size in sizes if size.dtype.is_integer()})
+
+
+def _inferred(dtype: pl.DataType, name: str, extremes: pl.DataFrame) -> Space:
+    if isinstance(dtype, pl.Struct):
+        inner = {field.name: _inferred(field.dtype, f"{name}/{field.name}", extremes) for field in dtype.fields}  # type: ignore[arg-type]
+        return (
+            spaces.Tuple(inner.values())
+            if list(inner) == [str(index) for index in range(len(inner))]
+            else spaces.Dict(list(inner.items()))
+        )
+    if name in extremes.columns:
+        low, high = min(0, *extremes[name]), max(extremes[name])
+        return spaces.Text(high, min_length=0) if dtype == pl.String else spaces.Discrete(high - low + 1, start=low)
+    if dtype == pl.List:
+        raise TrajframeError(f"{name} has no fixed shape, so Minari cannot hold it. Convert --to parquet instead.")
+    empty = arrow.to_numpy(pl.Series(dtype=dtype).to_arrow(), name)
+    return spaces.Box(*_bounds(empty.dtype), empty.shape[1:], empty.dtype.type)
+
+
+def _bounds(dtype: np.dtype[Any]) -> tuple[float, float]:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+
+
+def _episodes(
+    contents: Contents, state_space: Space, action_space: Space, tally: Counter[str]
+) -> Iterator[dict[str, Any]]:
+    left_out: dict[str, None] = {}
+    for frame in contents.frames():
+        infos = _infos(frame, contents, left_out)
+        flags = {
+            name: frame.get_column(name, default=pl.repeat(None, frame.height, eager=True))
+            for name in ("done", "terminated", "truncated")
+        }
+        truncated = flags["truncated"].cast(pl.Boolean).fill_null(False).to_numpy()
+        terminated = (
+            flags["terminated"]
+            .cast(pl.Boolean)
+            .fill_null(flags["done"] & pl.Series(~truncated))
+            .fill_null(False)
+            .to_numpy()
+        )
+        start = 0
+        for length in frame["episode"].rle().struct.field("len"):
+            rows, steps = slice(start, start + length), frame.slice(start, length)
+            start += length
+            final = steps["final_state"][-1:] if "final_state" in steps.columns else None
+            if final is None or final.has_nulls():
+                final = steps["state"][-1:]
+                tally["no final state"] += 1
+            tally["headless"] += steps["step"][0] > 0
+            yield {
+                "observations": _values(state_space, steps["state"], final),
+                "actions": _values(action_space, steps["action"]),
+                "rewards": steps["reward"].to_numpy(),
+                "terminations": terminated[rows],
+                "truncations": truncated[rows],
+                "infos": {
+                    name: np.concatenate([np.zeros_like(values[:1]), values[rows]]) for name, values in infos.items()
+                },
+            }
+    if left_out:
+        warn(f"left out {listed(left_out)}: Minari's infos hold only numbers of a fixed shape, with none missing.")
+
+
+def _values(space: Space, *columns: pl.Series) -> Any:
+    """The columns one after another, in the form that Minari keeps for `space`."""
+    if (inner := parts(space)) is not None:
+        built = {
+            key: _values(part, *(column.struct.unnest().get_column(str(key)) for column in columns))
+            for key, part in inner.items()
+        }
+        return built if isinstance(space, spaces.Dict) else tuple(built.values())
+    if isinstance(space, spaces.Text):
+        return [text for column in columns for text in column]
+    return np.concatenate([as_batch(space, column, column.name) for column in columns]).astype(
+        stored_dtype(space), copy=False
+    )
+
+
+def _infos(frame: pl.DataFrame, contents: Contents, left_out: dict[str, None]) -> dict[str, Any]:
+    infos = {}
+    for column in frame:
+        if column.name in KEPT_IN_INFOS:
+            infos[column.name] = (column.cast(pl.Float64) if column.name in contents.with_nulls else column).to_numpy()
+        elif column.name in contents.with_nulls - set(COLUMNS):
+            left_out[column.name] = None
+        elif column.name not in COLUMNS:
+            for leaf in leaf_columns(column):
+                try:
+                    infos[leaf.name] = arrow.to_numpy(leaf.to_arrow())
+                except TrajframeError:
+                    left_out[leaf.name] = None
+    return infos

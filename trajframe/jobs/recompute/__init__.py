@@ -1,0 +1,1 @@
+"""Advantages for whole stored runs."""

@@ -1,0 +1,181 @@
+"""What `recompute` adds to a table of one run's steps."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from trajframe.errors import TrajframeError
+from trajframe.estimators import expressions
+from trajframe.table.episode_index import BOUNDARY_COLUMNS, find_episodes
+
+if TYPE_CHECKING:
+    from trajframe.nets.critic import Critic
+    from trajframe.nets.policy import Policy
+
+ESTIMATORS = {
+    "gae": ("advantage", "returns", "lambda_returns"),
+    "td_error": ("advantage", "returns", "td_error"),
+    "nstep": ("advantage", "returns", "nstep_returns"),
+    "vtrace": ("advantage", "returns", "value_target"),
+    "returns": ("returns",),
+}
+_VALUES = ("value", "final_value", "value_heads", "final_value_heads")
+_FOR_EVER = 2**40
+
+
+class Estimates(NamedTuple):
+    """New and replaced columns, and how many episodes had no final value to bootstrap from."""
+
+    columns: pl.DataFrame
+    stand_ins: int
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One run's settings. `heads` says which of the value heads belongs to each γ, where there is one for each."""
+
+    estimator: str
+    gammas: tuple[float, ...]
+    is_list: bool
+    lam: float
+    n: int
+    rho_max: float
+    c_max: float
+    reward: str
+    normalize: bool
+    critic: "Critic | None" = None
+    policy: "Policy | None" = None
+    heads: tuple[int, ...] | None = None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those that shape the output, as the footer records them."""
+        own: dict[str, dict[str, float]] = {
+            "gae": {"lam": self.lam},
+            "nstep": {"n": self.n},
+            "vtrace": {"lam": self.lam, "rho_max": self.rho_max, "c_max": self.c_max},
+        }
+        return {
+            "estimator": self.estimator,
+            "gamma": self._gamma,
+            **own.get(self.estimator, {}),
+            "reward": self.reward,
+            "normalize": self.normalize,
+        }
+
+    @property
+    def horizon(self) -> int:
+        """How many steps ahead a result depends on: those beyond weigh under 1e-30, far below float64's rounding."""
+        decay = max(self.gammas) * (max(1, self.c_max * self.lam) if self.estimator == "vtrace" else 1)
+        return _FOR_EVER if not decay < 1 else 1 + math.ceil(math.log(1e-30) / math.log(max(decay, 1e-30)))
+
+    @property
+    def inputs(self) -> list[str]:
+        names = [*BOUNDARY_COLUMNS, "iteration", self.reward, *_VALUES]
+        if self.estimator == "vtrace":
+            names += ["logprob", "target_logprob"]
+        names += ["state", "final_state"] if self.critic else []
+        return list(dict.fromkeys([*names, *(["state", "action"] if self.policy else [])]))
+
+    def estimate(self, steps: pa.Table, context: Sequence[pl.DataFrame] = ()) -> Estimates:
+        """For the rows of `steps`, whose episodes go on in `context`."""
+        names = [name for name in self.inputs if name in steps.column_names and name != "run"]
+        table = pl.DataFrame(pl.from_arrow(steps.select(names), rechunk=False))
+        if context:
+            others = [other.select(name for name in names if name in other) for other in context]
+            table = pl.concat([table, *others], how="diagonal_relaxed")
+        if steps.num_rows:
+            table = table.with_columns(run=pl.repeat(steps["run"][0].as_py(), pl.len()))
+        table, relabelled = self._relabel(table)
+        if self.estimator == "returns":
+            return Estimates(table.select(*relabelled, self._returns).head(steps.num_rows), 0)
+        table, stand_ins = self._with_ends(table, steps.num_rows)
+        table = table.select(*relabelled, "_value", self._returns, *self._estimators).head(steps.num_rows)
+        return Estimates(self._finish(table).select(*relabelled, *ESTIMATORS[self.estimator]), stand_ins)
+
+    def _relabel(self, table: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
+        if self.critic is None and self.policy is None:
+            return table, []
+        from trajframe.offline.relabel import with_logprobs, with_values
+
+        changed: list[str] = []
+        if self.critic is not None:
+            table = with_values(table, self.critic)
+            changed += _VALUES if len(self.critic.gammas) > 1 else _VALUES[:2]
+        if self.policy is not None:
+            table = with_logprobs(table, self.policy)
+            changed.append("target_logprob")
+        return table, changed
+
+    def _with_ends(self, table: pl.DataFrame, own_rows: int) -> tuple[pl.DataFrame, int]:
+        """With `_value` and `_final`. The last value stands in here, to be counted once for the run and not by file."""
+        value, final = pl.col("value"), pl.col("final_value")
+        if self.heads is not None:
+            lists = (pl.col(name).cast(pl.List(pl.Float32)).list for name in _VALUES[2:])
+            value, final = (each.gather([*self.heads]) if self.is_list else each.get(self.heads[0]) for each in lists)
+        table = table.with_columns(_value=value, _final=final)
+        layout = find_episodes(table.to_dict(), len(table))
+        rows = layout.last_rows if layout.order is None else layout.order[layout.last_rows]
+        is_open = table["_final"].is_null().gather(rows) & ~layout.terminated.gather(layout.last_rows).fill_null(True)
+        if len(rows := rows[is_open.to_numpy()]):
+            stands_in = pl.int_range(pl.len()).is_in(rows.tolist())
+            table = table.with_columns(_final=pl.when(stands_in).then("_value").otherwise("_final"))
+        if self.heads is not None and self.is_list:
+            table = table.with_columns(pl.col("_value").list.to_array(len(self.heads)))
+        return table, int(np.count_nonzero(rows < own_rows))
+
+    @property
+    def _gamma(self) -> float | list[float]:
+        return list(self.gammas) if self.is_list else self.gammas[0]
+
+    @property
+    def _returns(self) -> pl.Expr:
+        return expressions.returns(self._gamma, reward=self.reward)
+
+    @property
+    def _estimators(self) -> list[pl.Expr]:
+        columns: dict[str, Any] = {"reward": self.reward, "value": pl.col("_value"), "final_value": pl.col("_final")}
+        if self.estimator == "vtrace":
+            return [expressions.vtrace(self._gamma, lam=self.lam, rho_max=self.rho_max, c_max=self.c_max, **columns)]
+        if self.estimator == "nstep":
+            return [expressions.nstep_returns(self.n, self._gamma, **columns)]
+        return [expressions.gae(self._gamma, self.lam if self.estimator == "gae" else 0, **columns)]
+
+    def _finish(self, table: pl.DataFrame) -> pl.DataFrame:
+        if self.estimator == "vtrace":
+            return table.unnest("vtrace")
+        if self.estimator == "nstep":
+            return table.with_columns(advantage=pl.col("nstep_returns") - pl.col("_value"))
+        return table.with_columns(td_error="advantage", lambda_returns=pl.col("advantage") + pl.col("_value"))
+
+
+def require_estimator(name: str) -> str:
+    known = {
+        "td": "td_error",
+        "nstep_returns": "nstep",
+        "n_step": "nstep",
+        "v_trace": "vtrace",
+        "lambda_returns": "gae",
+    }
+    plain = str(name).lower().replace("-", "_")
+    if known.get(plain, plain) not in ESTIMATORS:
+        raise TrajframeError(f"no estimator is called {name!r}. Choose from {', '.join(ESTIMATORS)}.")
+    return known.get(plain, plain)
+
+
+def critic_digest(critic: "Critic") -> str:
+    """Equal for two critics exactly when their numbers are."""
+    numbers = (
+        critic.network.parameters,
+        critic.scale,
+        critic.shift,
+        critic.normalizer.mean,
+        critic.normalizer.variance,
+    )
+    return hashlib.sha256(b"".join(part.tobytes() for part in numbers)).hexdigest()[:16]

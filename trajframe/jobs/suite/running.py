@@ -1,0 +1,203 @@
+"""`run_suite`: many training runs, each in a process of its own, and a table of how they did."""
+
+import fnmatch
+import queue
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from trajframe.envs.registry import find_spec
+from trajframe.errors import TrajframeError, TrajframeNote, note, require_whole
+from trajframe.jobs.suite.experiments import Experiment, load_suite
+from trajframe.learn.settings import given_settings
+from trajframe.learn.training import train
+from trajframe.nets.checkpoint import LATEST
+from trajframe.store.files import TRAIN_FOLDER, StrPath
+from trajframe.store.metrics_log import read_metrics
+from trajframe.workers.interrupts import deferred_interrupts, keeping
+from trajframe.workers.pool import Lost, Memory
+from trajframe.workers.processes import Processes
+
+Row = dict[str, Any]
+RESULTS_SCHEMA = pl.Schema(
+    {
+        "run": pl.String(),
+        "env": pl.String(),
+        "seed": pl.Int64(),
+        "status": pl.String(),
+        "iterations": pl.Int64(),
+        "steps": pl.Int64(),
+        "mean_return": pl.Float64(),
+        "seconds": pl.Float64(),
+        "error": pl.String(),
+    }
+)
+
+
+def run_suite(
+    suite: StrPath,
+    out: StrPath | None = None,
+    *,
+    only: str | Sequence[str] | None = None,
+    seeds: int | Sequence[int] | None = None,
+    jobs: int = 1,
+    n_iter: int | None = None,
+    batch_steps: int | None = None,
+    store_every: int | None = None,
+    dry_run: bool = False,
+    progress: Callable[[Row, int, int], None] | None = None,
+) -> pl.DataFrame:
+    """Train each experiment of a built-in suite ("trpo-gae", "tuned") or of a file of command lines, `jobs` at a time.
+
+    `only` chooses by glob, on the experiment's name or environment. `seeds` is a list, or a count from 0. A finished
+    run is skipped, an unfinished one is resumed, and a failure does not stop the rest. Returns a row for each run,
+    whose `status` is "finished", "skipped", "failed", or "planned" for a `dry_run`; `mean_return` is that of the last
+    100 training episodes. `progress(row, done, total)` is called as each ends.
+    """
+    if out is None and not dry_run:
+        raise TrajframeError("give --out, the folder for the suite's runs.")
+    jobs = require_whole("jobs", jobs)
+    overrides = given_settings({"n_iterations": n_iter, "batch_steps": batch_steps, "store_every": store_every})
+    chosen = [replace(each, options=each.options | overrides) for each in load_suite(suite)]
+    todays = _todays_ids(chosen)
+    chosen = _with_seeds(_select(chosen, only, todays), seeds)
+    if retired := list(dict.fromkeys(each.env for each in chosen if todays[each.env] != each.env)):
+        note(f"{len(retired)} retired id(s) map to today's, such as {retired[0]} to {todays[retired[0]]}.")
+    rows = [_planned(each, todays[each.env]) for each in chosen]
+    if out is not None and not dry_run:
+        with keeping(lambda: out):
+            _run_all(chosen, rows, Path(out).expanduser(), jobs, progress)
+    return pl.DataFrame(rows, RESULTS_SCHEMA)
+
+
+def _todays_ids(experiments: list[Experiment]) -> dict[str, str]:
+    todays = {each.env: each.env for each in experiments}
+    for env in todays:
+        # An unknown id fails in its own turn, not before the others have run.
+        with suppress(TrajframeError), warnings.catch_warnings(action="ignore"):
+            todays[env] = find_spec(env, is_stored=True)[0].id
+    return todays
+
+
+def _select(
+    experiments: list[Experiment], only: str | Sequence[str] | None, todays: dict[str, str]
+) -> list[Experiment]:
+    def matches(experiment: Experiment, pattern: str) -> bool:
+        names = (experiment.name, experiment.env, todays[experiment.env], experiment.env.rpartition("-v")[0])
+        return any(fnmatch.fnmatchcase(name.lower(), pattern.lower()) for name in names)
+
+    patterns = [only] if isinstance(only, str) else list(only or ["*"])
+    for pattern in patterns:
+        if not any(matches(each, pattern) for each in experiments):
+            raise TrajframeError(f"--only {pattern!r} matches no experiment. --dry-run lists them.")
+    return [each for each in experiments if any(matches(each, pattern) for pattern in patterns)]
+
+
+def _with_seeds(experiments: list[Experiment], seeds: int | Sequence[int] | None) -> list[Experiment]:
+    if seeds is None:
+        return experiments
+    listed = seeds if isinstance(seeds, Sequence) else range(require_whole("seeds", seeds))
+    numbers = [require_whole("a seed", seed, least=0) for seed in listed]
+    return list({(each.name, seed): replace(each, seed=seed) for each in experiments for seed in numbers}.values())
+
+
+def _run_name(experiment: Experiment) -> str:
+    return f"{experiment.name}-s{experiment.seed}"
+
+
+def _planned(experiment: Experiment, env: str) -> Row:
+    iterations, batch = experiment.options.get("n_iterations"), experiment.options.get("batch_steps")
+    steps = iterations * batch if iterations and batch else experiment.options.get("n_steps")
+    plan = {"status": "planned", "iterations": iterations, "steps": steps}
+    return {"run": _run_name(experiment), "env": env, "seed": experiment.seed, **plan}
+
+
+def _run_all(
+    experiments: list[Experiment],
+    rows: list[Row],
+    out: Path,
+    jobs: int,
+    progress: Callable[[Row, int, int], None] | None,
+) -> None:
+    waiting = list(zip(experiments, rows, strict=True))
+    ended: queue.SimpleQueue[Row] = queue.SimpleQueue()
+
+    def work(pool: Processes) -> None:
+        with suppress(IndexError):  # none is left
+            while True:
+                experiment, row = waiting.pop(0)
+                row |= _outcome(pool, experiment, out, workers=None if jobs == 1 else 1)
+                ended.put(row)
+
+    with ExitStack() as stack:
+        check_interrupt = stack.enter_context(deferred_interrupts())
+        pools = [stack.enter_context(closing(Processes(1))) for _ in range(min(jobs, len(rows)))]
+        threads = stack.enter_context(ThreadPoolExecutor(len(pools) or 1))
+        futures, done = [threads.submit(work, pool) for pool in pools], 0
+        try:
+            while not (all(future.done() for future in futures) and ended.empty()):
+                check_interrupt()
+                with suppress(queue.Empty):
+                    row, done = ended.get(timeout=0.2), done + 1
+                    if progress is not None:
+                        progress(row, done, len(rows))
+        except BaseException:
+            waiting.clear()
+            for pool in pools:
+                pool.interrupt()
+            raise
+        for future in futures:
+            future.result()
+
+
+def _outcome(pool: Processes, experiment: Experiment, out: Path, workers: int | None) -> Row:
+    try:
+        answer = pool.call(_train, [(experiment, out, workers)])[0]
+    except TrajframeError as error:
+        answer = Lost(str(error))
+    return (
+        {"status": "failed", "iterations": None, "steps": None, "error": answer.reason}
+        if isinstance(answer, Lost)
+        else answer
+    )
+
+
+def _train(_: Memory, experiment: Experiment, out: Path, workers: int | None) -> Row:
+    """On a worker: start the run, or take it up where it stopped."""
+    run, iterations = out / _run_name(experiment), []
+    options: dict[str, Any] = experiment.options | {"seed": experiment.seed, "workers": workers}
+    options["progress"] = lambda metrics, _: iterations.append(metrics["iteration"])
+    warnings.simplefilter("ignore", TrajframeNote)  # the driver has said them, once for the suite
+    find_spec(experiment.env, is_stored=True)
+    try:
+        if (run / TRAIN_FOLDER / LATEST).exists():
+            train(experiment.env, resume=run, **options)
+        else:
+            _remove_if_empty(run)
+            train(experiment.env, out=out, name=run.name, group=experiment.name, **options)
+    except KeyboardInterrupt:
+        return {"status": "failed", "error": "interrupted"}
+    metrics = read_metrics(run)
+    return {
+        "status": "finished" if iterations else "skipped",
+        "iterations": len(metrics),
+        "steps": metrics[-1]["global_step"],
+        "mean_return": metrics[-1]["recent_return"],
+        "seconds": sum(row.get(name, 0) for row in metrics for name in ("collect_s", "policy_s", "critic_s")),
+    }
+
+
+def _remove_if_empty(run: Path) -> None:
+    """A run that was killed as it started has left only its folders and its lock."""
+    if [path.name for path in sorted(run.rglob("*"))] in ([], [TRAIN_FOLDER], [TRAIN_FOLDER, ".lock"]):
+        with suppress(OSError):
+            (run / TRAIN_FOLDER / ".lock").unlink(missing_ok=True)
+            (run / TRAIN_FOLDER).rmdir()
+        with suppress(OSError):
+            run.rmdir()

@@ -1,0 +1,1 @@
+"""The algorithms that the training loop can run."""

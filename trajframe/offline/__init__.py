@@ -1,0 +1,1 @@
+"""Answers from stored steps alone."""

@@ -1,0 +1,186 @@
+"""Fitting a critic to stored steps, with no environment."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from trajframe.errors import TrajframeError, require_whole, warn
+from trajframe.estimators.arguments import Discount
+from trajframe.estimators.expressions import returns
+from trajframe.estimators.next_states import as_states
+from trajframe.learn.critic_update import squared_error_gradient
+from trajframe.nets.adam import Adam
+from trajframe.nets.critic import Critic
+from trajframe.nets.features import encode
+from trajframe.nets.mlp import Floats
+from trajframe.nets.model import chunks
+from trajframe.table.boundaries import require_columns, require_table, with_keys
+from trajframe.table.episode_index import Integers, find_episodes
+from trajframe.table.schema import KEY
+from trajframe.table.spaces import Space, as_batch
+from trajframe.workers.threads import one_blas_thread
+
+MOST_ROWS = 300_000
+MOST_BYTES = 256 * 2**20
+MOST_CATEGORIES = 4096
+ROUNDS = 25
+BATCH_ROWS = 256
+LEARNING_RATE = 3e-3
+
+
+def fit_critic(
+    steps: pl.DataFrame | pl.LazyFrame,
+    *,
+    gamma: float | Sequence[float],
+    reward: str | pl.Expr = "reward",
+    seed: int = 0,
+    hidden: Sequence[int] = (64, 64),
+    updates: int = 4000,
+    time_limit: int | None = None,
+    observation_space: Space | None = None,
+) -> Critic:
+    """A critic for the behaviour in `steps`, with a head for each `gamma`. Stored values are not used.
+
+    It regresses on discounted returns. An episode that did not terminate bootstraps from the critic being fitted, so a
+    time limit is not taken for an ending. The weights kept are those that did best on a tenth of the episodes, held
+    out. A large table is sampled by episode, in bounded memory. With `time_limit`, the critic also reads the step.
+    """
+    require_table(steps, "fit_critic")
+    discount, updates = Discount.of(gamma), require_whole("updates", updates)
+    if discount.column is not None:
+        raise TrajframeError("a critic belongs to fixed discounts. Give gamma as a number or a list.")
+    schema = steps.collect_schema()
+    require_columns(schema, ["state", *([reward] if isinstance(reward, str) else [])], "fit_critic")
+    states = [name for name in ("state", "final_state") if schema.get(name, pl.Null) != pl.Null]
+    rows = with_keys(steps.lazy()).select(*KEY, "done", "terminated", *states, reward=reward)
+    if "state" not in states or rows.head(1).collect().is_empty():
+        raise TrajframeError("fit_critic needs steps with states, and the table has none.")
+    space = observation_space or _space_of(rows, [pl.col(name) for name in states], schema["state"])
+    limit = None if time_limit is None else require_whole("time_limit", time_limit)
+    critic = Critic.new(space, seed=seed, gamma=discount.numbers, hidden=hidden, time_limit=limit)
+    with one_blas_thread():
+        critic, examples = _examples(_sample(rows, len(critic.normalizer.mean), seed), critic)
+        return _fit(critic, examples, updates, np.random.default_rng([seed, *b"fit"]))
+
+
+def _space_of(rows: pl.LazyFrame, columns: list[pl.Expr], dtype: Any) -> Space:
+    """A space that holds the states. A lone whole number is taken for a category, unless it has very many values."""
+    if isinstance(dtype, pl.Struct):
+        parts = {name: [column.struct.field(name) for column in columns] for name in dtype.to_schema()}
+        return spaces.Dict([(field.name, _space_of(rows, parts[field.name], field.dtype)) for field in dtype.fields])
+    if dtype.is_integer():
+        every = pl.concat([rows.select(state=column.cast(pl.Int64)) for column in columns])
+        low, high = every.select(low=pl.min("state"), high=pl.max("state")).collect().row(0)
+        if low is not None and high - low < MOST_CATEGORIES:
+            return spaces.Discrete(high - low + 1, start=low)
+    if not (dtype.is_numeric() or dtype in (pl.Boolean, pl.Array, pl.List)):
+        raise TrajframeError(f"a network cannot read states of type {dtype}. Give tj.with_values your own function.")
+    first = rows.select(columns[0]).head(1).collect().to_series().to_list()[0]
+    return spaces.Box(-np.inf, np.inf, np.shape(first), np.float32)
+
+
+def _sample(rows: pl.LazyFrame, features: int, seed: int) -> pl.DataFrame:
+    """All rows if they fit; else random episodes, of which a very long one counts as several."""
+    total, most = rows.select(pl.len()).collect().item(), max(min(MOST_ROWS, MOST_BYTES // (12 * features)), 1024)
+    if total > most:
+        window = pl.struct("run", "episode", window=pl.col("step") // (most // 64)).hash(seed)
+        rows = rows.with_columns(episode=window).filter(pl.col("episode") < int(2**64 * (most / total)))
+    return rows.collect().sort(KEY)
+
+
+@dataclass(frozen=True)
+class _Examples:
+    """A row's target is `sums` + `weight`·V(the row of `ends` that its `episode` led to)."""
+
+    inputs: Floats
+    sums: Floats
+    weight: Floats
+    episode: Integers
+    ends: Floats
+
+    def targets(self, critic: Critic) -> Floats:
+        targets: Floats = self.sums + self.weight * _values(critic, self.ends)[self.episode]
+        return targets
+
+
+def _examples(table: pl.DataFrame, critic: Critic) -> tuple[Critic, _Examples]:
+    """The examples, and `critic` with a normaliser for their states."""
+    layout, space = find_episodes(table.to_dict(), len(table)), critic.observation_space
+    last_rows, step = layout.last_rows, table["step"].to_numpy()
+    episode = np.repeat(np.arange(len(last_rows)), np.diff(last_rows, prepend=-1))
+    goes_on = ~table["terminated"].fill_null(False).to_numpy()[last_rows]
+    weight = (
+        goes_on[episode, None] * np.array(critic.gammas) ** (last_rows[episode] + 1 - np.arange(len(table)))[:, None]
+    )
+    sums = table.select(returns(critic.gammas)).to_series().to_numpy()
+
+    features = encode(space, as_batch(space, table["state"], "state"))
+    # Where the final state is unknown the last one stands in, as in the estimators.
+    ends = features[last_rows].astype(np.float64)
+    has_final = table["final_state"].is_not_null().to_numpy() if "final_state" in table else np.zeros(len(table), bool)
+    if len(known := np.flatnonzero(has_final[last_rows])):
+        finals = as_states(table["final_state"].gather(last_rows[known]), table["state"].dtype)
+        ends[known] = encode(space, as_batch(space, finals, "final_state"))
+    ends[~goes_on] = 0
+    sound = _finite_rows(features) & _finite_rows(sums) & _finite_rows(ends)[episode]
+    if not sound.any():
+        raise TrajframeError("every step has NaN or infinity in its state or its return. See tj.check.")
+    if not sound.all():
+        warn(f"fit_critic left out {np.count_nonzero(~sound):,} steps with NaN or infinity in their state or return.")
+        features, step, sums, weight, episode = (array[sound] for array in (features, step, sums, weight, episode))
+
+    normalizer = critic.normalizer.updated(len(features), critic.normalizer.moments(features))
+    inputs = critic.with_time(normalizer(features), step)
+    ends = critic.with_time(normalizer(np.nan_to_num(ends)), table["step"].to_numpy()[last_rows] + 1)
+    return replace(critic, normalizer=normalizer), _Examples(inputs, sums, weight, episode, ends)
+
+
+def _fit(critic: Critic, examples: _Examples, updates: int, rng: np.random.Generator) -> Critic:
+    episodes = np.unique(examples.episode)
+    is_held_out = np.isin(examples.episode, rng.permutation(episodes)[: len(episodes) // 10])
+    train, held_out = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
+    watched = rng.permutation(train)[:20_000]
+    judged = rng.permutation(held_out if len(held_out) else train)[:20_000]
+
+    critic = _centred(critic, examples, watched)
+    targets = examples.targets(critic)
+    critic = replace(critic, scale=np.maximum(targets[train].std(axis=0), 1e-6).astype(np.float32))
+    adam, best, least = Adam.new(critic.network.parameters), critic, np.inf
+    for share in np.array_split(np.arange(updates), min(ROUNDS, updates)):
+        network = critic.network.with_parameters(critic.network.parameters.copy())
+        scaled = ((targets - critic.shift) / critic.scale).astype(np.float32)
+        for update in share:
+            rows = train[rng.integers(len(train), size=BATCH_ROWS)]
+            gradient = squared_error_gradient(network, examples.inputs[rows], scaled[rows]) / np.float32(BATCH_ROWS)
+            adam.descend(network.parameters, gradient, LEARNING_RATE * (1 - update / updates))
+        critic = _centred(replace(critic, network=network), examples, watched)
+        targets = examples.targets(critic)
+        if (
+            loss := np.mean(((_values(critic, examples.inputs[judged]) - targets[judged]) / critic.scale) ** 2)
+        ) <= least:
+            best, least = critic, loss
+    return best
+
+
+def _centred(critic: Critic, examples: _Examples, rows: Integers) -> Critic:
+    """With the constant added that makes the mean error zero, given that it moves the bootstrapped targets too.
+
+    Left to repeated bootstrapping, that constant takes hundreds of rounds where episodes are short beside 1/(1 − γ).
+    """
+    error = (examples.targets(critic)[rows] - _values(critic, examples.inputs[rows])).mean(axis=0)
+    room = 1 - examples.weight[rows].mean(axis=0)
+    return replace(critic, shift=(critic.shift + error / np.where(room > 1e-6, room, 1)).astype(np.float32))
+
+
+def _values(critic: Critic, inputs: Floats) -> Floats:
+    values: Floats = np.concatenate([critic.network(inputs[rows]) for rows in chunks(len(inputs))])
+    return values.astype(np.float64) * critic.scale + critic.shift
+
+
+def _finite_rows(matrix: NDArray[Any]) -> NDArray[np.bool_]:
+    return np.asarray(np.isfinite(matrix).all(axis=1))

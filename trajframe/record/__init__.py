@@ -1,0 +1,1 @@
+"""Recording other people's loops."""

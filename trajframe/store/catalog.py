@@ -1,0 +1,113 @@
+"""Stored runs as polars tables: their steps, their provenance and their training metrics."""
+
+import json
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+
+import polars as pl
+import pyarrow as pa
+
+from trajframe.errors import TrajframeError, warn
+from trajframe.store.files import METRICS_FILE, TRAIN_FOLDER
+from trajframe.store.info import RunInfo
+from trajframe.store.metrics_log import read_metrics
+from trajframe.store.parts import Part, Source, StoredRun, expand, natural_key, stored_runs
+
+RUNS_SCHEMA = pl.Schema(
+    {
+        "run": pl.String(),
+        "env": pl.String(),
+        "seed": pl.Int64(),
+        "group": pl.String(),
+        "algo": pl.String(),
+        "gamma": pl.Float64(),
+        "lam": pl.Float64(),
+        "steps": pl.Int64(),
+        "status": pl.String(),
+    }
+)
+
+
+def scan_parts(parts: Sequence[Part]) -> list[pl.LazyFrame]:
+    """A scan for each stretch of files that share a schema."""
+    return [
+        pl.scan_parquet([part.path.absolute() for part in alike], glob=False, hive_partitioning=False)
+        for _, alike in groupby(parts, key=lambda part: part.schema)
+    ]
+
+
+def scan_runs(runs: Sequence[StoredRun]) -> list[tuple[str, pl.LazyFrame]]:
+    """Scans that together hold exactly the rows of `runs`, each with its run's name."""
+    scans = []
+    for run in runs:
+        is_own = all(part.footer for part in run.parts)
+        for scan in scan_parts(run.parts):
+            scans.append((run.name, scan if is_own else scan.filter(pl.col("run").cast(pl.String) == run.name)))
+    return scans
+
+
+def union(scans: Sequence[tuple[str, pl.LazyFrame]]) -> pl.LazyFrame:
+    """Named scans one after another, with the union of their columns.
+
+    A column whose type differs between them is left out, with a warning that names the runs.
+    """
+    owners: dict[str, dict[pl.DataType, str]] = {}
+    for run, scan in scans:
+        for name, dtype in scan.collect_schema().items():
+            if dtype != pl.Null:
+                owners.setdefault(name, {}).setdefault(dtype, run)
+    if clashes := [name for name, types in owners.items() if len(types) > 1]:
+        example = "; ".join(f"{dtype} in {run}" for dtype, run in owners[clashes[0]].items())
+        warn(
+            f"left out {', '.join(clashes)}, as the runs disagree on the type ({clashes[0]} is {example}). "
+            "To get every column, choose runs with env= or run=."
+        )
+    frames = [scan.drop(clashes, strict=False) if clashes else scan for _, scan in scans]
+    return frames[0] if len(frames) == 1 else pl.concat(frames, how="diagonal_relaxed")
+
+
+def count_steps(run: StoredRun) -> int:
+    if all(part.footer for part in run.parts):
+        return sum(part.rows for part in run.parts)
+    return sum(int(scan.select(pl.len()).collect().item()) for _, scan in scan_runs([run]))
+
+
+def runs_table(entries: Sequence[tuple[RunInfo, int, str | None]]) -> pl.DataFrame:
+    """A row for each (info, steps, status). `tags` and `settings` are Structs of every key that any run has."""
+    rows = [
+        (info.run, info.env, info.seed, info.group, info.algo, info.gamma, info.lam, steps, status)
+        for info, steps, status in entries
+    ]
+    return pl.DataFrame(rows, RUNS_SCHEMA, orient="row").with_columns(
+        tags=_struct([info.tags for info, _, _ in entries]), settings=_struct([info.settings for info, _, _ in entries])
+    )
+
+
+def _struct(mappings: Sequence[Mapping[str, object]]) -> pl.Series:
+    keys = dict.fromkeys(key for mapping in mappings for key in mapping)
+    if not keys:
+        return pl.Series([None] * len(mappings))
+    return pl.DataFrame([_series(key, [mapping.get(key) for mapping in mappings]) for key in keys]).to_struct()
+
+
+def _series(name: str, values: list[object]) -> pl.Series:
+    """The values in their common type, or as text where they have none."""
+    try:
+        return pl.Series(name, pa.array(values))
+    except (pa.ArrowException, OverflowError):
+        return pl.Series(name, [x if x is None or isinstance(x, str) else json.dumps(x) for x in values], pl.String)
+
+
+def metrics(source: Source) -> pl.DataFrame:
+    """What training logged: a row for each run and iteration. Runs that were not trained have no rows."""
+    names = {run.folder.resolve(): run.name for run in stored_runs(source)}
+    # A run in its first seconds has metrics and no Parquet file yet.
+    logs = (log for path in expand(source) if path.is_dir() for log in path.rglob(f"{TRAIN_FOLDER}/{METRICS_FILE}"))
+    folders = sorted(names.keys() | {log.parent.parent.resolve() for log in logs}, key=natural_key)
+    if not folders:
+        raise TrajframeError(f"no stored runs are in {source}. Give the --out folder of `trajframe train`.")
+    rows = [{"run": names.get(folder, folder.name), **row} for folder in folders for row in read_metrics(folder)]
+    if not rows:
+        return pl.DataFrame(schema={"run": pl.String, "iteration": pl.Int32, "global_step": pl.Int64})
+    table = pl.DataFrame([_series(key, [row.get(key) for row in rows]) for key in {k: 0 for r in rows for k in r}])
+    return table.with_columns(pl.col(pl.Null).cast(pl.Float64), pl.col("iteration").cast(pl.Int32))

@@ -1,0 +1,51 @@
+"""A training run's metrics.jsonl: a line for each iteration."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from trajframe.errors import TrajframeError
+from trajframe.store.files import METRICS_FILE, TRAIN_FOLDER, writing
+
+
+def metrics_path(run: Path) -> Path:
+    return run / TRAIN_FOLDER / METRICS_FILE
+
+
+def append_metrics(run: Path, metrics: dict[str, Any]) -> None:
+    """Numbers that are not finite are written as null, which strict JSON can hold."""
+    row = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in metrics.items()}
+    with writing(metrics_path(run)), metrics_path(run).open("a", encoding="utf-8") as file:
+        file.write(json.dumps(row) + "\n")
+
+
+def read_metrics(run: Path) -> list[dict[str, Any]]:
+    """Every whole line. A last line that a kill tore is ignored; damage elsewhere is an error."""
+    path = metrics_path(run)
+    lines = path.read_bytes().removeprefix(b"\xef\xbb\xbf").split(b"\n") if path.exists() else []
+    rows = []
+    for number, line in enumerate(lines, 1):
+        try:
+            row = json.loads(line) if line.strip() else {}
+        except (ValueError, RecursionError):
+            row = {} if number == len(lines) else None
+        if not isinstance(row, dict):
+            raise TrajframeError(f"{path}, line {number}: not a JSON object. Mend or delete the line.")
+        if row:
+            rows.append(row)
+    return rows
+
+
+def mend_metrics(run: Path) -> None:
+    """Make the file end with a whole line, so that more can follow."""
+    path = metrics_path(run)
+    with writing(path), path.open("a+b") as file:
+        file.seek(0)
+        whole, newline, last = file.read().rpartition(b"\n")
+        try:
+            json.loads(last)
+        except ValueError:
+            file.truncate(len(whole + newline))
+        else:
+            file.write(b"\n")

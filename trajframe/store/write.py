@@ -1,0 +1,185 @@
+"""Storing any steps table in the full format."""
+
+import secrets
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from trajframe.errors import TrajframeError
+from trajframe.store.files import StrPath
+from trajframe.store.info import RunInfo
+from trajframe.store.writer import FILE_BYTES, RunWriter
+from trajframe.table.assembler import MEMORY_BUDGET
+from trajframe.table.boundaries import FLAGS, require_table, with_keys
+from trajframe.table.episode_index import broken_episode
+from trajframe.table.schema import COLUMN_TYPES, KEY, final_type
+from trajframe.table.spaces import flatten_states
+
+_PLACE = "__place"
+
+
+def write(
+    steps: pl.DataFrame | pl.LazyFrame, out: StrPath, *, name: str | None = None, info: RunInfo | None = None
+) -> Path:
+    """Store `steps` as new runs in the folder `out`. Returns the run's folder, or `out` if there are several runs.
+
+    A run is called `name`, else as its `run` column says. Missing keys are worked out, other missing columns are null,
+    and extra columns are kept. The rows may come in any order; a lazy table whose episodes are not scattered is stored
+    in bounded memory. `info` is the provenance for the footers. If anything fails, nothing is left in `out`.
+    """
+    require_table(steps, "write")
+    if info is not None and not isinstance(info, RunInfo):
+        raise TrajframeError(f"info must be a tj.RunInfo, as in tj.RunInfo(env='CartPole-v1'), not {info!r}.")
+    writers: list[RunWriter] = []
+    try:
+        rows = _in_format(steps.lazy(), info)
+        index = _index(rows)
+        runs = index.group_by("run", maintain_order=True).agg(pl.col("env").drop_nulls().first(), pl.max("stop"))
+        if name is not None and len(runs) > 1:
+            raise TrajframeError(f"name= names one run, and the table holds {len(runs)}. Filter it, or leave name out.")
+        for run, env in runs.select("run", "env").rows() or [(None, None)]:
+            own = replace(info, run_id=secrets.token_hex(16)) if info and len(runs) > 1 else info or RunInfo()
+            names = (name, run if "run" in steps.collect_schema() else None, own.run)
+            chosen = next((candidate for candidate in names if candidate is not None), None)
+            writers.append(RunWriter.create(out, replace(own, env=own.env or env), name=chosen))
+        _store(rows, index, writers, runs["stop"].to_list())
+    except BaseException as error:
+        for writer in writers:
+            shutil.rmtree(writer.folder, ignore_errors=True)
+        if isinstance(error, pl.exceptions.PolarsError | pa.ArrowException):
+            raise TrajframeError(f"cannot store the table: {str(error).strip().splitlines()[0]}") from error
+        raise
+    return writers[0].folder if len(writers) == 1 else writers[0].folder.parent
+
+
+def _in_format(steps: pl.LazyFrame, info: RunInfo | None) -> pl.LazyFrame:
+    schema = steps.collect_schema()
+    for name, dtype in schema.items():
+        kind = COLUMN_TYPES.get(name)
+        is_number = kind is not None and kind != pa.string()
+        if dtype == pl.Object or (is_number and not (dtype.is_numeric() or dtype in (pl.Boolean, pl.Null))):
+            raise TrajframeError(f"cannot store {name}, which holds {dtype}. Cast or drop it, or use tj.as_steps.")
+    if not {"episode", "step", *FLAGS} & set(schema):
+        raise TrajframeError("the table has no done, episode or step column to tell its episodes by. Add one.")
+    # Where the table has null for `terminated` or `truncated`, the ending is unknown, and stays so.
+    derived = {name: f"{_PLACE}{name}" for name in (*KEY, *FLAGS)}
+    own = {name: pl.col(name).cast(pl.Boolean) for name in FLAGS[1:] if name in schema}
+    steps = with_keys(steps, prefix=_PLACE).with_columns(**(derived | own)).drop(derived.values())
+    spaces = {"state": info and info.observation_space, "action": info and info.action_space}
+    arrays = [_as_array(steps, name) for name, space in spaces.items() if schema.get(name) == pl.List and not space]
+    env = pl.col("env") if "env" in schema else pl.lit(None)
+    return steps.with_columns(pl.col("run").cast(pl.String), env.cast(pl.String).alias("env"), *arrays)
+
+
+def _as_array(steps: pl.LazyFrame, name: str) -> pl.Expr:
+    """Lists of numbers that all have one length, which is how polars reads Python's lists, as an Array."""
+    column, dtype = pl.col(name), steps.collect_schema()[name]
+    if not isinstance(dtype, pl.List) or not dtype.inner.is_numeric():
+        return column
+    widths = steps.select(column.list.len().unique()).collect().to_series().to_list()
+    return column.list.to_array(widths[0]) if len(widths) == 1 and widths[0] else column
+
+
+def _index(rows: pl.LazyFrame) -> pl.DataFrame:
+    """A row for each episode in the order of storage, with the `stop` of its rows there and its first step."""
+    row, step = pl.col(_PLACE), pl.col("step")
+    is_whole = [(pl.col(key).cast(pl.Int64, strict=False) == pl.col(key)).fill_null(False) for key in KEY[1:]]
+    index = (
+        rows.with_row_index(_PLACE)
+        .group_by("run", "episode")
+        .agg(
+            length=pl.len().cast(pl.Int64),
+            first_step=step.min().cast(pl.Int64, strict=False),
+            last_step=step.max().cast(pl.Int64, strict=False),
+            first_row=row.min(),
+            last_row=row.max(),
+            env=pl.col("env").first(),
+            is_whole=pl.all_horizontal(is_whole).all(),
+        )
+        .collect()
+    )
+    if not index["is_whole"].all():
+        raise TrajframeError("episode and step must hold whole numbers and no nulls. Mend them, or drop the column.")
+    if len(broken := index.filter(pl.col("last_step") - pl.col("first_step") + 1 != pl.col("length"))):
+        raise _broken(rows, broken.sort("first_row"))
+    is_contiguous = (index["last_row"] - index["first_row"] + 1 == index["length"]).all()
+    index = index.sort(pl.min("first_row").over("run"), "first_row" if is_contiguous else "episode")
+    return index.select("run", "episode", "env", "length", "first_step", stop=pl.col("length").cum_sum())
+
+
+def _broken(rows: pl.LazyFrame, episodes: pl.DataFrame) -> TrajframeError:
+    """The error for the first of `episodes`, which has a hole or a repeated step."""
+    run, episode = episodes.select("run", "episode").row(0)
+    own = rows.filter(pl.col("run").eq_missing(run), pl.col("episode") == episode)
+    steps = own.select(pl.col("step").cast(pl.Int64).sort()).collect().to_series().to_numpy()
+    if not len(faults := np.flatnonzero(np.diff(steps) != 1)):
+        return TrajframeError("the lazy table gave other rows each time it was read. Collect it first.")
+    return broken_episode(run, episode, *steps[faults[0] : faults[0] + 2].tolist())
+
+
+def _store(rows: pl.LazyFrame, index: pl.DataFrame, writers: list[RunWriter], run_stops: list[int]) -> None:
+    if index.is_empty():
+        writers[0].add(_to_arrow(pl.DataFrame(schema=rows.collect_schema())))
+        return writers[0].close()
+    stops, episode = index["stop"].to_numpy(), index["episode"]
+    written = current = 0
+    for piece in _in_order(rows, index):
+        while len(piece):
+            size = min(len(piece), run_stops[current] - written)
+            # Files of about the usual size, cut where an episode ends.
+            enough = written + max(1, int(FILE_BYTES * len(piece) / max(piece.estimated_size(), 1)))
+            if enough < written + size:
+                size = min(size, int(stops[np.searchsorted(stops, enough)]) - written)
+            inside = [
+                edge for edge in (written, written + size) if edge and stops[np.searchsorted(stops, edge)] != edge
+            ]
+            split = [int(episode[int(np.searchsorted(stops, edge))]) for edge in inside]
+            writers[current].add(_to_arrow(piece[:size]), split=split)
+            piece, written = piece[size:], written + size
+            if written == run_stops[current]:
+                writers[current].close()
+                current += 1
+
+
+def _in_order(rows: pl.LazyFrame, index: pl.DataFrame) -> Iterator[pl.DataFrame]:
+    """The rows in the order of `index`, in pieces that end with an episode unless it is over the memory budget."""
+    stops, lengths = index["stop"].to_numpy(), index["length"].to_numpy()
+    offsets = index.lazy().select(
+        "run", "episode", (pl.col("stop") - pl.col("length") - pl.col("first_step")).alias(_PLACE)
+    )
+    placed = rows.join(offsets, on=["run", "episode"], how="left", nulls_equal=True, maintain_order="left")
+    placed = placed.with_columns(pl.col(_PLACE) + pl.col("step").cast(pl.Int64))
+    held: list[pl.DataFrame] = []
+    given = seen = kept = 0
+    for batch in placed.collect_batches():
+        held.append(batch)
+        seen += len(batch)
+        # Looking again only once the rows held have doubled keeps the time near linear for a shuffled table.
+        if seen - given < 2 * kept and seen < stops[-1]:
+            continue
+        table = pl.concat(held)
+        table = table if table[_PLACE].is_sorted() else table.sort(_PLACE)
+        gaps = np.flatnonzero(table[_PLACE].to_numpy() != np.arange(given, seen))
+        ready = given + int(gaps[0]) if len(gaps) else seen
+        current = int(np.searchsorted(stops, ready, side="right"))
+        if current < len(stops) and lengths[current] * table.estimated_size() <= MEMORY_BUDGET * len(table):
+            ready = max(given, int(stops[current] - lengths[current]))
+        yield table[: ready - given].drop(_PLACE)
+        held, kept, given = [table[ready - given :]], seen - ready, ready
+    if given != stops[-1] or seen != given:
+        raise _broken(rows, index[min(int(np.searchsorted(stops, given, side="right")), len(stops) - 1)])
+
+
+def _to_arrow(steps: pl.DataFrame) -> pa.Table:
+    table = steps.drop("run").to_arrow()
+    if "final_state" not in table.column_names:
+        return table
+    final = flatten_states(table["final_state"].combine_chunks())
+    if "state" in table.column_names and not pa.types.is_null(table["state"].type):
+        final = final.cast(final_type(table["state"].type))
+    return table.set_column(table.column_names.index("final_state"), "final_state", final)

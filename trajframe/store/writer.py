@@ -1,0 +1,105 @@
+"""Writing a run's Parquet files."""
+
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from trajframe.store.files import StrPath, atomic_file, claim_run_folder, new_run_name
+from trajframe.store.info import FOOTER_KEY, Footer, RunInfo
+from trajframe.table.schema import with_all_columns
+
+FILE_BYTES = 64 * 2**20
+# Half of the ten seconds promised; the rest is for the rollout in progress and for the write itself.
+FILE_SECONDS = 5.0
+ROW_GROUP_BYTES = 16 * 2**20
+_FEW_VALUES = ("run", "env")
+_COUNTERS = ("episode", "step", "iteration", "global_step")
+
+
+def write_part(path: Path, steps: pa.Table, footer: Footer | None) -> None:
+    """Publish one file, which must not exist."""
+    names = steps.column_names
+    counters = [name for name in _COUNTERS if name in names and pa.types.is_integer(steps[name].type)]
+    with atomic_file(path) as temporary, pa.OSFile(str(temporary), "wb") as file:
+        pq.write_table(
+            steps.replace_schema_metadata({FOOTER_KEY: footer.encode()} if footer else None),
+            file,
+            row_group_size=max(1, ROW_GROUP_BYTES * steps.num_rows // max(steps.nbytes, 1)),
+            compression="zstd",
+            compression_level=1,
+            # Dictionaries make floats larger, and version 2 pages leave images uncompressed.
+            use_dictionary=[name for name in _FEW_VALUES if name in names],
+            data_page_version="1.0",
+            column_encoding=dict.fromkeys(counters, "DELTA_BINARY_PACKED"),
+            write_statistics=counters,
+            write_page_checksum=True,
+            write_batch_size=8192,
+        )
+
+
+def named(info: RunInfo, name: str | None) -> RunInfo:
+    """`info` for a run called `name`, or by its environment, its seed and a random suffix."""
+    return replace(info, run=new_run_name(info.env, info.seed) if name is None else name)
+
+
+class RunWriter:
+    """Gathers whole episodes, and publishes them as numbered files in a run's folder."""
+
+    def __init__(self, folder: Path, info: RunInfo, *, prefix: str = "part", first_part: int = 0) -> None:
+        self.folder, self.info = folder, info
+        self._prefix, self._part = prefix, first_part
+        self._waiting: list[pa.Table] = []
+        self._waiting_bytes = 0
+        self._split: set[int] = set()
+        self._published_at = time.monotonic()
+        self._schema: pa.Schema | None = None
+
+    @classmethod
+    def create(cls, out: StrPath, info: RunInfo, *, name: str | None = None) -> "RunWriter":
+        """Claim a new run in `out`."""
+        info = named(info, name)
+        return cls(claim_run_folder(out, str(info.run)), info)
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() - self._published_at >= FILE_SECONDS
+
+    def add(self, episodes: pa.Table, *, split: Iterable[int] = ()) -> None:
+        """Take episodes that are each contiguous and in step order. `split` names those with rows in other calls."""
+        self._schema = episodes.schema
+        if episodes.num_rows:
+            self._waiting.append(episodes)
+            self._waiting_bytes += episodes.nbytes
+            self._split.update(split)
+        if self._waiting_bytes >= FILE_BYTES or self.is_due:
+            self.publish()
+
+    def publish(self) -> None:
+        """Write what is waiting, if anything."""
+        if self._waiting:
+            self._write(status=None)
+
+    def close(self, status: str = "finished") -> None:
+        """Write the last file, whose footer says how the run ended. A run that never saw a table is removed."""
+        if self._schema is None:
+            with suppress(OSError):
+                self.folder.rmdir()
+        else:
+            self._write(status)
+
+    def _write(self, status: str | None) -> None:
+        tables = self._waiting or [pa.Table.from_batches([], self._schema)]
+        steps = pa.concat_tables(tables, promote_options="permissive")
+        write_part(
+            self.folder / f"{self._prefix}-{self._part:06d}.parquet",
+            with_all_columns(steps, run=str(self.info.run), env=self.info.env),
+            Footer(self.info, status, tuple(sorted(self._split))),
+        )
+        self._waiting, self._waiting_bytes, self._split = [], 0, set()
+        self._part += 1
+        self._published_at = time.monotonic()

@@ -1,0 +1,191 @@
+"""Where each episode's rows are in a table in memory, whatever their order."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from trajframe.errors import TrajframeError, note, warn
+from trajframe.kernels.keys import find_breaks
+from trajframe.kernels.scans import frozen
+from trajframe.table.boundaries import FLAGS, flags, require_flag_type
+from trajframe.table.chunks import Chunks, flags_at, map_blocks, merge_rows, true_rows
+from trajframe.table.run_names import run_stretches
+from trajframe.table.schema import KEY
+
+Columns = Mapping[str, pl.Series]
+Integers = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+BOUNDARY_COLUMNS = (*KEY, *FLAGS)
+_HIGHEST = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class EpisodeIndex:
+    """A table's episodes, once its rows are taken in `order`, which is None if they are in order as they stand.
+
+    `last_rows` lists each episode's last row. `terminated` is null where the table cannot tell.
+    """
+
+    order: Integers | None
+    last_rows: Integers
+    terminated: pl.Series
+
+    @property
+    def last(self) -> Flags:
+        """`last_rows` as a mask."""
+        mask = np.zeros(len(self.terminated), np.bool_)
+        mask[self.last_rows] = True
+        return mask
+
+    def arrange(self, column: pl.Series) -> pl.Series:
+        return column if self.order is None else column.gather(self.order)
+
+    def restore(self, arranged: NDArray[Any]) -> NDArray[Any]:
+        """The inverse of `arrange`."""
+        if self.order is None:
+            return arranged
+        restored = np.empty_like(arranged)
+        restored[self.order] = arranged
+        return restored
+
+
+class _Stretches(NamedTuple):
+    """Rows that continue one another. `repeated` is one of the stretches whose episode an earlier one has too."""
+
+    last_rows: Integers
+    repeated: int | None
+
+
+def find_episodes(columns: Columns, length: int) -> EpisodeIndex:
+    """The layout given by whichever of `BOUNDARY_COLUMNS` there are. A hole or a repeated key is an error."""
+    if not length:
+        return EpisodeIndex(None, np.empty(0, np.int64), pl.Series(dtype=pl.Boolean))
+    keys = {name: _key(name, columns[name]) for name in KEY if name in columns}
+    if not columns.keys() & set(BOUNDARY_COLUMNS):
+        note("with no done, episode or step column, the rows (or each group's) are taken for one episode.")
+    done, terminated = _endings(columns, length)
+    order, found = None, _stretches(keys, length)
+    if found.repeated is not None:
+        sorting = [name for name in keys if name != "step" or "episode" in keys]
+        order = pl.DataFrame(keys).select(pl.arg_sort_by(sorting, maintain_order=True)).to_series().to_numpy()
+        keys = {name: key.gather(order) for name, key in keys.items()}
+        done, terminated = done.gather(order), terminated.gather(order)
+        found = _stretches(keys, length)
+        if found.repeated is not None:
+            raise _broken_episode(keys, int(found.last_rows[found.repeated - 1]), columns, order)
+
+    last_rows = found.last_rows
+    if done.has_nulls() and not keys.keys() - {"run"}:
+        raise null_error("done", done, "Fill them, or add episode and step columns")
+    if early := int(done.sum()) - np.count_nonzero(flags_at(done, last_rows)):
+        if "episode" in keys:
+            warn(f"{early:,} rows are done although their episode goes on. Each is taken as an end; see tj.check.")
+        last_rows = merge_rows(last_rows, true_rows(done))
+    if "step" in keys and "episode" not in keys:
+        rise = np.diff(keys["step"].to_numpy().astype(np.int64))
+        last_rows = merge_rows(last_rows, np.flatnonzero(rise <= 0))
+        if len(holes := np.setdiff1d(np.flatnonzero(rise > 1), last_rows)):
+            raise _broken_episode(keys, int(holes[0]), columns, order, np.searchsorted(last_rows, holes[0]))
+    return EpisodeIndex(order, last_rows, terminated)
+
+
+def null_error(name: str, column: pl.Series, remedy: str) -> TrajframeError:
+    return TrajframeError(f"{name} is null on {column.null_count():,} of {len(column):,} rows. {remedy}.")
+
+
+def _key(name: str, column: pl.Series) -> pl.Series:
+    if name == "run":
+        return column
+    if column.has_nulls():
+        raise null_error(name, column, "Fill them, filter those rows out, or drop the column to go by row order")
+    if column.dtype == pl.Int64 or (name == "step" and column.dtype == pl.Int32):
+        return column
+    if name == "episode":
+        return (column if column.dtype.is_signed_integer() else column.rank("dense")).cast(pl.Int64)
+    if not column.dtype.is_numeric() or not (column.cast(pl.Int64, strict=False) == column).all(ignore_nulls=False):
+        raise TrajframeError(f"step must hold whole numbers, and this {column.dtype} column does not. Mend or drop it.")
+    return column.cast(pl.Int64)
+
+
+def _endings(columns: Columns, length: int) -> tuple[pl.Series, pl.Series]:
+    """Whether each row ends its episode by any flag, and whether it terminated."""
+    given = {name: columns[name].rechunk() for name in FLAGS if name in columns}
+    if not given:
+        return (never := pl.Series(np.zeros(length, np.bool_))), never
+    for name, column in given.items():
+        require_flag_type(name, column.dtype)
+    # Inside `over` this runs for each group, so the usual table is spared a query.
+    if len(given) == len(FLAGS) and all(flag.dtype == pl.Boolean and not flag.has_nulls() for flag in given.values()):
+        return given["done"] | given["terminated"] | given["truncated"], given["terminated"]
+    table = pl.DataFrame(given)
+    ending = flags(table.schema)
+    table = table.select(done=pl.any_horizontal(ending.values()), terminated=ending["terminated"])
+    return table["done"], table["terminated"]
+
+
+def _stretches(keys: Columns, length: int) -> _Stretches:
+    episodes = Chunks(keys["episode"]) if "episode" in keys else None
+    last_rows, rises = np.array([length - 1]), True
+    if episodes is not None:
+        last_rows, rises = _breaks(episodes, Chunks(keys["step"]) if "step" in keys else None)
+    run_stops, run_codes = run_stretches(keys["run"]) if "run" in keys else (np.array([length]), np.zeros(1, np.int64))
+    if rises and len(run_stops) == 1:
+        return _Stretches(last_rows, None)
+
+    if not np.array_equal(last_rows[np.searchsorted(last_rows, run_stops - 1)], run_stops - 1):
+        last_rows = merge_rows(last_rows, run_stops - 1)
+    episode = np.zeros_like(last_rows) if episodes is None else episodes.take(last_rows)
+    closers = np.searchsorted(last_rows, run_stops - 1)
+    is_new = episode[1:] > episode[:-1]
+    is_new[closers[:-1]] = True
+    if is_new.all() and len(run_codes) == len(set(run_codes.tolist())):
+        return _Stretches(last_rows, None)
+    names = pl.DataFrame({"run": np.repeat(run_codes, np.diff(closers, prepend=-1)), "episode": episode})
+    again = names.select(pl.struct("run", "episode").is_first_distinct().not_().arg_true().first()).item()
+    return _Stretches(last_rows, again)
+
+
+def _breaks(episode: Chunks, step: Chunks | None) -> tuple[Integers, bool]:
+    """The rows that the next row does not continue, and whether the episode's number rises after each."""
+    length = episode.edges[-1]
+
+    def search(start: int, stop: int) -> tuple[Integers, int]:
+        steps = step[start:stop] if step else frozen(np.arange(start, stop))
+        after = slice(stop, stop + 1)
+        # Nothing continues the table's last row.
+        following = (
+            (_HIGHEST, -_HIGHEST) if stop == length else (int(episode[after][0]), int(step[after][0]) if step else stop)
+        )
+        rows = np.empty(stop - start + 1, np.int64)
+        count, falls = find_breaks(episode[start:stop], steps, following, start, rows)
+        return rows[:count].copy(), falls
+
+    found = map_blocks(search, episode.block_edges(), rows=length)
+    return np.concatenate([rows for rows, _ in found]), not any(falls for _, falls in found)
+
+
+def _broken_episode(
+    keys: Columns, row: int, columns: Columns, order: Integers | None, episode: object = None
+) -> TrajframeError:
+    """The error for an episode in which the row after `row` does not hold the next step."""
+    source = row if order is None else int(order[row])
+    episode = columns["episode"][source] if "episode" in columns else episode
+    return broken_episode(columns["run"][source] if "run" in columns else None, episode, *keys["step"][row : row + 2])
+
+
+def broken_episode(run: object, episode: object, step: int, next_step: int) -> TrajframeError:
+    place = f"episode {episode}" if run is None else f"run {run!r}, episode {episode}"
+    if step == next_step:
+        advice = (
+            "Keep the run column if the table holds several runs" if run is None else "Check the last join or concat"
+        )
+        return TrajframeError(f"{place} has step {step} more than once. {advice}, or drop the repeated rows.")
+    return TrajframeError(
+        f"{place} has a hole: step {step + 1} is missing, and the next is {next_step}. "
+        "Filter whole episodes, or compute first and filter afterwards."
+    )
