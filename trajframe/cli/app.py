@@ -8,9 +8,10 @@ from importlib import import_module
 from typing import Annotated
 
 import typer
+from typer.core import TyperGroup
 
 import trajframe
-from trajframe.errors import TrajframeError, TrajframeNote, TrajframeWarning
+from trajframe.errors import TrajframeError, TrajframeNote, TrajframeWarning, use_flags
 
 COMMANDS = ("collect", "train", "evaluate", "advantages", "describe", "check", "plot", "convert", "imitate", "suite")
 
@@ -27,11 +28,16 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _root(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
     """The dataframe toolkit for reinforcement-learning experience."""
+    assert isinstance(context.command, TyperGroup) and context.invoked_subcommand
+    # A command's parameters are named as its function's keywords.
+    parameters = context.command.commands[context.invoked_subcommand].params
+    use_flags({each.name: each.opts[0] for each in parameters if each.name and each.param_type_name == "option"})
 
 
 def _show_warnings_as_lines() -> None:

@@ -19,17 +19,17 @@ def command(
     env: Annotated[
         str | None, typer.Option(metavar="ID", help="Take the spaces and time limit from this environment.")
     ] = None,
-    env_arg: EnvArgs = None,
+    env_args: EnvArgs = None,
     time_limit: TimeLimit = None,
-    column: Columns = None,
+    columns: Columns = None,
     json: Json = False,
 ) -> None:
     """Find faults in rollouts, ours or anyone's. Exits with 1 if any is an error."""
     from trajframe.analysis.check.linter import check
 
-    env_args, columns = typed_pairs("--env-arg", env_arg), pairs("--column", column)
+    arguments, named = typed_pairs("--env-arg", env_args), pairs("--column", columns)
     findings = check(
-        source, policy=policy, env=env, env_args=env_args, time_limit=time_limit, columns=columns
+        source, policy=policy, env=env, env_args=arguments, time_limit=time_limit, columns=named
     ).to_dicts()
     severities = [finding["severity"] for finding in findings]
     if json:

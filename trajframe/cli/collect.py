@@ -12,11 +12,12 @@ from trajframe.cli.output import is_speaker, print_json, progress, stopping_poli
 def command(
     env: o.Env,
     out: o.Out,
-    steps: Annotated[
-        int | None, typer.Option(parser=o.count, metavar="N", help="At least this many steps. Default: 10,000.")
+    n_steps: Annotated[
+        int | None,
+        typer.Option("--steps", parser=o.count, metavar="N", help="At least this many steps. Default: 10,000."),
     ] = None,
-    episodes: Annotated[
-        int | None, typer.Option(parser=o.count, metavar="N", help="Exactly this many episodes.")
+    n_episodes: Annotated[
+        int | None, typer.Option("--episodes", parser=o.count, metavar="N", help="Exactly this many episodes.")
     ] = None,
     policy: Annotated[
         str | None, typer.Option(metavar="RUN_OR_FILE|random", help="Who acts. Default: a fresh actor-critic.")
@@ -24,13 +25,13 @@ def command(
     seed: o.Seed = 0,
     lanes: o.Lanes = None,
     block_lanes: o.BlockLanes = None,
-    env_arg: o.EnvArgs = None,
+    env_args: o.EnvArgs = None,
     max_episode_steps: o.MaxEpisodeSteps = None,
     vectorize: Annotated[bool, typer.Option(help="Use the environment's own vectorised form if it has one.")] = True,
     info: Annotated[list[str] | None, typer.Option(metavar="KEY", help="An info key to store; repeatable.")] = None,
     name: o.Name = None,
     group: o.Group = None,
-    tag: o.Tags = None,
+    tags: o.Tags = None,
     workers: o.Workers = None,
     backend: o.Backend = "process",
     address: o.Address = None,
@@ -44,25 +45,25 @@ def command(
     with stopping_politely(), progress("collect") as update:
 
         def show(steps_taken: int, episodes_ended: int) -> None:
-            done = episodes_ended if episodes else steps_taken
-            update(done, episodes or steps or DEFAULT_STEPS, f"{steps_taken:,} steps, {episodes_ended:,} episodes")
+            done = episodes_ended if n_episodes else steps_taken
+            update(done, n_episodes or n_steps or DEFAULT_STEPS, f"{steps_taken:,} steps, {episodes_ended:,} episodes")
 
         result = run_collection(
             env,
             policy,
-            n_steps=steps,
-            n_episodes=episodes,
+            n_steps=n_steps,
+            n_episodes=n_episodes,
             seed=seed,
             out=out,
             lanes=lanes,
             block_lanes=block_lanes,
-            env_args=o.typed_pairs("--env-arg", env_arg),
+            env_args=o.typed_pairs("--env-arg", env_args),
             max_episode_steps=max_episode_steps,
             vectorize=vectorize,
             info=info or (),
             name=name,
             group=group,
-            tags=o.pairs("--tag", tag),
+            tags=o.pairs("--tag", tags),
             workers=workers,
             backend=backend,
             address=address,

@@ -15,7 +15,7 @@ def command(
     to: Annotated[
         str | None, typer.Option(metavar="parquet|csv|npz|minari", help="Default: by --out's suffix, else parquet.")
     ] = None,
-    column: options.Columns = None,
+    columns: options.Columns = None,
     time_limit: options.TimeLimit = None,
     run: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this run; repeatable.")] = None,
     env: Annotated[
@@ -23,7 +23,7 @@ def command(
     ] = None,
     name: Annotated[str | None, typer.Option(help="The run's name. Default: the source's.")] = None,
     group: options.Group = None,
-    tag: options.Tags = None,
+    tags: options.Tags = None,
     as_json: options.Json = False,
 ) -> None:
     """Store other tools' files as runs, or export to CSV, npz or Minari."""
@@ -33,13 +33,13 @@ def command(
         source,
         out,
         to=to,
-        columns=options.pairs("--column", column),
+        columns=options.pairs("--column", columns),
         time_limit=time_limit,
         run=run or None,
         env=env or None,
         name=name,
         group=group,
-        tags=options.pairs("--tag", tag),
+        tags=options.pairs("--tag", tags),
     )
     if as_json:
         print_json(done._asdict())

@@ -27,14 +27,14 @@ def command(
     source: Source,
     run: Runs = None,
     env: Envs = None,
-    column: Columns = None,
+    columns: Columns = None,
     time_limit: TimeLimit = None,
     json: Json = False,
 ) -> None:
     """Summarise each run: its steps, episodes, endings and returns."""
     from trajframe.analysis.summary import describe
 
-    rows = describe(source, run=run, env=env, columns=pairs("--column", column), time_limit=time_limit).to_dicts()
+    rows = describe(source, run=run, env=env, columns=pairs("--column", columns), time_limit=time_limit).to_dicts()
     if json:
         print_json(rows)
         return

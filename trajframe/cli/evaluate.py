@@ -13,11 +13,11 @@ from trajframe.errors import counted
 def command(
     policy: Annotated[str, typer.Argument(metavar="RUN_OR_FILE", help="A trained run or a checkpoint.")],
     env: Annotated[str | None, typer.Option(metavar="ID", help="Default: the one that it was trained on.")] = None,
-    episodes: Annotated[int, typer.Option(help="How many episodes.")] = 20,
+    n_episodes: Annotated[int, typer.Option("--episodes", help="How many episodes.")] = 20,
     stochastic: Annotated[bool, typer.Option("--stochastic", help="Sample actions, as in training.")] = False,
     seed: o.Seed = 0,
     iteration: Annotated[int | None, typer.Option(help="An earlier checkpoint of the run.")] = None,
-    env_arg: o.EnvArgs = None,
+    env_args: o.EnvArgs = None,
     max_episode_steps: o.MaxEpisodeSteps = None,
     video: Annotated[Path | None, typer.Option(metavar="FILE", help="Record an episode as .mp4 or .gif.")] = None,
     json: o.Json = False,
@@ -29,11 +29,11 @@ def command(
         result = evaluate(
             policy,
             env,
-            n_episodes=episodes,
+            n_episodes=n_episodes,
             stochastic=stochastic,
             seed=seed,
             iteration=iteration,
-            env_args=o.typed_pairs("--env-arg", env_arg),
+            env_args=o.typed_pairs("--env-arg", env_args),
             max_episode_steps=max_episode_steps,
             video=video,
         )

@@ -15,13 +15,13 @@ def command(
     env: o.Env,
     out: o.Out,
     method: Annotated[str, typer.Option(metavar="bc|gail", help="Behaviour cloning, or GAIL.")] = "bc",
-    episodes: Annotated[int | None, typer.Option(help="Use only the first N demonstrations.")] = None,
-    column: o.Columns = None,
+    n_episodes: Annotated[int | None, typer.Option("--episodes", help="Use only the first N demonstrations.")] = None,
+    columns: o.Columns = None,
     **flags: Any,
 ) -> None:
     """Learn a policy from demonstrations. `trajframe train --resume` continues such a run."""
     from trajframe.learn.imitation import imitate
 
-    columns = o.pairs("--column", column) or None
-    job = partial(imitate, source, env, out=out, method=method, n_episodes=episodes, columns=columns)
+    named = o.pairs("--column", columns) or None
+    job = partial(imitate, source, env, out=out, method=method, n_episodes=n_episodes, columns=named)
     run_and_report("imitate", job, flags)

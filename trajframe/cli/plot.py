@@ -20,16 +20,16 @@ def command(
     run: Runs = None,
     env: Envs = None,
     episode: Annotated[int | None, typer.Option(help="The episode to draw. Default: the latest complete one.")] = None,
-    column: Columns = None,
+    columns: Columns = None,
     time_limit: TimeLimit = None,
     json: Json = False,
 ) -> None:
     """Draw a chart, or write a report that opens offline."""
     from trajframe.plot import save
 
-    columns = pairs("--column", column)
+    named = pairs("--column", columns)
     path = save(
-        source, out, chart=chart, by=by, run=run, env=env, episode=episode, columns=columns, time_limit=time_limit
+        source, out, chart=chart, by=by, run=run, env=env, episode=episode, columns=named, time_limit=time_limit
     )
     if json:
         print_json({"out": path})

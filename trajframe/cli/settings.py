@@ -23,8 +23,8 @@ _REQUEST: dict[str, tuple[Any, Any]] = {
     ),
     "name": (o.Name, None),
     "group": (o.Group, None),
-    "tag": (o.Tags, None),
-    "env_arg": (o.EnvArgs, None),
+    "tags": (o.Tags, None),
+    "env_args": (o.EnvArgs, None),
     "max_episode_steps": (o.MaxEpisodeSteps, None),
     "workers": (o.Workers, None),
     "backend": (o.Backend, "process"),
@@ -68,7 +68,10 @@ def run_and_report(label: str, job: Callable[..., Path], flags: dict[str, Any]) 
     from trajframe.store.metrics_log import read_metrics
 
     start, as_json = time.perf_counter(), flags.pop("json")
-    flags |= {"tags": o.pairs("--tag", flags.pop("tag")), "env_args": o.typed_pairs("--env-arg", flags.pop("env_arg"))}
+    flags |= {
+        "tags": o.pairs("--tag", flags.pop("tags")),
+        "env_args": o.typed_pairs("--env-arg", flags.pop("env_args")),
+    }
     with stopping_politely(), progress(label) as update:
         run = job(**flags, progress=lambda metrics, share: update(share, 1, _line(metrics)))
     if not is_speaker(flags["backend"]):

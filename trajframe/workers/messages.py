@@ -6,17 +6,19 @@ from typing import Any
 
 import cloudpickle
 
-from trajframe.errors import TrajframeError
-from trajframe.workers.pool import Memory, attempt
+from trajframe.errors import TrajframeError, flags_in_use, option, use_flags
+from trajframe.workers.pool import Failure, attempt
+from trajframe.workers.state import WorkerState
 
 
 def encode_call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> bytes:
     """What a script or a notebook defines is sent by value, so that a worker need not run it."""
     try:
-        return bytes(cloudpickle.dumps((function, arguments), protocol=5))
+        return bytes(cloudpickle.dumps((function, arguments, flags_in_use()), protocol=5))
     except Exception as error:
         raise TrajframeError(
-            f"cannot send the job to a worker: {error}. Make such objects inside the environment, or use --workers 1."
+            f"cannot send the job to a worker: {error}. Make such objects inside the environment, "
+            f"or use {option('workers', 1)}."
         ) from error
 
 
@@ -28,9 +30,18 @@ def can_send(value: object) -> bool:
     return True
 
 
-def answer(memory: Memory, call: bytes) -> bytes:
+def answer(state: WorkerState, call: bytes) -> bytes:
     """On a worker: run an encoded call, and encode its result or its failure."""
-    return bytes(cloudpickle.dumps(attempt(memory, lambda: pickle.loads(call)), protocol=5))
+    result = attempt(state, lambda: _decode_call(call))
+    if isinstance(result, Failure) and not can_send(result):
+        result = Failure(result.message)
+    return bytes(cloudpickle.dumps(result, protocol=5))
+
+
+def _decode_call(call: bytes) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    function, arguments, flags = pickle.loads(call)
+    use_flags(flags)
+    return function, arguments
 
 
 def decode_answer(message: bytes) -> Any:

@@ -8,7 +8,8 @@ from typing import Any
 
 from trajframe.errors import TrajframeError, import_extra
 from trajframe.workers.messages import answer, decode_answer, encode_call
-from trajframe.workers.pool import Lost, Memory, Pool, Result, attempt, raise_failures
+from trajframe.workers.pool import Lost, Pool, Result, attempt, raise_failures
+from trajframe.workers.state import WorkerState
 from trajframe.workers.threads import one_blas_thread
 
 _SPIN_SECONDS, _NAP_SECONDS = 0.002, 0.0002
@@ -45,7 +46,7 @@ class Ranks:
 
     def __init__(self, world: Any) -> None:
         self._world, self.size = world, world.size
-        self._memory: Memory = {}
+        self._state = WorkerState()
         self._owing: list[int] = []
 
     def call(self, function: Callable[..., Result], arguments: Sequence[tuple[Any, ...]]) -> list[Result | Lost]:
@@ -53,7 +54,7 @@ class Ranks:
         for rank, call in enumerate([encode_call(function, each) for each in arguments[1:]], 1):
             self._world.send(call, rank)
             self._owing.append(rank)
-        own = attempt(self._memory, lambda: (function, arguments[0]))
+        own = attempt(self._state, lambda: (function, arguments[0]))
         return raise_failures([own, *self.collect_answers()])
 
     def collect_answers(self) -> list[Any]:
@@ -64,7 +65,7 @@ class Ranks:
         return [decode_answer(message) for message in answers]
 
     def close(self) -> None:
-        self._memory.clear()
+        self._state = WorkerState()
 
 
 def run_under_mpi(workers: int | None, job: Callable[[Pool], Result]) -> Result:
@@ -90,11 +91,11 @@ def run_under_mpi(workers: int | None, job: Callable[[Pool], Result]) -> Result:
 def _serve(world: Any) -> Any:
     # mpiexec passes Ctrl-C to every rank, and rank 0 still needs the others to finish their round.
     previous = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)}
-    memory: Memory = {}
+    state = WorkerState()
     try:
         with one_blas_thread():
             while isinstance(message := _receive(world, 0), bytes):
-                world.send(answer(memory, message), 0)
+                world.send(answer(state, message), 0)
     except BaseException:  # this rank cannot answer, and the others would wait for it for ever
         world.Abort(1)
     for number, handler in previous.items():

@@ -7,7 +7,7 @@ import threading
 from typing import IO
 
 from trajframe.workers.messages import answer
-from trajframe.workers.pool import Memory
+from trajframe.workers.state import WorkerState
 
 _HEADER_BYTES = 8
 
@@ -39,9 +39,9 @@ def serve() -> None:
         os._exit(0)  # at once, even in the middle of a slow step
 
     threading.Thread(target=listen, daemon=True).start()
-    memory: Memory = {}
+    state = WorkerState()
     while True:
-        message = answer(memory, waiting.get())
+        message = answer(state, waiting.get())
         try:
             send(answers, message)
         except OSError:

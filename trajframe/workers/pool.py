@@ -3,14 +3,15 @@
 import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from trajframe.errors import TrajframeError
+from trajframe.errors import TrajframeError, option
+from trajframe.workers.state import WorkerState
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Memory = dict[str, Any]
+Memory = WorkerState
 
 MOST_LOSSES_IN_A_ROW = 3
 # Workers are the parallelism, so each keeps its libraries to one thread.
@@ -21,7 +22,7 @@ WORKER_ENVIRONMENT = dict.fromkeys(
 
 @dataclass(frozen=True)
 class Lost:
-    """In place of the result of a worker that died. Its replacement starts with an empty memory."""
+    """In place of the result of a worker that died. Its replacement starts with an empty state."""
 
     reason: str
 
@@ -31,7 +32,7 @@ class Pool(Protocol):
     is_local: bool
 
     def call(self, function: Callable[..., Result], arguments: Sequence[tuple[Any, ...]]) -> list[Result | Lost]:
-        """Run `function(memory, *arguments[i])` on each worker i at once. `memory` is a dict that the worker keeps.
+        """Run `function(state, *arguments[i])` on each worker i at once. `state` is its `WorkerState`.
 
         An exception on a worker is raised here, with its traceback, once all have answered.
         """
@@ -46,29 +47,36 @@ class InProcess:
     is_local = True
 
     def __init__(self) -> None:
-        self._memory: Memory = {}
+        self._state = WorkerState()
 
     def call(self, function: Callable[..., Result], arguments: Sequence[tuple[Any, ...]]) -> list[Result | Lost]:
-        return [function(self._memory, *only) for only in arguments]
+        return [function(self._state, *only) for only in arguments]
 
     def close(self) -> None:
-        self._memory.clear()
+        self._state = WorkerState()
 
 
 @dataclass(frozen=True)
 class Failure:
-    """An exception on its way from a worker, as text: the exception itself might not survive pickling."""
+    """An error on its way from a worker, in parts: pickle would rebuild it by calling its class with the message."""
 
     message: str
+    kind: type[TrajframeError] = TrajframeError
+    facts: dict[str, object] = field(default_factory=dict)
+
+    def error(self) -> TrajframeError:
+        error = self.kind.__new__(self.kind, self.message)
+        vars(error).update(self.facts)
+        return error
 
 
-def attempt(memory: Memory, load: Callable[[], tuple[Callable[..., Any], tuple[Any, ...]]]) -> Any:
+def attempt(state: WorkerState, load: Callable[[], tuple[Callable[..., Any], tuple[Any, ...]]]) -> Any:
     """On a worker: the result of the call that `load` returns, or its `Failure`."""
     try:
         function, arguments = load()
-        return function(memory, *arguments)
+        return function(state, *arguments)
     except TrajframeError as error:
-        return Failure(str(error))
+        return Failure(str(error), type(error), vars(error))
     except Exception:
         return Failure(f"a worker raised an exception:\n{traceback.format_exc().rstrip()}")
 
@@ -76,7 +84,7 @@ def attempt(memory: Memory, load: Callable[[], tuple[Callable[..., Any], tuple[A
 def raise_failures(answers: list[Any]) -> list[Any]:
     for answer in answers:
         if isinstance(answer, Failure):
-            raise TrajframeError(answer.message)
+            raise answer.error()
     return answers
 
 
@@ -84,7 +92,7 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _apply(_: Memory, function: Callable[[Item], Result], item: Item) -> Result:
+def _apply(_: WorkerState, function: Callable[[Item], Result], item: Item) -> Result:
     return function(item)
 
 
@@ -99,4 +107,4 @@ def map_items(pool: Pool, function: Callable[[Item], Result], items: Iterable[It
             elif losses + 1 < MOST_LOSSES_IN_A_ROW:
                 waiting.insert(0, (item, losses + 1))
             else:
-                raise TrajframeError(f"workers keep dying on the same task ({answer.reason}). Try --workers 1.")
+                raise TrajframeError(f"workers keep dying on one item ({answer.reason}). Try {option('workers', 1)}.")

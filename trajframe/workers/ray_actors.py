@@ -11,7 +11,8 @@ from typing import Any
 
 from trajframe.errors import TrajframeError, import_extra
 from trajframe.workers.messages import answer, decode_answer, encode_call
-from trajframe.workers.pool import WORKER_ENVIRONMENT, Lost, Memory, Result, available_cores, raise_failures
+from trajframe.workers.pool import WORKER_ENVIRONMENT, Lost, Result, available_cores, raise_failures
+from trajframe.workers.state import WorkerState
 
 START_SECONDS = 120
 # Ray's agents outlive a killed driver by a minute. This ends the processes that we started once its input closes.
@@ -63,10 +64,10 @@ class _Worker:
     def __init__(self, path: list[str]) -> None:
         # Where the driver's folders exist here too, its modules can be imported.
         sys.path += [entry for entry in path if entry not in sys.path]
-        self._memory: Memory = {}
+        self._state = WorkerState()
 
     def answer(self, call: bytes) -> bytes:
-        return answer(self._memory, call)
+        return answer(self._state, call)
 
 
 class RayActors:
