@@ -154,6 +154,8 @@ class Block:
                 [spaces.take(tick.outcome.next_state, mask) for tick, mask in zip(history, is_final, strict=True)]
             )
             logprobs = [tick.logprob for tick in history if tick.logprob is not None]
+            heads = _grid_values(critic, state, step).take(rows, axis=0) if critic else None
+            final_heads = _final_values(critic, history, step, is_final, terminated) if critic else None
             segment = Segment(
                 lane=np.tile(np.array(self.order.lanes, np.int32), len(history))[rows],
                 step=step.take(rows),
@@ -163,14 +165,15 @@ class Block:
                 terminated=terminated.take(rows),
                 truncated=truncated.take(rows),
                 logprob=np.concatenate(logprobs).take(rows) if logprobs else None,
-                values=_grid_values(critic, state, step).take(rows, axis=0) if critic else None,
+                value=None if heads is None else heads[:, -1],
+                value_heads=heads,
                 final_rows=np.flatnonzero(is_final.take(rows)),
                 final_state=final_state,
-                final_values=_final_values(critic, history, step, is_final, terminated) if critic else None,
-                infos=infos,
+                final_value=None if final_heads is None else final_heads[:, -1],
+                final_value_heads=final_heads,
             )
             if actor.annotate is not None:
-                segment.annotations = actor.annotate(segment.state, segment.action)
+                segment.annotations.update(actor.annotate(segment.state, segment.action))
         ended = np.flatnonzero(done)
         return Report(
             block=self.order.index,
@@ -179,6 +182,7 @@ class Block:
             episode_lengths=step.take(ended).astype(np.int64) + 1,
             episode_returns=returns.take(ended),
             segment=segment,
+            infos=infos,
             is_finished=not self._wanted.any(),
             failure=failure,
             digest=actor.digest(),

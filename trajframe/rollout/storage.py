@@ -1,6 +1,6 @@
 """Where a rollout's rows are stored: by the driver, or by each worker on a disk that they share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +13,11 @@ from trajframe.rollout.segment import Integers, Report, global_steps
 from trajframe.rollout.worker import worker_in
 from trajframe.store.info import RunInfo
 from trajframe.store.parts import read_part
-from trajframe.store.sink import Destination, LaneRows, Sink
+from trajframe.store.sink import Destination, Sink
 from trajframe.store.writer import RunWriter
 from trajframe.table import arrow
 from trajframe.table.assembler import Assembler
+from trajframe.table.batch import StepBatch
 from trajframe.workers.pool import Lost, Memory, Pool
 
 Clocks = dict[int, Integers]
@@ -42,16 +43,18 @@ class DriverStorage:
         store_every: int = 1,
     ) -> None:
         self._task, self.infos = task, InfoColumns(info_keys)
-        self.sink = Sink(destination, assembler, store_every=store_every)
+        self.sink = Sink(
+            destination, (task.observation_space, task.action_space), assembler=assembler, store_every=store_every
+        )
 
     def add(self, reports: list[Report], clocks: Clocks, iteration: int) -> None:
-        def build() -> list[LaneRows]:
+        def build() -> list[StepBatch]:
             return [
-                report.segment.to_rows(
-                    self._task,
-                    self.infos,
-                    iteration=iteration,
+                replace(
+                    report.segment,
+                    iteration=np.full(len(report.segment), iteration, np.int32),
                     global_step=global_steps(report.rows_by_tick, clocks[report.block]),
+                    extras=self.infos.columns(report.infos),
                 )
                 for report in reports
                 if report.segment is not None

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from trajframe.table import arrow
 from trajframe.table.assembler import Assembler
+from trajframe.table.batch import StepBatch
+from trajframe.table.spaces import Space
 
 LaneRows = tuple[pa.Table, NDArray[np.int32]]
 
@@ -45,7 +47,16 @@ class Sink:
     Finished episodes are published on time even while no rows arrive. A failure to write is raised by the next call.
     """
 
-    def __init__(self, destination: Destination, assembler: Assembler | None = None, *, store_every: int = 1) -> None:
+    def __init__(
+        self,
+        destination: Destination,
+        spaces: tuple[Space, Space] | None = None,
+        *,
+        assembler: Assembler | None = None,
+        store_every: int = 1,
+    ) -> None:
+        """`spaces` are those of the states and of the actions."""
+        self._spaces = spaces
         self._destination, self._assembler, self._store_every = destination, assembler or Assembler(), store_every
         self._tasks: queue.Queue[Callable[[], None] | None] = queue.Queue(maxsize=4)
         self._failure: BaseException | None = None
@@ -53,8 +64,8 @@ class Sink:
         self._thread = threading.Thread(target=self._work, name="trajframe-sink", daemon=True)
         self._thread.start()
 
-    def add(self, build: Callable[[], list[LaneRows]]) -> None:
-        """Take the rows, and the lane of each, that `build` returns. It is called on the sink's thread."""
+    def add(self, build: Callable[[], list[StepBatch]]) -> None:
+        """Take the batches that `build` returns. It is called on the sink's thread."""
         self._submit(lambda: self._add(build()))
 
     def abandon(self, lanes: Collection[int], *, keep: bool) -> None:
@@ -96,10 +107,14 @@ class Sink:
             except BaseException as failure:
                 self._failure = failure
 
-    def _add(self, pieces: list[LaneRows]) -> None:
-        for rows, lane in pieces:
+    def _add(self, batches: list[StepBatch]) -> None:
+        for batch in batches:
+            if isinstance(batch, tuple):
+                (rows, lane), closes = batch, None
+            else:
+                rows, lane, closes = batch.to_arrow(*self._spaces), batch.lane, batch.closes_episode
             if self._store_every:
-                self._assembler.add(rows, lane)
+                self._assembler.add(rows, lane, closes)
             else:  # only the schema is kept, for the file that carries the footer
                 self._assembler.add(pa.Table.from_batches([], rows.schema), lane[:0])
         self._has_news = True

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,14 +17,16 @@ MEMORY_BUDGET = 256 * 2**20
 Integers = NDArray[np.int64]
 
 
-class Episodes(NamedTuple):
+class Assembled(NamedTuple):
+    """Episodes, each contiguous. `split` names those that have more rows in another such table."""
+
     steps: pa.Table
     split: tuple[int, ...] = ()
 
 
 @dataclass
 class _Head:
-    """The first rows of a lane's open episode, which have been given out already."""
+    """The first rows of a lane's open episode, which were given out already or, if `episode` is −1, never seen."""
 
     episode: int
     length: int
@@ -36,17 +38,32 @@ class Assembler:
     Episodes are numbered as they are given out, which is in the order that they ended: by `global_step` where the rows
     have it, else as the rows came. A lane's latest row may carry final columns in case nothing follows it. With an
     `iteration` column, they are cleared if the episode goes on within the same iteration.
+
+    The first episode of each of the `midway_lanes` began before its first row. It starts at step 1, so that it does not
+    count as complete.
     """
 
-    def __init__(self, *, first_episode: int = 0, stride: int = 1, memory_budget: int = MEMORY_BUDGET) -> None:
+    def __init__(
+        self,
+        *,
+        first_episode: int = 0,
+        stride: int = 1,
+        midway_lanes: Collection[int] = (),
+        memory_budget: int = MEMORY_BUDGET,
+    ) -> None:
         self.next_episode, self._stride, self._budget = first_episode, stride, memory_budget
         self._tables: list[pa.Table] = []
         self._lanes: list[NDArray[np.int32]] = []
-        self._heads: dict[int, _Head] = {}
+        self._closes: list[NDArray[np.bool_]] = []
+        self._heads = {lane: _Head(episode=-1, length=1) for lane in midway_lanes}
         self._held_bytes = self._new_bytes = 0
 
-    def add(self, rows: pa.Table, lane: NDArray[np.int32]) -> None:
-        """Take rows with a Boolean `done`, each lane's in time order. A column absent from some rows is null there."""
+    def add(self, rows: pa.Table, lane: NDArray[np.int32], closes_episode: NDArray[np.bool_] | None = None) -> None:
+        """Take rows, each lane's in time order. A column absent from some rows is null there.
+
+        `closes_episode` marks each episode's last row. By default it is the rows' Boolean `done`.
+        """
+        self._closes.append(arrow.to_numpy(rows["done"]) if closes_episode is None else closes_episode)
         self._tables.append(rows)
         self._lanes.append(lane.astype(np.int32, copy=False))
         self._new_bytes += rows.nbytes
@@ -56,7 +73,7 @@ class Assembler:
         """Whether `take` is worth its cost now. Waiting for this keeps the time linear in rows."""
         return self._new_bytes >= max(self._held_bytes, 2**21) or self._held_bytes + self._new_bytes > self._budget
 
-    def take(self, *, unfinished: Collection[int] | bool = False) -> Episodes | None:
+    def take(self, *, unfinished: Collection[int] | bool = False) -> Assembled | None:
         """Give out the episodes that have ended, and the open ones of the `unfinished` lanes (True for all).
 
         Past the memory budget the longest open episodes are given out in pieces, and named in `split`.
@@ -66,8 +83,8 @@ class Assembler:
             return None
         rows, lane = pa.concat_tables(self._tables, promote_options="permissive"), np.concatenate(self._lanes)
         if not len(lane):
-            return Episodes(_with_keys(rows, np.empty(0, np.int64), np.empty(0, np.int32)))
-        done = arrow.to_numpy(rows["done"])
+            return Assembled(_with_keys(rows, np.empty(0, np.int64), np.empty(0, np.int32)))
+        done = np.concatenate(self._closes)
         label, length, last_row = _label(lane, done)
         closing = done[last_row] | (
             unfinished if isinstance(unfinished, bool) else np.isin(lane[last_row], [*unfinished])
@@ -87,12 +104,13 @@ class Assembler:
         total = int(sizes.sum())
 
         rows = rows.combine_chunks()
-        stale = _stale_finals(rows, label, last_row)
-        self._tables, self._lanes = [_take(rows, order[total:], stale)], [lane[order[total:]]]
+        stale = _stale_finals(rows, done, label, last_row)
+        held = order[total:]
+        self._tables, self._lanes, self._closes = [_take(rows, held, stale)], [lane[held]], [done[held]]
         self._held_bytes, self._new_bytes = self._tables[0].nbytes, 0
         number, first_step, split = self._number(lane[last_row[chosen]], sizes, closing[chosen])
         step = np.arange(total, dtype=np.int32) - np.repeat((stop[chosen] - sizes - first_step).astype(np.int32), sizes)
-        return Episodes(_with_keys(_take(rows, order[:total], stale), np.repeat(number, sizes), step), split)
+        return Assembled(_with_keys(_take(rows, order[:total], stale), np.repeat(number, sizes), step), split)
 
     def rank(self, episode: Integers) -> Integers:
         """The place of each episode number among those that this assembler gives."""
@@ -103,6 +121,7 @@ class Assembler:
         if self._tables:
             kept = np.flatnonzero(~np.isin(self._lanes[0], list(lanes)))
             self._tables, self._lanes = [self._tables[0].take(arrow.from_numpy(kept))], [self._lanes[0][kept]]
+            self._closes = [self._closes[0][kept]]
         self._heads = {lane: head for lane, head in self._heads.items() if lane not in lanes}
 
     def _make_room(self, given: Integers, length: Integers, closing: NDArray[np.bool_], *, row_bytes: float) -> None:
@@ -141,23 +160,38 @@ def _label(lane: NDArray[np.int32], done: NDArray[np.bool_]) -> tuple[Integers, 
     return label, length[:count], last_row[:count]
 
 
-def _stale_finals(rows: pa.Table, label: Integers, last_row: Integers) -> NDArray[np.bool_] | None:
-    """Which rows have final columns that a later row of their iteration outdates; None if no row has."""
+def order_by_lane(
+    lane: NDArray[np.integer[Any]], closes_episode: NDArray[np.bool_], iteration: NDArray[np.int32] | None
+) -> tuple[Integers, NDArray[np.bool_]]:
+    """The order that puts each lane's rows together, and which rows in that order are ends.
+
+    A row is an end unless the next one continues its episode within its iteration. Only an end keeps final columns.
+    """
+    order = np.argsort(lane, kind="stable")
+    ends = closes_episode[order] | (np.diff(lane[order], append=-1) != 0)
+    if iteration is not None:
+        ends[:-1] |= np.diff(iteration[order]) != 0
+    return order, ends
+
+
+def _stale_finals(
+    rows: pa.Table, closes_episode: NDArray[np.bool_], label: Integers, last_row: Integers
+) -> NDArray[np.bool_] | None:
+    """Which rows may have final columns that a later row outdates; None if no row has."""
     finals = [name for name in FINAL_COLUMNS if name in rows.column_names]
     if not finals or "iteration" not in rows.column_names or rows["iteration"].null_count:
         return None
-    has_final = np.logical_or.reduce([arrow.to_numpy(rows[name].is_valid()) for name in finals])
-    marked = np.flatnonzero(has_final)
-    if (last_row[label[marked]] == marked).all():
+    marked = np.flatnonzero(np.logical_or.reduce([arrow.to_numpy(rows[name].is_valid()) for name in finals]))
+    followed = marked[last_row[label[marked]] != marked]
+    if not len(followed):
         return None
-    # Iterations only rise along an episode, so a row is stale if a later one has the same pair.
-    followed = np.zeros(len(last_row), np.bool_)
-    followed[label[marked[last_row[label[marked]] != marked]]] = True
-    members = np.flatnonzero(followed[label])
-    members = members[np.argsort(label[members], kind="stable")]
-    iteration, episode = arrow.to_numpy(rows["iteration"])[members], label[members]
+    # Only the episodes that go on after a marked row are sorted, each as a lane of its own.
+    is_followed = np.zeros(len(last_row), np.bool_)
+    is_followed[label[followed]] = True
+    members = np.flatnonzero(is_followed[label])
+    order, ends = order_by_lane(label[members], closes_episode[members], arrow.to_numpy(rows["iteration"])[members])
     stale = np.zeros(len(label), np.bool_)
-    stale[members[:-1][(episode[1:] == episode[:-1]) & (iteration[1:] == iteration[:-1])]] = True
+    stale[members[order]] = ~ends
     return stale
 
 
