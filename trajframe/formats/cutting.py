@@ -9,6 +9,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError
+from trajframe.formats.errors import BrokenEpisode
 from trajframe.formats.names import Layout
 from trajframe.formats.outline import END_FLAGS, FILE, MARKERS, START, Outline, has_ended
 from trajframe.formats.raw import LINE
@@ -155,15 +156,21 @@ class Cutter:
         if (jumps := ~begins & (counter != before(counter) + 1)).any():
             earlier, later = before(counter)[self._first(jumps)], counter[self._first(jumps)]
             if earlier == later:
-                raise TrajframeError(
-                    f"{self._place(jumps)}: this episode already has a row where {name} is {later}. Delete the repeat; "
+                raise BrokenEpisode(
+                    "repeated_key",
+                    f"this episode already has a row where {name} is {later}",
+                    "Delete the repeat; "
                     "or, if environments or seeds share ids, name their column with --column lane=NAME or run=NAME; "
-                    "or do without the ids, with --column episode=."
+                    "or do without the ids, with --column episode=.",
+                    self._place(jumps),
                 )
-            raise TrajframeError(
-                f"{self._place(jumps)}: {name} goes from {earlier} to {later} within an episode. Restore the rows "
+            raise BrokenEpisode(
+                "hole",
+                f"{name} goes from {earlier} to {later} within an episode",
+                "Restore the rows "
                 "between; or name the column of parallel environments with --column lane=NAME; "
-                f"or, if {name} does not count steps, say so with --column step=."
+                f"or, if {name} does not count steps, say so with --column step=.",
+                self._place(jumps),
             )
         if "episode" in self._has:
             return
@@ -178,10 +185,13 @@ class Cutter:
     def _check_ends(self, begins: Flags, step: Integers) -> None:
         if (late := ~begins & ~self._closing & before(self._ended)).any():
             flags = " or ".join(str(self._rules.layout[role]) for role in END_FLAGS if role in self._has)
-            raise TrajframeError(
-                f"{self._place(late)}: this episode goes on, though {flags} ended it a step before. If the flag marks "
+            raise BrokenEpisode(
+                "step_after_done",
+                f"this episode goes on, though {flags} ended it a step before",
+                "If the flag marks "
                 "first rows, say --column start=NAME; if environments or seeds share ids, --column lane=NAME; "
-                "to go by the flags alone, --column episode=."
+                "to go by the flags alone, --column episode=.",
+                self._place(late),
             )
         limit = self._rules.time_limit or np.iinfo(np.int32).max
         if (over := (step >= limit) & ~self._closing).any():

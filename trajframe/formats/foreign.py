@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from trajframe.errors import note
+from trajframe.errors import TrajframeError, note
+from trajframe.formats.errors import OnError
 from trajframe.formats.importing import Cache, Importer, Surveyed, survey
 from trajframe.formats.names import ColumnNames
 from trajframe.formats.raw import NotSteps, RawTable
@@ -24,10 +25,11 @@ class Imported:
 
     infos: list[RunInfo]
     batches: Callable[[], Iterator[pa.Table]]
+    path: Path
 
 
 def import_files(
-    files: Sequence[Path], named: set[Path], columns: ColumnNames, time_limit: int | None
+    files: Sequence[Path], named: set[Path], columns: ColumnNames, time_limit: int | None, on_error: OnError | None
 ) -> list[Imported]:
     """Files of one folder, format and layout are one run. One that holds no steps is passed over, unless `named`."""
     groups: dict[tuple[object, ...], list[tuple[Path, Surveyed]]] = {}
@@ -40,10 +42,13 @@ def import_files(
         try:
             kind = kind_of(path)
             found = survey(keep(_reader(kind)(path, columns)), columns)
-        except NotSteps as error:
-            if path in named:
+        except TrajframeError as error:
+            if isinstance(error, NotSteps) and path not in named:
+                skipped.append(error)
+            elif on_error is None:
                 raise
-            skipped.append(error)
+            else:
+                on_error(path, error)
         else:
             groups.setdefault((path.parent, kind, *_likeness(found)), []).append((path, found))
     if skipped and not groups and not datasets:
@@ -60,15 +65,22 @@ def import_files(
     ]
     homes += [folder.parent if folder.name == "data" else folder for folder in datasets]
     names = _run_names(homes)
-    imported = [
-        _tables([found for _, found in group], name, home, time_limit)
-        for group, name, home in zip(groups.values(), names, homes, strict=False)
-    ]
-    return imported + [_minari(folder, name) for folder, name in zip(datasets, names[len(groups) :], strict=True)]
+    imported = []
+    for unit, name, home in zip([*groups.values(), *datasets], names, homes, strict=True):
+        try:
+            is_dataset = isinstance(unit, Path)
+            imported.append(
+                _minari(unit, name) if is_dataset else _tables([t for _, t in unit], name, home, time_limit)
+            )
+        except TrajframeError as error:
+            if on_error is None:
+                raise
+            on_error(home, error)
+    return imported
 
 
 def _reader(kind: str) -> Callable[[Path, ColumnNames], RawTable]:
-    return getattr(import_module(f"trajframe.formats.{kind}"), f"read_{kind}")  # type: ignore[no-any-return]
+    return getattr(import_module(f"trajframe.formats.readers.{kind}"), f"read_{kind}")  # type: ignore[no-any-return]
 
 
 def _likeness(found: Surveyed) -> tuple[object, ...]:
@@ -103,11 +115,11 @@ def _tables(tables: list[Surveyed], name: str, home: Path, time_limit: int | Non
     for run, env in importer.envs.items():
         info = known.get(run) or RunInfo(run=run, env=env, max_episode_steps=time_limit, versions={})
         infos.append(replace(info, run_id=secrets.token_hex(16)))
-    return Imported(infos, importer.batches)
+    return Imported(infos, importer.batches, home)
 
 
 def _minari(folder: Path, name: str) -> Imported:
     from trajframe.formats.layouts.minari import MinariReader
 
     reader = MinariReader(folder, name)
-    return Imported([reader.info], reader.batches)
+    return Imported([reader.info], reader.batches, folder)

@@ -9,14 +9,12 @@ import polars as pl
 import pyarrow as pa
 
 from trajframe.errors import TrajframeError
+from trajframe.formats.errors import NotSteps as NotSteps
+from trajframe.formats.errors import Place
 from trajframe.store.info import RunInfo
 
 # The column in which every chunk says where each of its rows came from.
 LINE = "__line"
-
-
-class NotSteps(TrajframeError):
-    """A file holds something other than steps. In a folder it is passed over."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +35,8 @@ class RawTable:
     is_buffer: bool = False
     infos: Mapping[str, RunInfo] = field(default_factory=dict)
 
-    def place(self, line: int) -> str:
-        return f"{self.label}, {self.unit} {line}"
+    def place(self, line: int) -> Place:
+        return Place(self.label, None, self.unit, line)
 
 
 def numbered(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:

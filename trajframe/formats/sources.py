@@ -1,32 +1,26 @@
-"""Any source as a steps table. The modules for other tools' formats are imported only when one turns up."""
+"""Finding and selecting the runs of a source. The modules for other tools' formats are imported when one turns up."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 import pyarrow as pa
 
-from trajframe.errors import TrajframeError, note, require_whole
+from trajframe.errors import TrajframeError, note, option, phrase, require_whole
+from trajframe.formats.errors import OnError, RepeatedRun
 from trajframe.formats.names import ColumnNames, check_roles, role_of
 from trajframe.formats.raw import listed
 from trajframe.formats.readers.kinds import may_hold_steps, minari_folder
 from trajframe.store.catalog import count_steps, runs_table, scan_runs, union
 from trajframe.store.info import RunInfo
-from trajframe.store.parts import (
-    Names,
-    Part,
-    Source,
-    StoredRun,
-    group_runs,
-    list_files,
-    open_part,
-    read_part,
-    select_runs,
-)
+from trajframe.store.parts import Names, Part, Source, StoredRun, expand, group_runs, list_files, open_part, read_part
+from trajframe.table.boundaries import with_keys
+from trajframe.table.schema import KEY
 
 if TYPE_CHECKING:
     from trajframe.formats.foreign import Imported
@@ -34,7 +28,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Run:
-    """One run of a source. `stored` has its Parquet files, and is None if it came from another tool's files.
+    """One run of a source or table. `stored` has its Parquet files; `path` is its folder, or another tool's file.
 
     `batches` gives its whole episodes, each contiguous and in order, in bounded memory where the format allows.
     """
@@ -43,6 +37,7 @@ class Run:
     stored: StoredRun | None
     batches: Callable[[], Iterator[pa.Table]]
     _scan: Callable[[], pl.LazyFrame]
+    path: Path | None = None
 
     @cached_property
     def steps(self) -> pl.LazyFrame:
@@ -57,54 +52,128 @@ def open_runs(
     env: Names = None,
     columns: ColumnNames | None = None,
     time_limit: int | None = None,
+    on_error: OnError | None = None,
 ) -> list[Run]:
-    """Each run in `source`, with its provenance beside its steps. There is at least one."""
+    """Each run in `source`, with its provenance beside its steps.
+
+    There is at least one, unless `on_error` was told of a file. It is told of each that cannot be opened, which is
+    left out, and of each `RepeatedRun`, which is kept. A fault that only a run's rows show is raised as they are read.
+    """
     check_roles(columns or {})
     time_limit = None if time_limit is None else require_whole("time_limit", time_limit)
     has_options = bool(columns or time_limit)
-    parts, others, named = _sort_files(source, has_options=has_options)
-    found = [_stored_run(stored) for stored in group_runs(parts)]
-    if others:
-        from trajframe.formats.foreign import import_files
-
-        found += [
-            each for imported in import_files(others, named, columns or {}, time_limit) for each in _runs_of(imported)
-        ]
-    elif not found:
-        raise TrajframeError(f"no runs are in {source}. Make one with `trajframe collect --env CartPole-v1 --out DIR`.")
-    elif has_options:
-        note("stored runs say themselves what their columns are and how episodes end, so the options are not used.")
-    by_name = {str(each.info.run): each for each in found}
-    if len(by_name) < len(found):
-        repeated = next(each.info.run for each in found if by_name[str(each.info.run)] is not each)
-        raise TrajframeError(
-            f"two runs are named {repeated!r}. Read them separately, or rename one with convert --name."
-        )
-    chosen = select_runs([StoredRun(name, each.info, ()) for name, each in by_name.items()], run=run, env=env)
-    return [by_name[each.name] for each in chosen]
-
-
-def _sort_files(source: Source, *, has_options: bool) -> tuple[list[Part], list[Path], set[Path]]:
-    """The files of stored runs, the other files to read, and those that `source` names one by one."""
     files = list_files(source)
-    named = {Path(entry).expanduser() for entry in ([source] if isinstance(source, str | os.PathLike) else source)}
-    parts, others = [], []
+    entries = {Path(entry).expanduser() for entry in ([source] if isinstance(source, str | os.PathLike) else source)}
+    parts, others, is_empty = [], [], True
     for path in files:
         is_parquet = path.suffix.lower() == ".parquet"
-        if is_parquet and _is_stored(part := open_part(path), has_options=has_options):
-            parts.append(part)
-        elif may_hold_steps(path) or (path in named and (len(named) == 1 or path.suffix.lower() in (".txt", ".log"))):
-            others.append(path)
-    # Beside stored runs, a folder's other files are notes, plots and exports; a source of their own is read.
-    homes = [path for path in named if path.is_dir() and not any(part.path.is_relative_to(path) for part in parts)]
-    if parts and (
-        strays := [path for path in others if path not in named and not any(map(path.is_relative_to, homes))]
-    ):
-        shown = dict.fromkeys(minari_folder(path) or path for path in strays if path.suffix.lower() != ".json")
-        if shown:
-            note(f"passed over {listed(shown, 3)}, beside the stored runs. To read such a file, name it.")
-        others = sorted(set(others) - set(strays), key=others.index)
-    return parts, others, named
+        is_empty &= not is_parquet
+        with _reporting(path, on_error):
+            if is_parquet and _is_stored(part := open_part(path), has_options=has_options):
+                parts.append(part)
+            elif may_hold_steps(path) or (
+                path in entries and (len(entries) == 1 or path.suffix.lower() in (".txt", ".log"))
+            ):
+                others.append(path)
+    found = _stored_runs(parts, on_error)
+    if others := _without_strays(others, parts, source, entries):
+        from trajframe.formats.foreign import import_files
+
+        imports = import_files(others, entries, columns or {}, time_limit, on_error)
+        found += [each for imported in imports for each in _runs_of(imported)]
+    elif is_empty:
+        shown = listed([source] if isinstance(source, str | os.PathLike) else source)
+        how = phrase(
+            python='tj.collect("CartPole-v1", out=...)', shell="`trajframe collect --env CartPole-v1 --out DIR`"
+        )
+        raise TrajframeError(f"no runs are in {shown}. Make one with {how}.")
+    elif has_options and found:
+        note("stored runs say themselves what their columns are and how episodes end, so the options are not used.")
+    _require_distinct_names(found, on_error)
+    return select_runs(found, run=run, env=env)
+
+
+def table_runs(steps: pl.DataFrame | pl.LazyFrame, labels: Sequence[str] = ()) -> list[Run]:
+    """The runs of a table in memory. Those of its columns that `labels` names become each run's tags."""
+    keyed = with_keys(steps.lazy())
+    columns = [name for name in dict.fromkeys(["env", *labels]) if name != "run" and name in keyed.collect_schema()]
+    name = pl.col("run").cast(pl.String)
+    found = keyed.group_by(name, maintain_order=True).agg(pl.col(columns).first()).collect()
+    if found.is_empty():
+        raise TrajframeError("the table has no rows. Check the filter that made it.")
+
+    def as_run(tags: dict[str, Any]) -> Run:
+        rows = keyed.filter(name.eq_missing(tags["run"])) if found.height > 1 else keyed
+        info = RunInfo(run=tags["run"], env=tags.get("env"), tags=tags, versions={})
+        return Run(info, None, lambda: iter([rows.sort(KEY).collect().to_arrow()]), lambda: rows)
+
+    return [as_run(tags) for tags in found.iter_rows(named=True)]
+
+
+def select_runs(runs: Sequence[Run], *, run: Names = None, env: Names = None) -> list[Run]:
+    """The runs with one of the given names and environments. A name that matches nothing is an error."""
+    for keyword, wanted in (("run", run), ("env", env)):
+        if wanted is None:
+            continue
+        names = [wanted] if isinstance(wanted, str) else list(wanted)
+        known = [each.info.run if keyword == "run" else each.info.env for each in runs]
+        if missing := [name for name in names if name not in known]:
+            raise TrajframeError(
+                f"no run has {option(keyword, missing[0])}. There are: {listed(sorted(set(map(str, known))))}."
+            )
+        runs = [each for each, name in zip(runs, known, strict=True) if name in names]
+    return list(runs)
+
+
+@contextmanager
+def _reporting(path: Path, on_error: OnError | None) -> Iterator[None]:
+    try:
+        yield
+    except TrajframeError as error:
+        if on_error is None:
+            raise
+        on_error(path, error)
+
+
+def _without_strays(others: list[Path], parts: list[Part], source: Source, entries: set[Path]) -> list[Path]:
+    """Beside stored runs, a folder's other files are notes, plots and exports. A folder of their own is read."""
+    if not parts or not others:
+        return others
+    homes = [path for path in expand(source) if path.is_dir() and not any(p.path.is_relative_to(path) for p in parts)]
+    strays = dict.fromkeys(path for path in others if path not in entries and not any(map(path.is_relative_to, homes)))
+    if shown := dict.fromkeys(minari_folder(path) or path for path in strays if path.suffix.lower() != ".json"):
+        note(f"passed over {listed(shown, 3)}, beside the stored runs. To read such a file, name it.")
+    return [path for path in others if path not in strays]
+
+
+def _stored_runs(parts: list[Part], on_error: OnError | None) -> list[Run]:
+    """A run's files share a folder and an id. One without a footer goes with its folder's first run."""
+    first_ids = {part.path.parent: part.footer.info.run_id for part in reversed(parts) if part.footer}
+    groups: dict[tuple[Path, str | None], list[Part]] = {}
+    for part in parts:
+        run_id = part.footer.info.run_id if part.footer else first_ids.get(part.path.parent)
+        groups.setdefault((part.path.parent.resolve(), run_id), []).append(part)
+    found = []
+    for members in groups.values():
+        with _reporting(members[0].path, on_error):
+            found += map(_stored_run, group_runs(members))
+    return found
+
+
+def _require_distinct_names(runs: Sequence[Run], on_error: OnError | None) -> None:
+    def home(run: Run) -> Path:
+        return run.stored.parts[0].path if run.stored else run.path or Path()
+
+    firsts: dict[str, Run] = {}
+    for run in runs:
+        if (first := firsts.setdefault(name := str(run.info.run), run)) is not run:
+            rename = phrase(python="tj.convert(source, out, name=...)", shell="`trajframe convert --name`")
+            with _reporting(home(run), on_error):
+                raise RepeatedRun(
+                    name,
+                    f"two runs are named {name!r}: one in {home(first)} and one in {home(run)}",
+                    f"Read them separately, or store one under another name with {rename}.",
+                )
 
 
 def _is_stored(part: Part, *, has_options: bool) -> bool:
@@ -116,7 +185,7 @@ def _is_stored(part: Part, *, has_options: bool) -> bool:
 
 
 def _stored_run(stored: StoredRun) -> Run:
-    return Run(stored.info, stored, partial(_stored_batches, stored), lambda: union(scan_runs([stored])))
+    return Run(stored.info, stored, partial(_stored_batches, stored), lambda: union(scan_runs([stored])), stored.folder)
 
 
 def _stored_batches(stored: StoredRun) -> Iterator[pa.Table]:
@@ -147,7 +216,7 @@ def _runs_of(imported: "Imported") -> list[Run]:
         return pl.concat(frames, how="diagonal_relaxed").lazy()
 
     if len(imported.infos) == 1:
-        return [Run(imported.infos[0], None, imported.batches, everything)]
+        return [Run(imported.infos[0], None, imported.batches, everything, imported.path)]
 
     def batches(run: str | None) -> Iterator[pa.Table]:
         return (batch.filter((pl.Series(batch["run"]) == run).to_arrow()) for batch in imported.batches())
@@ -155,7 +224,9 @@ def _runs_of(imported: "Imported") -> list[Run]:
     def steps(run: str | None) -> pl.LazyFrame:
         return everything().filter(pl.col("run") == run)
 
-    return [Run(info, None, partial(batches, info.run), partial(steps, info.run)) for info in imported.infos]
+    return [
+        Run(info, None, partial(batches, info.run), partial(steps, info.run), imported.path) for info in imported.infos
+    ]
 
 
 def _union(found: list[Run]) -> pl.LazyFrame:
