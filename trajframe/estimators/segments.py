@@ -13,8 +13,9 @@ from trajframe.errors import TrajframeError, warn
 from trajframe.estimators.arguments import Discount, Inputs
 from trajframe.kernels.scans import Floats, frozen
 from trajframe.table import arrow
+from trajframe.table.boundaries import NullColumn
 from trajframe.table.chunks import Chunks, flags_at, map_blocks, merge_rows, true_rows
-from trajframe.table.episode_index import EpisodeIndex, Integers, find_episodes, null_error
+from trajframe.table.episode_index import EpisodeIndex, Integers, find_episodes
 
 _NULL_REMEDIES = {
     "value": "Fill it with tj.with_values(steps, critic) or --critic fit, or use tj.returns, which needs none",
@@ -89,7 +90,7 @@ def _floats(name: str, numbers: NDArray[Any]) -> Floats:
 def _numbers(inputs: Inputs, argument: str, discount: Discount) -> pl.Series:
     column, label = inputs[argument], inputs.labels[argument]
     if column.has_nulls():
-        raise null_error(label, column, _NULL_REMEDIES.get(argument, "Fill them, or filter out their episodes"))
+        raise NullColumn.of(label, column, _NULL_REMEDIES.get(argument, "Fill them, or filter out their episodes"))
     return _checked(column, label, heads=discount if argument == "value" else None)
 
 

@@ -5,7 +5,6 @@ A scan returns many chunks. Joining them costs more than an estimator does, so t
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 
 from trajframe.kernels.keys import read_bits
 from trajframe.kernels.scans import frozen
+from trajframe.workers.threads import map_threads
 
 Result = TypeVar("Result")
 
@@ -85,5 +85,4 @@ def map_blocks(work: Callable[[int, int], Result], edges: Sequence[int], *, rows
     # Long shares, because threads that fill neighbouring blocks wait for each other's page faults.
     size = -(-len(blocks) // (4 * threads))
     shares = [blocks[first : first + size] for first in range(0, len(blocks), size)]
-    with ThreadPoolExecutor(threads) as pool:
-        return [result for results in pool.map(work_through, shares) for result in results]
+    return [result for results in map_threads(work_through, shares, threads) for result in results]

@@ -8,11 +8,12 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from trajframe.errors import TrajframeError, note, warn
+from trajframe.errors import note, warn
 from trajframe.kernels.keys import find_breaks
 from trajframe.kernels.scans import frozen
-from trajframe.table.boundaries import FLAGS, flags, require_flag_type
+from trajframe.table.boundaries import BrokenEpisode, NullColumn
 from trajframe.table.chunks import Chunks, flags_at, map_blocks, merge_rows, true_rows
+from trajframe.table.flags import FLAGS, WrongType, flags
 from trajframe.table.run_names import run_stretches
 from trajframe.table.schema import KEY
 
@@ -81,7 +82,7 @@ def find_episodes(columns: Columns, length: int) -> EpisodeIndex:
 
     last_rows = found.last_rows
     if done.has_nulls() and not keys.keys() - {"run"}:
-        raise null_error("done", done, "Fill them, or add episode and step columns")
+        raise NullColumn.of("done", done, "Fill them, or add episode and step columns")
     if early := int(done.sum()) - np.count_nonzero(flags_at(done, last_rows)):
         if "episode" in keys:
             warn(f"{early:,} rows are done although their episode goes on. Each is taken as an end; see tj.check.")
@@ -94,21 +95,18 @@ def find_episodes(columns: Columns, length: int) -> EpisodeIndex:
     return EpisodeIndex(order, last_rows, terminated)
 
 
-def null_error(name: str, column: pl.Series, remedy: str) -> TrajframeError:
-    return TrajframeError(f"{name} is null on {column.null_count():,} of {len(column):,} rows. {remedy}.")
-
-
 def _key(name: str, column: pl.Series) -> pl.Series:
     if name == "run":
         return column
     if column.has_nulls():
-        raise null_error(name, column, "Fill them, filter those rows out, or drop the column to go by row order")
+        raise NullColumn.of(name, column, "Fill them, filter those rows out, or drop the column to go by row order")
     if column.dtype == pl.Int64 or (name == "step" and column.dtype == pl.Int32):
         return column
     if name == "episode":
         return (column if column.dtype.is_signed_integer() else column.rank("dense")).cast(pl.Int64)
     if not column.dtype.is_numeric() or not (column.cast(pl.Int64, strict=False) == column).all(ignore_nulls=False):
-        raise TrajframeError(f"step must hold whole numbers, and this {column.dtype} column does not. Mend or drop it.")
+        message = f"step must hold whole numbers, and this {column.dtype} column does not. Mend or drop it."
+        raise WrongType(message, column=name)
     return column.cast(pl.Int64)
 
 
@@ -117,8 +115,6 @@ def _endings(columns: Columns, length: int) -> tuple[pl.Series, pl.Series]:
     given = {name: columns[name].rechunk() for name in FLAGS if name in columns}
     if not given:
         return (never := pl.Series(np.zeros(length, np.bool_))), never
-    for name, column in given.items():
-        require_flag_type(name, column.dtype)
     # Inside `over` this runs for each group, so the usual table is spared a query.
     if len(given) == len(FLAGS) and all(flag.dtype == pl.Boolean and not flag.has_nulls() for flag in given.values()):
         return given["done"] | given["terminated"] | given["truncated"], given["terminated"]
@@ -171,21 +167,13 @@ def _breaks(episode: Chunks, step: Chunks | None) -> tuple[Integers, bool]:
 
 def _broken_episode(
     keys: Columns, row: int, columns: Columns, order: Integers | None, episode: object = None
-) -> TrajframeError:
+) -> BrokenEpisode:
     """The error for an episode in which the row after `row` does not hold the next step."""
     source = row if order is None else int(order[row])
     episode = columns["episode"][source] if "episode" in columns else episode
-    return broken_episode(columns["run"][source] if "run" in columns else None, episode, *keys["step"][row : row + 2])
-
-
-def broken_episode(run: object, episode: object, step: int, next_step: int) -> TrajframeError:
-    place = f"episode {episode}" if run is None else f"run {run!r}, episode {episode}"
-    if step == next_step:
-        advice = (
-            "Keep the run column if the table holds several runs" if run is None else "Check the last join or concat"
-        )
-        return TrajframeError(f"{place} has step {step} more than once. {advice}, or drop the repeated rows.")
-    return TrajframeError(
-        f"{place} has a hole: step {step + 1} is missing, and the next is {next_step}. "
-        "Filter whole episodes, or compute first and filter afterwards."
+    return BrokenEpisode.between(
+        columns["run"][source] if "run" in columns else None, episode, *keys["step"][row : row + 2]
     )
+
+
+broken_episode = BrokenEpisode.between

@@ -1,6 +1,7 @@
 """This process's own cores: threads over chunks of rows, with BLAS held to one thread in each."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -37,18 +38,46 @@ def _executor() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(MOST_THREADS, thread_name_prefix="trajframe")
 
 
-def map_threads(function: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:
-    """`function` of each item, in order. The caller's thread is one of the `threads`."""
-    results: dict[int, Result] = {}
+def map_threads(
+    function: Callable[[Item], Result],
+    items: Sequence[Item],
+    threads: int,
+    *,
+    on_result: Callable[[Result], object] | None = None,
+) -> list[Result]:
+    """`function` of each item, in order. The caller's thread is one of the `threads`, so calls may nest.
+
+    `on_result` is given each result, in order, on the caller's thread. After an error or an interrupt no more items are
+    begun, and those under way are waited for. Of several errors, the earliest item's is raised.
+    """
     waiting = iter(range(len(items)))
+    finished: dict[int, Result] = {}
+    errors: dict[int, Exception] = {}
+    results: list[Result] = []
 
-    def work() -> None:
-        for index in waiting:
-            results[index] = function(items[index])
+    def work(after_each: Callable[[], None]) -> None:
+        while not errors and (index := next(waiting, None)) is not None:
+            try:
+                finished[index] = function(items[index])
+            except Exception as error:
+                errors[index] = error
+            after_each()
 
-    others = [_executor().submit(work) for _ in range(min(threads, len(items)) - 1)]
-    work()
-    for other in others:
-        if not other.cancel():
-            other.result()
-    return [results[index] for index in range(len(items))]
+    def gather() -> None:
+        while len(results) in finished:
+            results.append(finished.pop(len(results)))
+            if on_result is not None:
+                on_result(results[-1])
+
+    others = [_executor().submit(work, lambda: None) for _ in range(min(threads, len(items)) - 1)]
+    try:
+        work(gather)
+    finally:
+        deque(waiting, maxlen=0)
+        for other in others:
+            if not other.cancel():
+                other.result()
+    gather()
+    if errors:
+        raise errors[min(errors)]
+    return results
