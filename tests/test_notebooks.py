@@ -28,6 +28,7 @@ def test_there_are_three_with_pictures_and_no_local_paths():
             )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_without_a_warning_and_draws_what_it_shows(path):
     notebook = nbformat.read(path, 4)

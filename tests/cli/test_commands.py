@@ -49,10 +49,16 @@ def test_json_is_one_document_that_tells_the_truth(cli, tmp_path):
     ],
 )
 def test_a_mistake_gets_status_2_and_a_message(cli, arguments, message):
-    result = cli(*arguments, status=2, env=WITH_TOY_ENVS)
+    result = cli(*arguments, status=2)
     assert result.stderr.startswith("error: ")
     assert message in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_a_real_process_ends_as_the_fixture_says(cli):
+    arguments = ("collect", "--env", "CartPole-v1", "--out", "runs", "--backend", "threads")
+    real, here = cli(*arguments, status=2, env=WITH_TOY_ENVS), cli(*arguments, status=2)
+    assert (real.stdout, real.stderr) == (here.stdout, here.stderr)
 
 
 def test_counts_are_read_as_people_type_them():

@@ -135,6 +135,7 @@ def test_a_script_with_no_main_guard_can_use_its_own_environment(tmp_path):
     assert result.stdout.split() == ["started", "2"], result.stderr
 
 
+@pytest.mark.slow
 def test_so_can_a_notebook(tmp_path):
     import nbclient
     import nbformat

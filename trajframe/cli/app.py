@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 import warnings
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Annotated
 
@@ -54,16 +55,22 @@ def _show_warnings_as_lines() -> None:
     warnings.showwarning = show  # type: ignore[assignment]
 
 
-def main() -> None:
+def run(arguments: Sequence[str] | None = None) -> None:
+    """Run one command line, and exit with its status."""
     _show_warnings_as_lines()
     # As under `python -m`, so that `--env module:Id` finds a module in the working folder; last, so that it hides none.
     sys.path.append(os.curdir)
-    # Importing numba makes many lasting objects, which the collector would walk over and over, and again at exit.
-    gc.set_threshold(50_000)
     try:
-        app(prog_name="trajframe")
+        app(arguments, prog_name="trajframe")
     except TrajframeError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+
+
+def main() -> None:
+    # Importing numba makes many lasting objects, which the collector would walk over and over, and again at exit.
+    gc.set_threshold(50_000)
+    try:
+        run()
     finally:
         gc.freeze()
