@@ -1,19 +1,66 @@
-"""Run folders, and files that appear whole or not at all."""
+"""Users' paths, run folders, and files that appear whole or not at all."""
 
 import errno
 import os
 import re
 import secrets
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from trajframe.errors import TrajframeError
+from trajframe.errors import TrajframeError, option, phrase
 
 TRAIN_FOLDER = "_train"
 METRICS_FILE = "metrics.jsonl"
 
 StrPath = str | os.PathLike[str]
+
+
+class PathError(TrajframeError):
+    """Something is wrong with the file or folder `path`."""
+
+    def __init__(self, path: Path, message: str) -> None:
+        super().__init__(message)
+        self.path = path
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # Workers send their errors pickled, and each subclass has a constructor of its own.
+        return Exception.__new__, (type(self), *self.args), vars(self)
+
+
+class DamagedFile(PathError):
+    """A run's file cannot be read. `cause` says why, in a few words."""
+
+    def __init__(self, path: Path, cause: str | BaseException) -> None:
+        self.cause = str(cause).strip().partition("\n")[0].rstrip(".")
+        message = f"cannot read {path}: it is damaged or not Parquet ({self.cause}). Restore it or move it away."
+        super().__init__(path, message)
+
+
+class RunExists(PathError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, f"the run {path} already exists. Choose another {option('name')} or {option('out')}.")
+
+
+def user_path(path: StrPath) -> Path:
+    """A path as the user gave it, with `~` expanded where it names someone's home, as a shell does."""
+    if not isinstance(path, str | os.PathLike):
+        raise TrajframeError(f"a path is text or a Path, not {type(path).__name__}.")
+    expanded = Path(os.path.expanduser(path))  # noqa: PTH111  (Path.expanduser raises for a file named ~a.csv)
+    try:
+        expanded.stat()
+    except ValueError:
+        raise PathError(expanded, f"{str(expanded)!r} cannot be a path. Check how it is spelt.") from None
+    except OSError as error:
+        if error.errno in (errno.ELOOP, errno.ENAMETOOLONG, errno.EACCES):
+            raise PathError(expanded, f"cannot reach {expanded}: {error.strerror}. Give another path.") from None
+    return expanded
+
+
+def real_path(path: Path) -> Path:
+    """`path` with its links followed. Unlike `Path.resolve`, it does not raise where they form a loop."""
+    return Path(os.path.realpath(path))
 
 
 @contextmanager
@@ -24,8 +71,10 @@ def writing(path: StrPath) -> Iterator[None]:
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else str(error)
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        remedy = "Free some space, or choose another --out" if full else "Choose another --out"
-        raise TrajframeError(f"cannot write {path}: {cause}. {remedy}; what was already stored is intact.") from error
+        other = phrase(python="another place", shell=f"another {option('out')}")
+        remedy = f"Free some space, or choose {other}" if full else f"Choose {other}"
+        message = f"cannot write {path}: {cause}. {remedy}; what was already stored is intact."
+        raise PathError(Path(path), message) from error
 
 
 @contextmanager
@@ -40,29 +89,44 @@ def atomic_file(path: Path, *, replace: bool = False) -> Iterator[Path]:
             if replace:
                 temporary.replace(path)
             else:
-                _publish(temporary, path)
+                _link(temporary, path)
     finally:
         with suppress(OSError):
             temporary.unlink()
-    with suppress(OSError):  # not every system can sync a folder
-        _sync(path.parent, os.O_RDONLY)
+    sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # not every system can
+        _sync(folder, os.O_RDONLY)
 
 
 def _sync(path: Path, mode: int) -> None:
     descriptor = os.open(path, mode)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # a mount that has no fsync
+            raise
     finally:
         os.close(descriptor)
 
 
-def _publish(temporary: Path, path: Path) -> None:
+def _link(temporary: Path, path: Path) -> None:
     try:
         os.link(temporary, path)
     except OSError:
-        if os.path.lexists(path):
+        if not os.path.lexists(path):  # a file system with no hard links
+            temporary.rename(path)
+        elif not path.samefile(temporary):  # NFS repeats a request whose answer was lost, and finds its own link
             raise
-        temporary.rename(path)  # a file system with no hard links
+
+
+def remove_temporaries(run: Path) -> None:
+    """Remove what a killed writer left half written. Nothing else may be writing to `run`."""
+    for leftover in run.rglob(".*.tmp"):
+        with suppress(OSError):
+            leftover.unlink()
 
 
 def new_run_name(env: str | None, seed: int | None) -> str:
@@ -79,22 +143,70 @@ def check_run_name(name: str) -> str:
     return name
 
 
-def claim_run_folder(out: StrPath, name: str) -> Path:
-    """Make `out/name`, which must not exist, in a folder that is not itself inside a run."""
-    folder = Path(out).expanduser() / check_run_name(name)
-    if run := next(filter(_is_run, folder.resolve().parents), None):
-        raise TrajframeError(f"{run} is a run, and nothing is written into one. Choose another --out.")
+def free_run_folder(out: StrPath, name: str) -> Path:
+    """`out/name`, which must not exist, and must not be inside a run. Only `out` is made."""
+    folder = user_path(out) / check_run_name(name)
+    if run := next(filter(_is_run, real_path(folder).parents), None):
+        raise PathError(run, f"{run} is a run, and nothing is written into one. Choose another {option('out')}.")
     if folder.parent.is_file():
-        raise TrajframeError(f"{folder.parent} is a file, not a folder. Choose another --out.")
+        raise PathError(folder.parent, f"{folder.parent} is a file, not a folder. Choose another {option('out')}.")
+    if os.path.lexists(folder):
+        raise RunExists(folder)
     with writing(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def claim_run_folder(out: StrPath, name: str) -> Path:
+    """Make the `free_run_folder`. Of several processes that ask at once, one succeeds."""
+    folder = free_run_folder(out, name)
+    with writing(folder):
         try:
             folder.mkdir()
         except FileExistsError:
-            raise TrajframeError(f"the run {folder} already exists. Choose another --name or --out.") from None
+            raise RunExists(folder) from None
     return folder
 
 
 def _is_run(folder: Path) -> bool:
-    marks = ("part-000000.parquet", "part-000000-0000-000000.parquet", f"{TRAIN_FOLDER}/{METRICS_FILE}")
+    marks = (part_name(0), part_name(0, 0, 0), f"{TRAIN_FOLDER}/{METRICS_FILE}")
     return any(os.path.lexists(folder / mark) for mark in marks)
+
+
+def part_name(number: int, block: int | None = None, within_block: int = 0) -> str:
+    """The name of a run's `number`th file, or of one of those that a block of lanes writes in its place."""
+    return f"part-{number:06d}{'' if block is None else f'-{block:04d}-{within_block:06d}'}.parquet"
+
+
+def numbered_parts(run: Path) -> dict[Path, tuple[int, ...]]:
+    """The files that `part_name` named, in order, each with its numbers."""
+    matches = {path: re.match(r"part-(\d+)(?:-(\d+)-(\d+))?", path.name) for path in sorted(run.glob("part-*.parquet"))}
+    return {path: tuple(map(int, filter(None, match.groups()))) for path, match in matches.items() if match}
+
+
+def block_parts(run: Path, number: int, block: int) -> list[Path]:
+    """The files that a block of lanes has written in place of the run's `number`th."""
+    return [path for path, numbers in numbered_parts(run).items() if numbers[:2] == (number, block)]
+
+
+@contextmanager
+def locked(run: Path) -> Iterator[None]:
+    """Be a training run's only writer. The system drops the lock when its holder dies."""
+    with writing(run):
+        (run / TRAIN_FOLDER).mkdir(exist_ok=True)
+        file = (run / TRAIN_FOLDER / ".lock").open("ab")
+    with file:
+        try:
+            if sys.platform == "win32":
+                import msvcrt
+
+                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+            else:
+                import fcntl
+
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise PathError(run, f"{run} is locked: another process is training it. Stop that one first.") from None
+        except OSError:  # some cluster file systems have no locks; files are still never replaced
+            pass
+        yield

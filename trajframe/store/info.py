@@ -7,9 +7,11 @@ import secrets
 import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 from trajframe.errors import TrajframeError
+from trajframe.store.files import DamagedFile
 from trajframe.table.schema import FORMAT_VERSION
 from trajframe.table.strict_json import jsonable
 
@@ -85,7 +87,7 @@ class Footer:
                 raise TypeError("env_args, tags and settings must be objects")
             return cls(info, document.get("status"), tuple(document.get("split_episodes", ())))
         except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise TrajframeError(f"{path} has a damaged footer ({error}). Restore the file or move it away.") from error
+            raise DamagedFile(Path(path), f"a damaged footer: {error}") from error
 
 
 def require_known_format(version: int, path: os.PathLike[str]) -> None:

@@ -4,15 +4,19 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from trajframe.errors import TrajframeError
-from trajframe.store.files import StrPath
+from trajframe.errors import TrajframeError, option, phrase
+from trajframe.store.files import DamagedFile, PathError, StrPath, numbered_parts, real_path, user_path
 from trajframe.store.info import FOOTER_KEY, Footer, RunInfo
+from trajframe.store.metrics_log import read_metrics
+from trajframe.table import arrow
 from trajframe.table.schema import KEY
 
 Source = StrPath | Sequence[StrPath]
@@ -26,6 +30,7 @@ class Part:
     path: Path
     schema: pa.Schema
     rows: int
+    stored_bytes: int
     footer: Footer | None
 
     @property
@@ -46,6 +51,11 @@ class StoredRun:
         return self.parts[0].path.parent
 
     @property
+    def is_own(self) -> bool:
+        """Whether trajframe wrote every file, so that they hold this run alone, in order."""
+        return all(part.footer for part in self.parts)
+
+    @property
     def status(self) -> str | None:
         """How the run ended; "unfinished" if it is still going or was killed; None if no footer tells."""
         footers = [part.footer for part in self.parts if part.footer]
@@ -58,17 +68,28 @@ def natural_key(path: Path) -> list[list[tuple[int, str]]]:
     return [[(int(piece) if index % 2 else -1, piece) for index, piece in enumerate(name)] for name in pieces]
 
 
-def expand(source: Source) -> list[Path]:
-    """The files and folders that `source` names, with globs expanded. Each must exist."""
+def named_paths(source: Source) -> list[Path]:
+    """The paths and globs in `source`, as it names them."""
     entries = [source] if isinstance(source, str | os.PathLike) else source
     if not isinstance(entries, Sequence) or not all(isinstance(entry, str | os.PathLike) for entry in entries):
         raise TrajframeError(f"a source is a folder, a file, a glob or a list of them, not {type(source).__name__}.")
+    if not all(map(os.fspath, entries)):
+        raise TrajframeError("nothing is at ''. Give a folder of runs, a file or a glob.")
+    return [user_path(entry) for entry in entries]
+
+
+def source_text(source: Source) -> str:
+    """`source` for a message."""
+    return ", ".join(map(str, named_paths(source))) or "an empty list"
+
+
+def expand(source: Source) -> list[Path]:
+    """The files and folders that `source` names, with globs expanded. Each must exist."""
     paths = []
-    for entry in entries:
-        path = Path(entry).expanduser()
+    for path in named_paths(source):
         found = [path] if path.exists() else [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
-        if not found or not os.fspath(entry):
-            raise TrajframeError(f"nothing is at {os.fspath(entry)!r}. Give a folder of runs, a file or a glob.")
+        if not found:
+            raise PathError(path, f"nothing is at {str(path)!r}. Give a folder of runs, a file or a glob.")
         paths += sorted(found, key=natural_key)
     return paths
 
@@ -80,7 +101,7 @@ def list_files(source: Source) -> list[Path]:
 
 
 def _walk(path: Path, seen: set[Path]) -> Iterator[Path]:
-    if (real := path.resolve()) in seen:
+    if (real := real_path(path)) in seen:
         return
     seen.add(real)
     if not path.is_dir():
@@ -89,34 +110,63 @@ def _walk(path: Path, seen: set[Path]) -> Iterator[Path]:
     try:
         entries = sorted(path.iterdir(), key=natural_key)
     except OSError as error:
-        raise TrajframeError(f"cannot list {path}: {error.strerror}.") from error
+        raise PathError(path, f"cannot list {path}: {error.strerror}.") from error
     for entry in entries:
         if entry.name[0] not in "._":
             yield from _walk(entry, seen)
 
 
 def damaged(path: Path, error: Exception) -> TrajframeError:
-    cause = str(error).strip().partition("\n")[0].rstrip(".")
-    return TrajframeError(f"cannot read {path}: it is damaged or not Parquet ({cause}). Restore it or move it away.")
+    return DamagedFile(path, error)
+
+
+@contextmanager
+def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
+    """A file whose pages are verified as they are read. Any failure to read it is a `DamagedFile`."""
+    try:
+        with pa.OSFile(str(path)) as stream, pq.ParquetFile(stream, page_checksum_verification=True) as file:
+            yield file
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise DamagedFile(path, error) from error
 
 
 def open_part(path: Path) -> Part:
-    try:
-        with pa.OSFile(str(path)) as stream, pq.ParquetFile(stream) as file:
-            schema, metadata = file.schema_arrow, file.metadata
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise damaged(path, error) from error
-    text = (metadata.metadata or {}).get(FOOTER_KEY.encode())
-    return Part(path, schema.remove_metadata(), metadata.num_rows, None if text is None else Footer.decode(text, path))
+    with open_parquet(path) as file:
+        schema, metadata = file.schema_arrow.remove_metadata(), file.metadata
+        # Decoding the footer's text finds damage that pyarrow overlooks and that polars panics at.
+        _ = metadata.created_by, schema.names
+        entries = {key.decode(): text for key, text in (metadata.metadata or {}).items()}
+        if metadata.num_rows != sum(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)):
+            raise ValueError("its counts of rows disagree")
+        size = path.stat().st_size
+    footer = Footer.decode(entries[FOOTER_KEY], path) if FOOTER_KEY in entries else None
+    return Part(path, schema, metadata.num_rows, size, footer)
 
 
-def read_part(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
+def read_part(path: Path, columns: Sequence[str] | None = None, *, threads: bool = True) -> pa.Table:
     """A file's rows, with the checksum of each page verified."""
-    try:
-        with pa.OSFile(str(path)) as stream, pq.ParquetFile(stream, page_checksum_verification=True) as file:
-            return file.read(columns)
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise damaged(path, error) from error
+    with open_parquet(path) as file:
+        return file.read(columns, use_threads=threads)
+
+
+class Position(NamedTuple):
+    """The first numbers that a run has not used."""
+
+    iteration: int = 0
+    global_step: int = 0
+    episode: int = 0
+    part: int = 0
+
+
+def find_position(run: Path, *reached: Position) -> Position:
+    """Above the run's files, its metrics and each of `reached`. After a kill, any of them may be the furthest."""
+    logged = [Position(row.get("iteration", -1) + 1, row.get("global_step", 0)) for row in read_metrics(run)]
+    seen = [Position(), *reached, *logged]
+    for path, numbers in numbered_parts(run).items():
+        columns = read_part(path, ["iteration", "global_step", "episode"]).columns
+        iteration, step, episode = (int(arrow.to_numpy(column).max(initial=-1)) + 1 for column in columns)
+        seen.append(Position(iteration, step, episode, numbers[0] + 1))
+    return Position(*map(max, zip(*seen, strict=True)))
 
 
 def group_runs(parts: Iterable[Part]) -> list[StoredRun]:
@@ -132,7 +182,8 @@ def group_runs(parts: Iterable[Part]) -> list[StoredRun]:
             if others and (differs or others[0].path.parent.resolve() != part.path.parent.resolve()):
                 raise TrajframeError(
                     f"two runs are named {name!r}: one in {others[0].path} and one in {part.path}. "
-                    "Read them separately, or store one under another name with tj.write(steps, out, name=...)."
+                    "Read them separately, or store one under another name with "
+                    + phrase(python="tj.convert(run, out, name=...).", shell="`trajframe convert --name`.")
                 )
             others.append(part)
             infos[name] = info if part.footer else known
@@ -157,7 +208,7 @@ def select_runs(runs: Sequence[StoredRun], *, run: Names = None, env: Names = No
         found = [stored.name if label == "run" else stored.info.env for stored in runs]
         if missing := [name for name in names if name not in found]:
             known = ", ".join(sorted({str(name) for name in found})[:20])
-            raise TrajframeError(f"no run has {label}={missing[0]!r}. The source has: {known}.")
+            raise TrajframeError(f"no run has {option(label, missing[0])}. The source has: {known}.")
         runs = [stored for stored, name in zip(runs, found, strict=True) if name in names]
     return list(runs)
 

@@ -1,15 +1,30 @@
-"""Writing a run's Parquet files."""
+"""Making runs, and numbering and publishing their Parquet files."""
 
+import re
+import secrets
+import shutil
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from trajframe.store.files import StrPath, atomic_file, claim_run_folder, new_run_name
+from trajframe.errors import TrajframeError
+from trajframe.store.files import (
+    RunExists,
+    StrPath,
+    atomic_file,
+    block_parts,
+    claim_run_folder,
+    free_run_folder,
+    new_run_name,
+    part_name,
+    sync_folder,
+    writing,
+)
 from trajframe.store.info import FOOTER_KEY, Footer, RunInfo
 from trajframe.table.schema import with_all_columns
 
@@ -48,11 +63,20 @@ def named(info: RunInfo, name: str | None) -> RunInfo:
 
 
 class RunWriter:
-    """Gathers whole episodes, and publishes them as numbered files in a run's folder."""
+    """Gathers whole episodes, and publishes them as numbered files in a run's folder.
 
-    def __init__(self, folder: Path, info: RunInfo, *, prefix: str = "part", first_part: int = 0) -> None:
+    Files are numbered from `first_part`. Where workers share a disk, each `block` of lanes has a series of its own
+    under that one number, and its writer goes on after the files that the block already has.
+    """
+
+    def __init__(
+        self, folder: Path, info: RunInfo, *, first_part: int = 0, block: int | None = None, prefix: str | None = None
+    ) -> None:
+        if prefix is not None:
+            first_part, block = map(int, prefix.split("-")[1:])
         self.folder, self.info = folder, info
-        self._prefix, self._part = prefix, first_part
+        self._first_part, self._block = first_part, block
+        self._published = 0 if block is None else len(block_parts(folder, first_part, block))
         self._waiting: list[pa.Table] = []
         self._waiting_bytes = 0
         self._split: set[int] = set()
@@ -61,7 +85,7 @@ class RunWriter:
 
     @classmethod
     def create(cls, out: StrPath, info: RunInfo, *, name: str | None = None) -> "RunWriter":
-        """Claim a new run in `out`."""
+        """Claim a new run in `out`, whose files can be read as they appear."""
         info = named(info, name)
         return cls(claim_run_folder(out, str(info.run)), info)
 
@@ -84,7 +108,7 @@ class RunWriter:
         if self._waiting:
             self._write(status=None)
 
-    def close(self, status: str = "finished") -> None:
+    def close(self, status: str | None = "finished") -> None:
         """Write the last file, whose footer says how the run ended. A run that never saw a table is removed."""
         if self._schema is None:
             with suppress(OSError):
@@ -96,10 +120,64 @@ class RunWriter:
         tables = self._waiting or [pa.Table.from_batches([], self._schema)]
         steps = pa.concat_tables(tables, promote_options="permissive")
         write_part(
-            self.folder / f"{self._prefix}-{self._part:06d}.parquet",
+            self._next_path(),
             with_all_columns(steps, run=str(self.info.run), env=self.info.env),
             Footer(self.info, status, tuple(sorted(self._split))),
         )
         self._waiting, self._waiting_bytes, self._split = [], 0, set()
-        self._part += 1
+        self._published += 1
         self._published_at = time.monotonic()
+
+    def _next_path(self) -> Path:
+        if self._block is None:
+            return self.folder / part_name(self._first_part + self._published)
+        return self.folder / part_name(self._first_part, self._block, self._published)
+
+
+class _StagedWriter(RunWriter):
+    """Writes to a hidden folder, which `reveal` makes the run's."""
+
+    def __init__(self, folder: Path, info: RunInfo) -> None:
+        super().__init__(folder, info)
+        self.location = folder.with_name(f".{folder.name}.{secrets.token_hex(6)}.tmp")
+
+    def _next_path(self) -> Path:
+        if not self._published:
+            with writing(self.folder):
+                self.location.mkdir()
+        # Not .parquet yet: a glob reads hidden folders too, and a kill leaves this one behind.
+        return self.location / f"{part_name(self._published)}.tmp"
+
+    def reveal(self) -> None:
+        if not self._published:
+            raise TrajframeError(f"{self.info.run} holds no steps.")
+        with writing(self.folder):
+            for name in map(part_name, range(self._published)):
+                (self.location / f"{name}.tmp").rename(self.location / name)
+            sync_folder(self.location)
+            if self.folder.exists():
+                raise RunExists(self.folder)
+            self.location = self.location.rename(self.folder)
+
+
+@contextmanager
+def new_runs(out: StrPath, infos: Sequence[RunInfo]) -> Iterator[list[RunWriter]]:
+    """A writer for each of `infos`, for the caller to fill and close. The runs appear in `out` once all are whole.
+
+    After an error nothing is left. A kill leaves only a hidden folder, which goes when that run is next made.
+    """
+    writers = [_StagedWriter(free_run_folder(out, str(info.run)), info) for info in (named(x, x.run) for x in infos)]
+    try:
+        yield list(writers)
+        for writer in writers:
+            writer.reveal()
+    except BaseException:
+        for writer in writers:
+            shutil.rmtree(writer.location, ignore_errors=True)
+        raise
+    for parent in {writer.folder.parent for writer in writers}:
+        sync_folder(parent)
+        names = {writer.folder.name for writer in writers}
+        for path in parent.glob(".*.tmp"):
+            if (staged := re.fullmatch(r"\.(.+)\.[0-9a-f]{12}\.tmp", path.name)) and staged[1] in names:
+                shutil.rmtree(path, ignore_errors=True)
