@@ -1,11 +1,15 @@
 """Small steps tables and stored runs whose right answers are known."""
 
+from pathlib import Path
+
 import numpy as np
 import polars as pl
 
 import trajframe as tj
 from trajframe.store.files import TRAIN_FOLDER
 from trajframe.store.metrics_log import append_metrics
+
+CARTPOLE = Path(__file__).parents[2] / "data" / "cartpole"
 
 
 def counting(lengths, *, run="a", endings=None, rewards=None):

@@ -6,7 +6,7 @@ from pytest import approx
 from scipy.stats import bootstrap, mannwhitneyu, trim_mean
 
 import trajframe as tj
-from tests.analysis.tables import earning, store
+from tests.analysis.tables import CARTPOLE, counting, earning, store
 
 RNG = np.random.default_rng(0)
 OLD, NEW = RNG.normal(10, 2, 9).round(), RNG.normal(12, 2, 7).round()
@@ -100,3 +100,65 @@ def test_mistakes_are_named(options, message):
 def test_a_nan_return_is_refused():
     with pytest.raises(tj.TrajframeError, match="A-g-1 are not finite"):
         tj.compare(runs([1, np.nan], "g"))
+
+
+def scores(source, **options):
+    return tj.compare(source, by="run", **options)["mean"].to_list()
+
+
+@pytest.mark.filterwarnings("ignore:an interval needs several runs")
+@pytest.mark.parametrize("goal", [{"n_steps": 20_000}, {"n_episodes": 600}])
+def test_every_collected_episode_counts_since_those_that_end_last_are_the_long_ones(tmp_path, goal):
+    steps = tj.collect("CartPole-v1", "random", lanes=64, out=tmp_path, **goal)
+    everyone = tj.episodes(steps).collect()["episode_return"].mean()
+    for source in (tmp_path, steps, steps.collect().sample(fraction=1, shuffle=True, seed=0)):
+        assert scores(source) == [approx(everyone)]
+
+
+def side_by_side(*lanes):
+    """Lanes that step together, each given by its episodes' lengths. Every step earns its episode's number."""
+    steps = counting([length for lane in lanes for length in lane]).with_columns(
+        lane=np.repeat(range(len(lanes)), list(map(sum, lanes))), reward="episode", iteration=0
+    )
+    in_time = steps.sort(pl.int_range(pl.len()).over("lane"), "lane")
+    return in_time.with_columns(global_step=pl.int_range(pl.len()))
+
+
+@pytest.mark.filterwarnings("ignore:an interval needs several runs")
+def test_a_loop_that_stops_its_lanes_together_is_scored_by_the_episodes_that_ended_last():
+    assert scores(side_by_side([2, 2, 2], [1, 5]), last=2) == [(2 * 2 + 4 * 5) / 2]
+    assert scores(side_by_side([2, 2, 2], [1, 4]), last=2) == [(2 * 2 + 4 * 4) / 2], "the lane was being reset"
+    cut_off = side_by_side([2, 2, 2], [1, 9]).head(12)
+    assert scores(cut_off, last=1) == scores(cut_off.filter(pl.col("episode") != 4), last=1) == [2 * 2]
+    assert scores(side_by_side([2, 2, 2], [1, 9]), last=1) == [(0 + 2 + 4 + 3 + 36) / 5]
+
+
+@pytest.mark.parametrize("options", [{}, {"at_step": 15_000, "last": 20}, {"by": "lam"}])
+def test_a_training_run_and_its_table_agree(options):
+    labelled = tj.scan(CARTPOLE).join(tj.runs(CARTPOLE).lazy().select("run", "group", "lam"), on="run")
+    assert_frame_equal(tj.compare(CARTPOLE, **options), tj.compare(labelled, **options))
+
+
+@pytest.mark.filterwarnings("ignore:an interval needs several runs")
+def test_a_table_that_lacks_episodes_points_to_the_metrics():
+    thinned = tj.read(CARTPOLE, run="lam0-s0").filter(pl.col("episode") % 3 == 0)
+    with pytest.warns(tj.TrajframeNote, match="Pass the run's own folder"):
+        tj.compare(thinned)
+
+
+@pytest.mark.parametrize("key", ["lam", "seed", "algo", "max_kl"])
+@pytest.mark.parametrize(
+    "verb",
+    [tj.compare, tj.plot.learning_curve, tj.plot.diagnostics, tj.plot.return_distribution, tj.plot.visitation],
+)
+def test_a_key_that_a_table_cannot_tell_is_refused(verb, key):
+    with pytest.raises(tj.TrajframeError, match=f"no column '{key}'.*Pass the runs' folder, or add the column"):
+        verb(runs(OLD, "old"), by=["group", key])
+
+
+def test_a_column_labels_runs_in_files_as_in_a_table(tmp_path):
+    steps = pl.concat([runs(OLD, "old"), runs(NEW, "new")]).rename({"group": "variant"})
+    steps.write_parquet(tmp_path / "all.parquet")
+    assert_frame_equal(tj.compare(tmp_path, by="variant"), tj.compare(steps, by="variant"))
+    with pytest.raises(tj.TrajframeError, match="'episode' changes within A-g-0"):
+        tj.compare(runs(OLD, "g", episodes=2), by="episode")

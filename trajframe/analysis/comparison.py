@@ -13,7 +13,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from trajframe.analysis.inputs import StepsOrSource, reading, runs_of
-from trajframe.analysis.progress import label_keys, labels, logged_progress, stored_progress
+from trajframe.analysis.progress import label_keys, labels, last_return, progress
 from trajframe.errors import TrajframeError, note, require_between, require_whole, warn
 from trajframe.formats.sources import Run
 from trajframe.store.parts import Names
@@ -65,7 +65,7 @@ def compare(
     tail = (1 - require_between("confidence", confidence, 0, 1)) / 2
     generator = np.random.default_rng(require_whole("seed", seed, least=0))
     with reading(source):
-        runs, scores = _scored(runs_of(source, run=run, env=env, labels=keys), at_step, last)
+        runs, scores = _scored(runs_of(source, run=run, env=env), at_step, last)
     envs = [found.info.env for found in runs]
     members = pl.DataFrame([pl.Series(key, labels(runs, key), strict=False) for key in keys])
     groups = _groups(members, envs, _normalized(scores, envs, normalize))
@@ -86,17 +86,17 @@ def _scored(runs: Sequence[Run], at_step: int | None, last: int) -> tuple[list[R
     """The runs that have a score, and those scores."""
     kept, scores, unscored, short = [], [], [], []
     for run in runs:
-        progress = _finest_progress(run)
-        so_far = progress if at_step is None else progress.filter(pl.col("global_step") <= at_step)
+        episodes = progress(run)
+        so_far = episodes if at_step is None else episodes.filter(pl.col("clock") <= at_step)
         if not so_far.height:
             unscored.append(run)
             continue
         kept.append(run)
-        scores.append(_latest_mean(so_far, int(progress["episodes"].sum()) if _has_fixed_policy(run) else last))
+        scores.append(so_far.select(last_return(last)).item())
         if not math.isfinite(scores[-1]):
             raise TrajframeError(f"the returns of {run.info.run} are not finite. `trajframe check` finds the place.")
         # The last episode seldom ends on the run's last step.
-        if at_step is not None and progress["global_step"][-1] < 0.9 * at_step:
+        if at_step is not None and (episodes["ended"] < 0.9 * at_step).all():
             short.append(run)
     when = "" if at_step is None else f" by step {at_step:,}"
     if not kept:
@@ -106,24 +106,6 @@ def _scored(runs: Sequence[Run], at_step: int | None, last: int) -> tuple[list[R
     if short:
         warn(f"{_listed(short)} stopped before step {at_step:,}, so the score there is the last one reached.")
     return kept, np.array(scores)
-
-
-def _has_fixed_policy(run: Run) -> bool:
-    """Then every episode counts: among parallel lanes, the ones that end last are the long ones."""
-    return run.info.settings.get("command") == "collect"
-
-
-def _finest_progress(run: Run) -> pl.DataFrame:
-    """Episode by episode, unless the metrics know of episodes that were not stored."""
-    stored, logged = stored_progress(run), logged_progress(run)
-    return logged if logged["episodes"].sum() > stored.height else stored
-
-
-def _latest_mean(progress: pl.DataFrame, last: float) -> float:
-    """A row that stands for several episodes counts for as many of them as are among the `last`."""
-    later = pl.col("episodes").cum_sum(reverse=True) - pl.col("episodes")
-    counted = progress.with_columns(weight=(last - later).clip(0, pl.col("episodes"))).filter(pl.col("weight") > 0)
-    return float(np.average(counted["mean_return"].to_numpy(), weights=counted["weight"].to_numpy()))
 
 
 def _listed(runs: Sequence[Run]) -> str:

@@ -1,6 +1,6 @@
 """What the verbs accept: a polars table, or a source of runs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -9,11 +9,8 @@ import polars as pl
 
 from trajframe.errors import TrajframeError
 from trajframe.formats.names import ColumnNames
-from trajframe.formats.sources import Run, open_runs
-from trajframe.store.info import RunInfo
+from trajframe.formats.sources import Run, open_runs, select_runs, table_runs
 from trajframe.store.parts import Names, Source, list_files, read_part
-from trajframe.table.boundaries import with_keys
-from trajframe.table.schema import KEY
 
 Table: TypeAlias = pl.DataFrame | pl.LazyFrame
 
@@ -45,37 +42,10 @@ def has_values(steps: pl.LazyFrame, column: str) -> bool:
     return bool(steps.select(column).drop_nulls().head(1).collect().height)
 
 
-def runs_of(steps: StepsOrSource, *, run: Names = None, env: Names = None, labels: Sequence[str] = ()) -> list[Run]:
-    """The runs of a source or of a table. Those of a table's columns that `labels` names become each run's tags."""
+def runs_of(steps: StepsOrSource, *, run: Names = None, env: Names = None) -> list[Run]:
+    """The chosen runs of a source or of a table."""
     given = opened(steps, None, None)
-    runs = given.runs if isinstance(given, Opened) else _split(given, labels)
-    return _choose(_choose(runs, "run", run), "env", env)
-
-
-def _split(steps: Table, labels: Sequence[str]) -> list[Run]:
-    keyed = with_keys(steps.lazy())
-    columns = [name for name in dict.fromkeys(["env", *labels]) if name != "run" and name in keyed.collect_schema()]
-    name = pl.col("run").cast(pl.String)
-    found = keyed.group_by(name, maintain_order=True).agg(pl.col(columns).first()).collect()
-    infos = [RunInfo(run=row["run"], env=row.get("env"), tags=row, versions={}) for row in found.iter_rows(named=True)]
-    if not infos:
-        raise TrajframeError("the table has no rows. Check the filter that made it.")
-    rows = [keyed.filter(name.eq_missing(info.run)) if len(infos) > 1 else keyed for info in infos]
-    return [_as_run(info, own) for info, own in zip(infos, rows, strict=True)]
-
-
-def _as_run(info: RunInfo, steps: pl.LazyFrame) -> Run:
-    return Run(info, None, lambda: iter([steps.sort(KEY).collect().to_arrow()]), lambda: steps)
-
-
-def _choose(runs: list[Run], field: str, wanted: Names) -> list[Run]:
-    if wanted is None:
-        return runs
-    names, known = [wanted] if isinstance(wanted, str) else wanted, [getattr(run.info, field) for run in runs]
-    if missing := [name for name in names if name not in known]:
-        listed = ", ".join(sorted(set(map(str, known)))[:20])
-        raise TrajframeError(f"no run has {field}={missing[0]!r}. There are: {listed}.")
-    return [run for run, name in zip(runs, known, strict=True) if name in names]
+    return select_runs(given.runs if isinstance(given, Opened) else table_runs(given), run=run, env=env)
 
 
 def pieces(run: Run) -> list[pl.LazyFrame]:

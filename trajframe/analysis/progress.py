@@ -1,16 +1,95 @@
-"""How a run's returns moved over its clock, and which runs belong together."""
+"""How a run's returns moved over its clock, which of its episodes are the last, and which runs belong together.
+
+Episodes are placed by the steps alone, so that a folder and the table read from it agree.
+"""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import polars as pl
 
-from trajframe.errors import TrajframeError
+from trajframe.errors import TrajframeError, note, warn
 from trajframe.formats.sources import Run
 from trajframe.store.metrics_log import read_metrics
 from trajframe.table.episodes import episodes
 
-PROGRESS_SCHEMA = pl.Schema({"global_step": pl.Int64(), "episodes": pl.Int64(), "mean_return": pl.Float64()})
+Label: TypeAlias = str | int | float | None
+
+_LOGGED = pl.Schema({"global_step": pl.Int64(), "episodes": pl.Int64(), "mean_return": pl.Float64()})
 _INFO_LABELS = ("run", "env", "seed", "group", "algo", "gamma", "lam")
+# A table that holds less of its clock than this lacks more than a few unfinished episodes.
+_LEAST_SHARE_STORED = 0.6
+
+
+def timed_episodes(steps: pl.LazyFrame, **aggregations: pl.Expr) -> pl.LazyFrame:
+    """`episodes`, sorted by run and `clock`, with the columns that `last_return` needs.
+
+    `clock` is the number of steps that the run had taken when the episode ended. Without `global_step`, episodes are
+    taken to have run one after another, in the order of their numbers. `weight` is 1 for a complete episode with a
+    return, and else 0. `is_sample` marks the runs that `_is_sample` describes. Their `clock` is that of the episode's
+    first step, which unlike its last does not depend on its length.
+    """
+    began = pl.col("global_step").cast(pl.Int64).min() if "global_step" in steps.collect_schema() else None
+    table = episodes(steps, began=pl.lit(None, pl.Int64) if began is None else began, **aggregations)
+    has_clock = pl.col("global_step").is_not_null().all().over("run")
+    ended = pl.when(has_clock).then(pl.col("global_step") + 1).otherwise(pl.col("length").cum_sum().over("run"))
+    return (
+        table.with_columns(ended=ended, is_sample=has_clock & _is_sample().over("run"))
+        .with_columns(
+            clock=pl.when("is_sample").then(pl.col("began") + 1).otherwise("ended"),
+            weight=(pl.col("complete") & pl.col("episode_return").is_not_null()).cast(pl.Int64),
+        )
+        .sort("run", "clock", "episode")
+    )
+
+
+def _is_sample() -> pl.Expr:
+    """Whether a run's episodes sample one policy, in lanes that each stopped when its own last episode ended.
+
+    That is how `collect` ends, and the episodes that end last are then the long ones. A loop that learns stops its
+    lanes together: it leaves unfinished episodes, or else each lane ends one within the last two steps of the lanes.
+    """
+    began, ended = pl.col("began").sort(), pl.col("global_step").sort()
+    lanes = (pl.int_range(1, pl.len() + 1) - ended.search_sorted(began)).max()
+    stopped_apart = (ended > ended.max() - 2 * lanes).sum() < lanes
+    is_whole = pl.col("complete").all() & (pl.col("length").sum() == ended.max() - began.min() + 1)
+    return ((pl.col("first_iteration").min() == pl.col("iteration").max()) & is_whole & stopped_apart).fill_null(False)
+
+
+def last_return(last: int) -> pl.Expr:
+    """The mean return of a run's `last` complete episodes, or of all of them if they sample one policy.
+
+    It aggregates one run's rows of `timed_episodes` or `progress`, and is null if no episode counts.
+    """
+    weight = pl.col("weight")
+    later = weight.cum_sum(reverse=True) - weight
+    share = pl.when("is_sample").then(weight).otherwise((min(last, 2**62) - later).clip(0, weight))
+    return pl.when(weight.sum() > 0).then((pl.col("episode_return") * share).filter(share > 0).sum() / share.sum())
+
+
+def progress(run: Run) -> pl.DataFrame:
+    """A run's complete episodes in order: `clock`, `ended`, `episode_return`, `weight` and `is_sample`.
+
+    Where the training metrics know of episodes that were not stored, a row stands for an iteration's `weight` of them.
+    """
+    table = timed_episodes(run.steps).collect()
+    stored = table.filter(pl.col("weight") > 0).select("clock", "ended", "episode_return", "weight", "is_sample")
+    metrics = logged(run, _LOGGED).filter(pl.col("episodes") > 0).drop_nulls().sort("global_step")
+    if metrics["episodes"].sum() > stored.height:
+        clocks = {"clock": "global_step", "ended": "global_step"}
+        return metrics.select(**clocks, episode_return="mean_return", weight="episodes", is_sample=False)
+    if metrics.is_empty() and _lacks_episodes(table):
+        note(
+            "only some of a training run's episodes are here, and the result is of those. "
+            "Pass the run's own folder, whose metrics cover them all."
+        )
+    return stored
+
+
+def _lacks_episodes(table: pl.DataFrame) -> bool:
+    span = pl.col("ended").max() - pl.col("began").min()
+    is_trained = pl.col("first_iteration").min() < pl.col("iteration").max()
+    return bool(table.select(is_trained & (pl.col("length").sum() < _LEAST_SHARE_STORED * span)).item())
 
 
 def logged(run: Run, schema: pl.Schema) -> pl.DataFrame:
@@ -21,43 +100,54 @@ def logged(run: Run, schema: pl.Schema) -> pl.DataFrame:
     )
 
 
-def logged_progress(run: Run) -> pl.DataFrame:
-    """A row for each training iteration in which episodes ended."""
-    return logged(run, PROGRESS_SCHEMA).filter(pl.col("episodes") > 0).drop_nulls().sort("global_step")
-
-
-def stored_progress(run: Run) -> pl.DataFrame:
-    """A row for each complete episode, with the steps that the run had taken when it ended.
-
-    Without `global_step`, episodes are taken to have run one after another, in the order of their numbers.
-    """
-    table = episodes(run.steps).select("episode", "length", "episode_return", "complete", "global_step").collect()
-    if table["global_step"].has_nulls():
-        table = table.sort("episode").with_columns(global_step=pl.col("length").cast(pl.Int64).cum_sum() - 1)
-    return (
-        table.filter("complete")
-        .sort("global_step", maintain_order=True)
-        .select(pl.col("global_step") + 1, episodes=1, mean_return="episode_return")
-        .drop_nulls()
-        .cast(PROGRESS_SCHEMA)
-    )
-
-
 def label_keys(by: str | Sequence[str]) -> list[str]:
-    return [by] if isinstance(by, str) else list(dict.fromkeys(by))
+    keys = list(dict.fromkeys(by)) if isinstance(by, Sequence) and not isinstance(by, str) else [by]
+    if not keys or not all(isinstance(key, str) for key in keys):
+        raise TrajframeError(f'runs are grouped by a name or a list of names, such as "group", not by {by!r}.')
+    return keys
 
 
-def labels(runs: Sequence[Run], key: str) -> list[object]:
-    """Each run's `key`: a column of `tj.runs`, a tag or a setting. A run with no group is a group of its own."""
-    found = [_labels_of(run) for run in runs]
-    if not any(key in known for known in found):
-        choices = ", ".join(dict.fromkeys(name for known in found for name in known))
-        raise TrajframeError(f"no run has a column, tag or setting called {key!r} to group by. There are: {choices}.")
-    values = [known.get(key) for known in found]
-    return [value if isinstance(value, str | int | float | None) else str(value) for value in values]
+def labels(runs: Sequence[Run], key: str) -> list[Label]:
+    """Each run's `key`: a column of `tj.runs`, a tag, a setting, or else a column that has one value in each run.
+
+    A run with no group is a group of its own.
+    """
+    values = [_label(run, key) for run in runs]
+    if key == "group":
+        return [run.info.run if value is None else value for run, value in zip(runs, values, strict=True)]
+    if all(value is None for value in values):
+        if not any(key in _declared(run) or key in run.steps.collect_schema() for run in runs):
+            raise _unknown_key(runs, key)
+        warn(f"no run has a value for {key!r}, so it does not tell them apart.")
+    return values
 
 
-def _labels_of(run: Run) -> dict[str, object]:
+def _declared(run: Run) -> dict[str, object]:
+    """What a run says of itself. Only a footer can say that a run has no seed, algorithm or λ."""
     own = {name: getattr(run.info, name) for name in _INFO_LABELS}
-    known = own | run.info.settings | run.info.tags | {name: x for name, x in own.items() if x is not None}
-    return known | {"group": run.info.run if known["group"] is None else known["group"]}
+    known = {name: value for name, value in own.items() if value is not None}
+    return (own if _has_footer(run) else {}) | run.info.settings | run.info.tags | known
+
+
+def _has_footer(run: Run) -> bool:
+    return run.stored is not None and any(part.footer for part in run.stored.parts)
+
+
+def _label(run: Run, key: str) -> Label:
+    value = _declared(run).get(key)
+    if value is None and key in run.steps.collect_schema():
+        values = run.steps.select(pl.col(key).drop_nulls().unique().head(2)).collect().to_series().to_list()
+        if len(values) > 1:
+            raise TrajframeError(f"{key!r} changes within {run.info.run}. Group by what has one value in each run.")
+        value = values[0] if values else None
+    return value if isinstance(value, Label) else str(value)
+
+
+def _unknown_key(runs: Sequence[Run], key: str) -> TrajframeError:
+    if any(map(_has_footer, runs)):
+        choices = ", ".join(dict.fromkeys(name for run in runs for name in _declared(run)))
+        return TrajframeError(f"no run has a column, tag or setting called {key!r} to group by. There are: {choices}.")
+    return TrajframeError(
+        f"the steps have no column {key!r} to group by, and only a stored run's files hold its settings and tags. "
+        "Pass the runs' folder, or add the column."
+    )

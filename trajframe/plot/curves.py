@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from trajframe.analysis.inputs import StepsOrSource, reading, runs_of
-from trajframe.analysis.progress import label_keys, logged, logged_progress, stored_progress
+from trajframe.analysis.progress import logged, progress
 from trajframe.errors import TrajframeError, require_whole, warn
 from trajframe.formats.sources import Run
 from trajframe.plot.style import (
@@ -61,7 +61,7 @@ def learning_curve(
         raise TrajframeError(f'band is "range" or "ci", not {band!r}.')
     points = require_whole("points", points, least=2)
     with reading(source):
-        runs = runs_of(source, run=run, env=env, labels=label_keys(by))
+        runs = runs_of(source, run=run, env=env)
         curves = [_Curve(r, name, _returns(r, points)) for r, name in zip(runs, series_names(runs, by), strict=True)]
     if not (drawn := [curve for curve in curves if curve.points.height]):
         raise NothingToDraw("no run has a complete episode with a finite return, so there is no learning curve.")
@@ -84,12 +84,11 @@ def _stretch(points: int) -> pl.Expr:
 
 
 def _returns(run: Run, points: int) -> pl.DataFrame:
-    progress = logged_progress(run)
-    progress = progress if progress.height else stored_progress(run)
-    finite = progress.filter(pl.col("mean_return").is_finite())
-    if 0 < finite.height < progress.height:
+    episodes = progress(run).select("weight", global_step="clock", mean_return="episode_return")
+    finite = episodes.filter(pl.col("mean_return").is_finite())
+    if 0 < finite.height < episodes.height:
         warn(f"the learning curve leaves out returns of {run.info.run} that are not finite. See `trajframe check`.")
-    weight = pl.col("episodes")
+    weight = pl.col("weight")
     means = (pl.col("global_step", "mean_return").cast(pl.Float64) * weight).sum() / weight.sum()
     return finite.group_by(_stretch(points)).agg(means).sort("stretch").drop("stretch")
 
@@ -148,7 +147,7 @@ def diagnostics(
     source: StepsOrSource, *, by: str | Sequence[str] = "group", run: Names = None, env: Names = None
 ) -> Chart:
     """What training logged, a line for each run: KL against its limit, entropy, explained variance and backtracks."""
-    runs = runs_of(source, run=run, env=env, labels=label_keys(by))
+    runs = runs_of(source, run=run, env=env)
     curves = [_Curve(r, name, _diagnosed(r)) for r, name in zip(runs, series_names(runs, by), strict=True)]
     if not (curves := [curve for curve in curves if curve.points.height]):
         raise NothingToDraw("no run has training metrics. Give the folder that `trajframe train` wrote.")

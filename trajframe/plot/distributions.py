@@ -9,7 +9,6 @@ import altair as alt
 import polars as pl
 
 from trajframe.analysis.inputs import StepsOrSource, has_values, reading, runs_of
-from trajframe.analysis.progress import label_keys
 from trajframe.analysis.statistics import explained_variance, iqm
 from trajframe.errors import note, require_whole
 from trajframe.estimators.expressions import returns
@@ -51,7 +50,7 @@ def return_distribution(
     """A histogram of each run's episode returns, with its IQM, on one axis for each environment."""
     bins = require_whole("bins", bins)
     with reading(source):
-        runs = runs_of(source, run=run, env=env, labels=label_keys(by))
+        runs = runs_of(source, run=run, env=env)
         found = [_earnings(r, name) for r, name in zip(runs, series_names(runs, by), strict=True)]
     if not (drawn := [earned for earned in found if len(earned.values)]):
         raise NothingToDraw("no run has stored a complete episode with a finite return.")

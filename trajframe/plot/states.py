@@ -8,7 +8,6 @@ import altair as alt
 import polars as pl
 
 from trajframe.analysis.inputs import StepsOrSource, reading, runs_of
-from trajframe.analysis.progress import label_keys
 from trajframe.analysis.reshape import Entry
 from trajframe.errors import TrajframeError, require_whole
 from trajframe.formats.sources import Run
@@ -65,7 +64,7 @@ def visitation(
     bins = require_whole("bins", bins)
     cells = []
     with reading(source):
-        runs = runs_of(source, run=run, env=env, labels=label_keys(by))
+        runs = runs_of(source, run=run, env=env)
         named = list(zip(runs, series_names(runs, by), strict=True))
         for title, members in gather(named, lambda member: env_title(member[0])).items():
             cells += [(title, *group) for group in _count_visits(members, [x, y], bins)]
