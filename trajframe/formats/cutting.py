@@ -9,7 +9,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError
-from trajframe.formats.errors import BrokenEpisode
+from trajframe.formats.errors import BrokenSourceEpisode
 from trajframe.formats.names import Layout
 from trajframe.formats.outline import END_FLAGS, FILE, MARKERS, START, Outline, has_ended
 from trajframe.formats.raw import LINE
@@ -156,7 +156,7 @@ class Cutter:
         if (jumps := ~begins & (counter != before(counter) + 1)).any():
             earlier, later = before(counter)[self._first(jumps)], counter[self._first(jumps)]
             if earlier == later:
-                raise BrokenEpisode(
+                raise BrokenSourceEpisode(
                     "repeated_key",
                     f"this episode already has a row where {name} is {later}",
                     "Delete the repeat; "
@@ -164,7 +164,7 @@ class Cutter:
                     "or do without the ids, with --column episode=.",
                     self._place(jumps),
                 )
-            raise BrokenEpisode(
+            raise BrokenSourceEpisode(
                 "hole",
                 f"{name} goes from {earlier} to {later} within an episode",
                 "Restore the rows "
@@ -185,7 +185,7 @@ class Cutter:
     def _check_ends(self, begins: Flags, step: Integers) -> None:
         if (late := ~begins & ~self._closing & before(self._ended)).any():
             flags = " or ".join(str(self._rules.layout[role]) for role in END_FLAGS if role in self._has)
-            raise BrokenEpisode(
+            raise BrokenSourceEpisode(
                 "step_after_done",
                 f"this episode goes on, though {flags} ended it a step before",
                 "If the flag marks "

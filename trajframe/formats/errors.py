@@ -1,22 +1,36 @@
-"""What can be wrong with a source, as errors that carry their facts."""
+"""What can be wrong with a source, as errors that carry their facts, and the wording that they share."""
 
-from collections.abc import Callable
+import json
+import shlex
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from trajframe.errors import TrajframeError
+import pyarrow as pa
+
+from trajframe.errors import TrajframeError, phrase
+from trajframe.table.boundaries import Breakage, BrokenEpisode
+
+# A file, or what a table in memory is called.
+Origin: TypeAlias = Path | str
+# Is told of a file or folder that cannot be read, where reading is to go on without it.
+OnError: TypeAlias = Callable[[Path, TrajframeError], None]
 
 
 class Place(NamedTuple):
-    """A line or row of a table. `file` is None for a table in memory."""
+    """A line or a row, as `unit` says."""
 
-    label: str
-    file: Path | None
+    origin: Origin
     unit: str
     line: int
 
+    @property
+    def file(self) -> Path | None:
+        return self.origin if isinstance(self.origin, Path) else None
+
     def __str__(self) -> str:
-        return f"{self.label}, {self.unit} {self.line}"
+        return f"{self.origin}, {self.unit} {self.line}"
 
 
 class SourceError(TrajframeError):
@@ -31,12 +45,10 @@ class NotSteps(SourceError):
     """A file holds something other than steps. In a folder it is passed over."""
 
 
-class BrokenEpisode(SourceError):
-    """An episode's rows do not follow one another."""
+class BrokenSourceEpisode(SourceError, BrokenEpisode):
+    """The row at `place` does not follow the one before it in its episode."""
 
-    def __init__(
-        self, kind: Literal["hole", "repeated_key", "step_after_done"], problem: str, remedy: str, place: Place
-    ) -> None:
+    def __init__(self, kind: Breakage, problem: str, remedy: str, place: Place) -> None:
         super().__init__(problem, remedy, place)
         self.kind = kind
 
@@ -49,5 +61,51 @@ class RepeatedRun(SourceError):
         self.run = run
 
 
-# Is told of a file or folder that cannot be read, where reading is to go on without it.
-OnError: TypeAlias = Callable[[Path, TrajframeError], None]
+class BadCell(SourceError):
+    """A cell of `column` does not fit the `role` that the column plays."""
+
+    def __init__(self, place: Place, role: str, column: str, fault: str) -> None:
+        or_none = "" if role == "reward" else f" (or none, with {column_option(role, None)})"
+        remedy = f"Fix the cell, or choose another column with {column_option(role)}{or_none}."
+        super().__init__(f"{column} {fault}", remedy, place)
+        self.role, self.column = role, column
+
+
+@contextmanager
+def reading(path: Path, kind: str, *others: type[BaseException]) -> Iterator[None]:
+    """Turn a library's complaint about `path` into an error with a remedy."""
+    try:
+        yield
+    except (PermissionError, FileNotFoundError) as error:
+        raise SourceError(f"cannot read {path}: {error.strerror or error}") from error
+    except (OSError, EOFError, ValueError, pa.ArrowException, *others) as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        problem = f"cannot read {path}: it is damaged or not {kind} ({cause})"
+        raise SourceError(problem, "Restore it or move it away.") from error
+
+
+@contextmanager
+def reporting(path: Path, on_error: OnError | None) -> Iterator[None]:
+    """Give an error to `on_error` and go on, or raise it if there is none."""
+    try:
+        yield
+    except TrajframeError as error:
+        if on_error is None:
+            raise
+        on_error(path, error)
+
+
+def column_option(role: str, name: str | None = "NAME") -> str:
+    """How the caller gives a role to a column, or to none."""
+    quoted = "None" if name is None else json.dumps(name, ensure_ascii=False)
+    return phrase(python=f'columns={{"{role}": {quoted}}}', shell="--column " + shlex.quote(f"{role}={name or ''}"))
+
+
+def shown(cell: object) -> str:
+    text = repr(cell)
+    return text if len(text) <= 60 else f"{text[:56]} …"
+
+
+def listed(names: Iterable[object], most: int = 20) -> str:
+    texts = [str(name)[:300] for name in names]
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")

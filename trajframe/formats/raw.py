@@ -36,7 +36,7 @@ class RawTable:
     infos: Mapping[str, RunInfo] = field(default_factory=dict)
 
     def place(self, line: int) -> Place:
-        return Place(self.label, None, self.unit, line)
+        return Place(self.label, self.unit, line)
 
 
 def numbered(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:

@@ -1,8 +1,6 @@
 """Finding and selecting the runs of a source. The modules for other tools' formats are imported when one turns up."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -12,13 +10,25 @@ import polars as pl
 import pyarrow as pa
 
 from trajframe.errors import TrajframeError, note, option, phrase, require_whole
-from trajframe.formats.errors import OnError, RepeatedRun
+from trajframe.formats.errors import OnError, RepeatedRun, listed, reporting
 from trajframe.formats.names import ColumnNames, check_roles, role_of
-from trajframe.formats.raw import listed
 from trajframe.formats.readers.kinds import may_hold_steps, minari_folder
 from trajframe.store.catalog import count_steps, runs_table, scan_runs, union
+from trajframe.store.files import real_path
 from trajframe.store.info import RunInfo
-from trajframe.store.parts import Names, Part, Source, StoredRun, expand, group_runs, list_files, open_part, read_part
+from trajframe.store.parts import (
+    Names,
+    Part,
+    Source,
+    StoredRun,
+    expand,
+    group_runs,
+    list_files,
+    named_paths,
+    open_part,
+    read_part,
+    source_text,
+)
 from trajframe.table.boundaries import with_keys
 from trajframe.table.schema import KEY
 
@@ -41,7 +51,7 @@ class Run:
 
     @cached_property
     def steps(self) -> pl.LazyFrame:
-        """Another tool's files are read into memory when this is first asked for."""
+        """A query verifies the stored pages that it reads. Another tool's files are read into memory at once."""
         return self._scan()
 
 
@@ -62,13 +72,12 @@ def open_runs(
     check_roles(columns or {})
     time_limit = None if time_limit is None else require_whole("time_limit", time_limit)
     has_options = bool(columns or time_limit)
-    files = list_files(source)
-    entries = {Path(entry).expanduser() for entry in ([source] if isinstance(source, str | os.PathLike) else source)}
+    entries = set(named_paths(source))
     parts, others, is_empty = [], [], True
-    for path in files:
+    for path in list_files(source):
         is_parquet = path.suffix.lower() == ".parquet"
         is_empty &= not is_parquet
-        with _reporting(path, on_error):
+        with reporting(path, on_error):
             if is_parquet and _is_stored(part := open_part(path), has_options=has_options):
                 parts.append(part)
             elif may_hold_steps(path) or (
@@ -82,11 +91,10 @@ def open_runs(
         imports = import_files(others, entries, columns or {}, time_limit, on_error)
         found += [each for imported in imports for each in _runs_of(imported)]
     elif is_empty:
-        shown = listed([source] if isinstance(source, str | os.PathLike) else source)
         how = phrase(
             python='tj.collect("CartPole-v1", out=...)', shell="`trajframe collect --env CartPole-v1 --out DIR`"
         )
-        raise TrajframeError(f"no runs are in {shown}. Make one with {how}.")
+        raise TrajframeError(f"no runs are in {source_text(source)}. Make one with {how}.")
     elif has_options and found:
         note("stored runs say themselves what their columns are and how episodes end, so the options are not used.")
     _require_distinct_names(found, on_error)
@@ -125,16 +133,6 @@ def select_runs(runs: Sequence[Run], *, run: Names = None, env: Names = None) ->
     return list(runs)
 
 
-@contextmanager
-def _reporting(path: Path, on_error: OnError | None) -> Iterator[None]:
-    try:
-        yield
-    except TrajframeError as error:
-        if on_error is None:
-            raise
-        on_error(path, error)
-
-
 def _without_strays(others: list[Path], parts: list[Part], source: Source, entries: set[Path]) -> list[Path]:
     """Beside stored runs, a folder's other files are notes, plots and exports. A folder of their own is read."""
     if not parts or not others:
@@ -152,10 +150,10 @@ def _stored_runs(parts: list[Part], on_error: OnError | None) -> list[Run]:
     groups: dict[tuple[Path, str | None], list[Part]] = {}
     for part in parts:
         run_id = part.footer.info.run_id if part.footer else first_ids.get(part.path.parent)
-        groups.setdefault((part.path.parent.resolve(), run_id), []).append(part)
+        groups.setdefault((real_path(part.path.parent), run_id), []).append(part)
     found = []
     for members in groups.values():
-        with _reporting(members[0].path, on_error):
+        with reporting(members[0].path, on_error):
             found += map(_stored_run, group_runs(members))
     return found
 
@@ -168,7 +166,7 @@ def _require_distinct_names(runs: Sequence[Run], on_error: OnError | None) -> No
     for run in runs:
         if (first := firsts.setdefault(name := str(run.info.run), run)) is not run:
             rename = phrase(python="tj.convert(source, out, name=...)", shell="`trajframe convert --name`")
-            with _reporting(home(run), on_error):
+            with reporting(home(run), on_error):
                 raise RepeatedRun(
                     name,
                     f"two runs are named {name!r}: one in {home(first)} and one in {home(run)}",
@@ -189,7 +187,7 @@ def _stored_run(stored: StoredRun) -> Run:
 
 
 def _stored_batches(stored: StoredRun) -> Iterator[pa.Table]:
-    if not all(part.footer for part in stored.parts):
+    if not stored.is_own:
         from trajframe.formats.tables import as_steps
 
         yield as_steps(union(scan_runs([stored]))).to_arrow()
@@ -229,8 +227,10 @@ def _runs_of(imported: "Imported") -> list[Run]:
     ]
 
 
-def _union(found: list[Run]) -> pl.LazyFrame:
-    scans = [scan_runs([run.stored]) if run.stored else [(str(run.info.run), run.steps)] for run in found]
+def _union(found: list[Run], *, verify: bool) -> pl.LazyFrame:
+    scans = [
+        scan_runs([run.stored], verify=verify) if run.stored else [(str(run.info.run), run.steps)] for run in found
+    ]
     return union([scan for each in scans for scan in each])
 
 
@@ -246,8 +246,9 @@ def scan(
 
     Other tools' files are read into memory at once; `tj.convert` stores those that are too large for that. For them,
     `columns` names what is not recognised, as in {"reward": "gain"}, and `time_limit` tells which ends are time-outs.
+    A lazy scan cannot verify checksums; `tj.read` does.
     """
-    return _union(open_runs(source, run=run, env=env, columns=columns, time_limit=time_limit))
+    return _union(open_runs(source, run=run, env=env, columns=columns, time_limit=time_limit), verify=False)
 
 
 def read(
@@ -258,14 +259,8 @@ def read(
     columns: ColumnNames | None = None,
     time_limit: int | None = None,
 ) -> pl.DataFrame:
-    """`scan`, collected."""
-    found = open_runs(source, run=run, env=env, columns=columns, time_limit=time_limit)
-    try:
-        return _union(found).collect()
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
-        for part in (part for each in found if each.stored for part in each.stored.parts):
-            read_part(part.path)  # names the damaged file, which polars does not
-        raise
+    """`scan`, collected, with the checksum of each stored page verified."""
+    return _union(open_runs(source, run=run, env=env, columns=columns, time_limit=time_limit), verify=True).collect()
 
 
 def runs(source: Source, *, columns: ColumnNames | None = None, time_limit: int | None = None) -> pl.DataFrame:
