@@ -62,3 +62,23 @@ def test_a_bad_line_is_named(tmp_path, line, message):
     (tmp_path / "suite.txt").write_text(f"\n{line}\n")
     with pytest.raises(tj.TrajframeError, match=f"line 2: .*{message}"):
         load_suite(tmp_path / "suite.txt")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("--seeds", 10**9), "Give --seeds fewer"),
+        (("--seeds", "0-999999999999"), "Give --seeds fewer"),
+        (("--seeds", f"1,{2**63}"), "64 bits"),
+        (("--n-iter", 2**62, "--batch-steps", 1000), "64 bits"),
+        (("--n-iter", 0), "--n-iter must be"),
+        (("--jobs", 10**6), "--jobs 1000000 is far too many"),
+    ],
+)
+def test_absurd_sizes_are_refused(cli, options, message):
+    assert message in cli("suite", "tuned", "--dry-run", *options, status=2).stderr
+
+
+def test_in_python_a_mistake_names_keywords():
+    with pytest.raises(tj.TrajframeError, match=r"only='none' matches no experiment\. dry_run=True lists"):
+        tj.run_suite("tuned", only="none", dry_run=True)

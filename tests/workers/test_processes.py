@@ -57,6 +57,7 @@ def test_a_worker_whose_parameters_differ_stops_the_run(tmp_path):
 
 
 @pytest.mark.parametrize("shared_disk", [False, True])
+@pytest.mark.slow
 def test_a_killed_worker_is_replaced_and_collect_stays_exact(tmp_path, shared_disk):
     make = partial(Counter, length=7, at={30: "die"}, once=tmp_path / "died")
     with pytest.warns(tj.TrajframeWarning, match="died"):
@@ -67,6 +68,7 @@ def test_a_killed_worker_is_replaced_and_collect_stays_exact(tmp_path, shared_di
     assert steps["state"].to_list() == [[step] for step in range(7)] * 40
 
 
+@pytest.mark.slow
 def test_training_outlives_a_killed_worker(tmp_path):
     make = partial(Counter, length=7, at={100: "die"}, once=tmp_path / "died")
     with pytest.warns(tj.TrajframeWarning, match="died"):
@@ -91,6 +93,7 @@ def test_training_outlives_a_killed_worker(tmp_path):
     ("mishap", "message"), [("raise", r"(?s)ZeroDivisionError.*in suffer"), ("die", "died 3 times")]
 )
 @pytest.mark.filterwarnings("ignore:worker . died")
+@pytest.mark.slow
 def test_a_failure_that_repeats_is_not_retried_for_ever(mishap, message):
     with pytest.raises(tj.TrajframeError, match=message):
         tj.collect(partial(Counter, at={2: mishap}), "random", n_episodes=4, workers=2, max_episode_steps=9)
@@ -147,6 +150,7 @@ def test_so_can_a_notebook(tmp_path):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.slow
 def test_a_stopped_driver_leaves_readable_files_and_no_orphans(tmp_path, stop):
     options = ("--env-arg", "pause=0.01", "--steps", "1e8", "--workers", 2)
     with background("collect", "--env", COUNTER, *options, "--out", tmp_path) as driver:

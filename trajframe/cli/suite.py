@@ -2,6 +2,8 @@
 
 import re
 import sys
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -48,18 +50,18 @@ def command(
         raise typer.Exit(1)
 
 
-def _seeds(text: str | None) -> int | list[int] | None:
+def _seeds(text: str | None) -> int | Iterable[int] | None:
     if text is None:
         return None
-    if text.isdecimal() and int(text):
+    if re.fullmatch(r"\d{1,30}", text) and int(text):
         return int(text)
-    ranges = [re.fullmatch(r"(\d+)(?:-(\d+))?", entry) for entry in text.replace(",", " ").split()]
-    seeds = [seed for each in ranges if each for seed in range(int(each[1]), int(each[2] or each[1]) + 1)]
-    if not seeds or not all(ranges):
+    entries = [re.fullmatch(r"(\d{1,30})(?:-(\d{1,30}))?", entry) for entry in text.replace(",", " ").split()]
+    ranges = [range(int(each[1]), int(each[2] or each[1]) + 1) for each in entries if each]
+    if not (any(ranges) and all(entries)):
         raise TrajframeError(
             f"--seeds takes a count such as 3, a list such as 0,1,2 or a range such as 5-9, not {text!r}."
         )
-    return seeds
+    return chain(*ranges)
 
 
 def _print_table(results: list[dict[str, Any]]) -> None:

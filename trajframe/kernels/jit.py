@@ -1,9 +1,14 @@
 """The one way that kernels are compiled."""
 
+import pickle
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.caching import CompileResultCacheImpl, FunctionCache
+from numba.core.serialize import dumps
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -19,7 +24,39 @@ def fused_kernel(function: Function) -> Function:
 
 
 def _compile(function: Function, **options: object) -> Function:
-    try:
-        return cast(Function, numba.njit(nogil=True, error_model="numpy", cache=True, **options)(function))
-    except RuntimeError:  # numba found no writable folder for its cache
-        return cast(Function, numba.njit(nogil=True, error_model="numpy", **options)(function))
+    compiled = numba.njit(nogil=True, error_model="numpy", **options)(function)
+    with suppress(RuntimeError):  # numba found no writable folder for a cache
+        compiled._cache = _ExpendableCache(function)
+    return cast(Function, compiled)
+
+
+class _ChecksummedCode(CompileResultCacheImpl):  # type: ignore[misc]
+    """numba would run damaged machine code, which may crash or compute something else."""
+
+    def reduce(self, compiled: object) -> tuple[bytes, int]:
+        code = dumps(super().reduce(compiled))
+        return code, zlib.crc32(code)
+
+    def rebuild(self, context: object, stored: tuple[bytes, int]) -> object:
+        code, checksum = stored
+        if zlib.crc32(code) != checksum:
+            raise ValueError("the cached code is damaged")
+        return super().rebuild(context, pickle.loads(code))
+
+
+class _ExpendableCache(FunctionCache):  # type: ignore[misc]
+    """What cannot be loaded is compiled again, and what cannot be saved is not. A damaged pickle can raise anything."""
+
+    _impl_class = _ChecksummedCode
+
+    def load_overload(self, signature: object, context: object) -> object:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: object, compiled: object) -> None:
+        with suppress(Exception):
+            super().save_overload(signature, compiled)

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 
-from trajframe.errors import TrajframeError, require_whole
+from trajframe.errors import TrajframeError, option, require_whole
 from trajframe.workers.pool import InProcess, Pool, Result, available_cores
+from trajframe.workers.processes import Processes, require_process_count
 
 BACKENDS = ("process", "ray", "mpi")
 
@@ -22,9 +23,10 @@ class Engine:
         if self.backend not in BACKENDS:
             raise TrajframeError(f"no backend is called {self.backend!r}. Choose from {', '.join(BACKENDS)}.")
         if self.address is not None and self.backend != "ray":
-            raise TrajframeError("--address names a Ray cluster. Add --backend ray.")
+            raise TrajframeError(f"{option('address')} names a Ray cluster. Add {option('backend', 'ray')}.")
         if self.workers is not None:
-            object.__setattr__(self, "workers", require_whole("workers", self.workers))
+            require_count = require_process_count if self.backend == "process" else require_whole
+            object.__setattr__(self, "workers", require_count("workers", self.workers))
 
     def run(self, job: "Callable[[Launcher], Result]") -> Result:
         """Run `job` on the driver. Under MPI that is rank 0; the other ranks work for it, then return its result."""
@@ -56,6 +58,4 @@ class Launcher:
 def _start_processes(size: int, pays: Callable[[], bool]) -> Pool:
     if size == 1 or not pays():
         return InProcess()
-    from trajframe.workers.processes import Processes
-
     return Processes(size)

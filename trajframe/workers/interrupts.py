@@ -1,9 +1,12 @@
-"""Ctrl-C and SIGTERM, held back until the work in hand can be stored."""
+"""Ctrl-C, SIGTERM and SIGHUP, held back until the work in hand can be stored."""
 
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+_HANGUP = [signal.SIGHUP] if hasattr(signal, "SIGHUP") else []
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *_HANGUP)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -17,12 +20,16 @@ class Interrupted(KeyboardInterrupt):
 
 @contextmanager
 def deferred_interrupts() -> Iterator[Callable[[], None]]:
-    """Yield a function that raises `Interrupted` once a signal has come. A second signal raises at once."""
+    """Yield a function that raises `Interrupted` once a signal has come. A second signal raises at once.
+
+    A signal that is ignored, as SIGHUP is under nohup, stays so.
+    """
     received: list[int] = []
 
     def receive(number: int, _: object) -> None:
         received.append(number)
-        if len(received) > 1:
+        # A terminal that closes may hang up twice, through the shell and through the kernel.
+        if len(received) > 1 and number not in _HANGUP:
             raise Interrupted(number)
 
     def raise_if_received() -> None:
@@ -30,7 +37,7 @@ def deferred_interrupts() -> Iterator[Callable[[], None]]:
             raise Interrupted(received[0])
 
     can_handle = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if can_handle else ()
+    numbers = STOP_SIGNALS if can_handle else ()
     previous = {n: signal.signal(n, receive) for n in numbers if signal.getsignal(n) not in (signal.SIG_IGN, None)}
     try:
         yield raise_if_received

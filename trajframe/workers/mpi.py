@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from trajframe.errors import TrajframeError, import_extra
+from trajframe.errors import TrajframeError, import_extra, option
+from trajframe.workers.interrupts import STOP_SIGNALS
 from trajframe.workers.messages import answer, decode_answer, encode_call
 from trajframe.workers.pool import Lost, Pool, Result, attempt, raise_failures
 from trajframe.workers.state import WorkerState
@@ -17,7 +18,7 @@ _SPIN_SECONDS, _NAP_SECONDS = 0.002, 0.0002
 
 def _world() -> Any:
     try:
-        return import_extra("mpi4py.MPI", extra="mpi", purpose="--backend mpi").COMM_WORLD
+        return import_extra("mpi4py.MPI", extra="mpi", purpose=option("backend", "mpi")).COMM_WORLD
     except RuntimeError as error:
         raise TrajframeError(
             f"mpi4py found no MPI library ({str(error).splitlines()[0]}). Try: pip install mpich"
@@ -89,8 +90,8 @@ def run_under_mpi(workers: int | None, job: Callable[[Pool], Result]) -> Result:
 
 
 def _serve(world: Any) -> Any:
-    # mpiexec passes Ctrl-C to every rank, and rank 0 still needs the others to finish their round.
-    previous = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)}
+    # mpiexec passes signals to every rank, and rank 0 still needs the others to finish their round.
+    previous = {number: signal.signal(number, signal.SIG_IGN) for number in STOP_SIGNALS}
     state = WorkerState()
     try:
         with one_blas_thread():

@@ -22,7 +22,7 @@ WORKER_ENVIRONMENT = dict.fromkeys(
 
 @dataclass(frozen=True)
 class Lost:
-    """In place of the result of a worker that died. Its replacement starts with an empty state."""
+    """In place of the result of a worker that died. Its replacement starts with an empty `WorkerState`."""
 
     reason: str
 

@@ -1,25 +1,76 @@
 """Workers as long-lived child processes.
 
 They are started afresh, never forked (a fork after polars has run hangs), and not through `multiprocessing`, which
-would run the user's script again.
+would run the user's script again. Messages pass over a child's standard input and output.
 """
 
 import json
 import os
+import queue
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
-from trajframe.workers.messages import decode_answer, encode_call
-from trajframe.workers.pipes import receive, send
-from trajframe.workers.pool import WORKER_ENVIRONMENT, Lost, Result, raise_failures
+from trajframe.errors import TrajframeError, counted, option, require_whole
+from trajframe.workers.messages import answer, decode_answer, encode_call
+from trajframe.workers.pool import WORKER_ENVIRONMENT, Lost, Result, available_cores, raise_failures
+from trajframe.workers.state import WorkerState
 
+_HEADER_BYTES = 8
 _BOOTSTRAP = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from trajframe.workers.pipes import serve; serve()"
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from trajframe.workers.processes import serve; serve()"
 )
+
+
+def require_process_count(keyword: str, count: object) -> int:
+    """`count` as an int, unless so many processes could only exhaust this machine."""
+    whole, cores = require_whole(keyword, count), available_cores()
+    if whole > max(256, 4 * cores):
+        raise TrajframeError(
+            f"{option(keyword, whole)} is far too many processes for a machine with {counted(cores, 'core')}. "
+            f"Try {option(keyword, cores)}."
+        )
+    return whole
+
+
+def _send(pipe: IO[bytes], message: bytes) -> None:
+    pipe.write(len(message).to_bytes(_HEADER_BYTES) + message)
+    pipe.flush()
+
+
+def _receive(pipe: IO[bytes]) -> bytes | None:
+    """The next message, or None if the other end has gone."""
+    header = pipe.read(_HEADER_BYTES)
+    message = pipe.read(int.from_bytes(header))
+    return message if len(header) == _HEADER_BYTES and len(message) == int.from_bytes(header) else None
+
+
+def serve() -> None:
+    """Answer calls until the driver goes, however it goes."""
+    calls, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # An environment that reads or prints must not touch the messages.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    waiting: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def listen() -> None:
+        while (call := _receive(calls)) is not None:
+            waiting.put(call)
+        os._exit(0)  # at once, even in the middle of a slow step
+
+    threading.Thread(target=listen, daemon=True).start()
+    state = WorkerState()
+    while True:
+        message = answer(state, waiting.get())
+        try:
+            _send(answers, message)
+        except OSError:
+            os._exit(0)
 
 
 class _Child:
@@ -64,13 +115,13 @@ class Processes:
         self._is_mid_call = True
         for child, call in zip(self._children, calls, strict=False):
             with suppress(OSError):  # a dead child shows in the missing answer
-                send(child.calls, call)
+                _send(child.calls, call)
         answers = [self._answer(worker) for worker in range(len(calls))]
         self._is_mid_call = False
         return raise_failures(answers)
 
     def _answer(self, worker: int) -> Any:
-        if (message := receive(self._children[worker].answers)) is not None:
+        if (message := _receive(self._children[worker].answers)) is not None:
             return decode_answer(message)
         reason = self._children[worker].stop()
         self._children[worker] = _Child()

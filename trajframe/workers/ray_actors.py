@@ -9,9 +9,10 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from trajframe.errors import TrajframeError, import_extra
+from trajframe.errors import TrajframeError, import_extra, option
 from trajframe.workers.messages import answer, decode_answer, encode_call
 from trajframe.workers.pool import WORKER_ENVIRONMENT, Lost, Result, available_cores, raise_failures
+from trajframe.workers.processes import require_process_count
 from trajframe.workers.state import WorkerState
 
 START_SECONDS = 120
@@ -27,7 +28,7 @@ for process in started:
 
 
 def _ray() -> Any:
-    return import_extra("ray", extra="ray", purpose="--backend ray")
+    return import_extra("ray", extra="ray", purpose=option("backend", "ray"))
 
 
 @contextmanager
@@ -44,9 +45,10 @@ def ray_cluster(address: str | None, workers: int | None) -> Iterator[int]:
 
 @contextmanager
 def _session(ray: Any, address: str | None, workers: int | None) -> Iterator[None]:
-    driver = import_extra("psutil", extra="ray", purpose="--backend ray").Process()
+    driver = import_extra("psutil", extra="ray", purpose=option("backend", "ray")).Process()
     others = set(driver.children())
-    local = {"num_cpus": workers or available_cores(), "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+    cores = require_process_count("workers", workers) if workers and not address else available_cores()
+    local = {"num_cpus": cores, "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
     try:
         ray.init(address or "local", logging_level=logging.ERROR, **({} if address else local))
     except (ConnectionError, RuntimeError, ValueError) as error:
@@ -86,7 +88,7 @@ class RayActors:
             self._ray.get([actor.__ray_ready__.remote() for actor in actors], timeout=START_SECONDS)
         except self._ray.exceptions.GetTimeoutError as error:
             raise TrajframeError(
-                f"Ray found no free CPU for a worker in {START_SECONDS} s. Lower --workers."
+                f"Ray found no free CPU for a worker in {START_SECONDS} s. Lower {option('workers')}."
             ) from error
         except self._ray.exceptions.RayError as error:
             raise TrajframeError(f"a Ray worker cannot start. Is trajframe on every node?\n{error}") from error

@@ -11,7 +11,7 @@ from typing import Any
 
 from trajframe.errors import TrajframeError
 from trajframe.learn.settings import Settings, given_settings
-from trajframe.store.files import StrPath, check_run_name
+from trajframe.store.files import StrPath, check_run_name, user_path
 
 # What the TRPO-GAE gist's command lines say, and what its code does without being told.
 GIST_SETTINGS: dict[str, Any] = {
@@ -80,7 +80,7 @@ def load_suite(name_or_file: StrPath) -> list[Experiment]:
         return [Experiment(env, env, 0, common | {"batch_steps": size}) for env, size in batches.items()]
     if name_or_file == "tuned":
         return [Experiment(env, env, 0, {}) for env in _SCORED_TASKS.split()]
-    path = Path(name_or_file).expanduser()
+    path = user_path(name_or_file)
     if not path.is_file():
         raise TrajframeError(f"{str(name_or_file)!r} is neither a file nor a built-in suite (trpo-gae, tuned).")
     experiments: dict[tuple[str, int], Experiment] = {}

@@ -3,28 +3,32 @@
 import fnmatch
 import queue
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from trajframe.envs.registry import find_spec
-from trajframe.errors import TrajframeError, TrajframeNote, note, require_whole
+from trajframe.errors import TrajframeError, TrajframeNote, counted, note, option, require_whole
 from trajframe.jobs.suite.experiments import Experiment, load_suite
 from trajframe.learn.settings import given_settings
 from trajframe.learn.training import train
 from trajframe.nets.checkpoint import LATEST
-from trajframe.store.files import TRAIN_FOLDER, StrPath
+from trajframe.store.files import TRAIN_FOLDER, StrPath, user_path
 from trajframe.store.metrics_log import read_metrics
 from trajframe.workers.interrupts import deferred_interrupts, keeping
-from trajframe.workers.pool import Lost, Memory
-from trajframe.workers.processes import Processes
+from trajframe.workers.pool import Lost
+from trajframe.workers.processes import Processes, require_process_count
+from trajframe.workers.state import WorkerState
 
-Row = dict[str, Any]
+MOST_RUNS = 100_000
+# One run's row of the results.
+ResultRow = dict[str, Any]
 RESULTS_SCHEMA = pl.Schema(
     {
         "run": pl.String(),
@@ -45,13 +49,13 @@ def run_suite(
     out: StrPath | None = None,
     *,
     only: str | Sequence[str] | None = None,
-    seeds: int | Sequence[int] | None = None,
+    seeds: int | Iterable[int] | None = None,
     jobs: int = 1,
     n_iter: int | None = None,
     batch_steps: int | None = None,
     store_every: int | None = None,
     dry_run: bool = False,
-    progress: Callable[[Row, int, int], None] | None = None,
+    progress: Callable[[ResultRow, int, int], None] | None = None,
 ) -> pl.DataFrame:
     """Train each experiment of a built-in suite ("trpo-gae", "tuned") or of a file of command lines, `jobs` at a time.
 
@@ -61,18 +65,20 @@ def run_suite(
     100 training episodes. `progress(row, done, total)` is called as each ends.
     """
     if out is None and not dry_run:
-        raise TrajframeError("give --out, the folder for the suite's runs.")
-    jobs = require_whole("jobs", jobs)
+        raise TrajframeError(f"give {option('out')}, the folder for the suite's runs.")
+    jobs = require_process_count("jobs", jobs)
+    n_iter = None if n_iter is None else require_whole("n_iter", n_iter)
     overrides = given_settings({"n_iterations": n_iter, "batch_steps": batch_steps, "store_every": store_every})
     chosen = [replace(each, options=each.options | overrides) for each in load_suite(suite)]
     todays = _todays_ids(chosen)
     chosen = _with_seeds(_select(chosen, only, todays), seeds)
     if retired := list(dict.fromkeys(each.env for each in chosen if todays[each.env] != each.env)):
-        note(f"{len(retired)} retired id(s) map to today's, such as {retired[0]} to {todays[retired[0]]}.")
+        example = f"{retired[0]} to {todays[retired[0]]}"
+        note(f"mapped {counted(len(retired), 'retired id')} to today's, such as {example}.")
     rows = [_planned(each, todays[each.env]) for each in chosen]
     if out is not None and not dry_run:
         with keeping(lambda: out):
-            _run_all(chosen, rows, Path(out).expanduser(), jobs, progress)
+            _run_all(chosen, rows, user_path(out), jobs, progress)
     return pl.DataFrame(rows, RESULTS_SCHEMA)
 
 
@@ -95,15 +101,19 @@ def _select(
     patterns = [only] if isinstance(only, str) else list(only or ["*"])
     for pattern in patterns:
         if not any(matches(each, pattern) for each in experiments):
-            raise TrajframeError(f"--only {pattern!r} matches no experiment. --dry-run lists them.")
+            raise TrajframeError(
+                f"{option('only', pattern)} matches no experiment. {option('dry_run', True)} lists them."
+            )
     return [each for each in experiments if any(matches(each, pattern) for pattern in patterns)]
 
 
-def _with_seeds(experiments: list[Experiment], seeds: int | Sequence[int] | None) -> list[Experiment]:
+def _with_seeds(experiments: list[Experiment], seeds: int | Iterable[int] | None) -> list[Experiment]:
     if seeds is None:
         return experiments
-    listed = seeds if isinstance(seeds, Sequence) else range(require_whole("seeds", seeds))
-    numbers = [require_whole("a seed", seed, least=0) for seed in listed]
+    listed = seeds if isinstance(seeds, Iterable) else range(require_whole("seeds", seeds))
+    numbers = [require_whole("a seed", seed, least=0) for seed in islice(listed, MOST_RUNS + 1)]
+    if len(numbers) * len(experiments) > MOST_RUNS:
+        raise TrajframeError(f"with these seeds the suite has over {MOST_RUNS:,} runs. Give {option('seeds')} fewer.")
     return list({(each.name, seed): replace(each, seed=seed) for each in experiments for seed in numbers}.values())
 
 
@@ -111,28 +121,30 @@ def _run_name(experiment: Experiment) -> str:
     return f"{experiment.name}-s{experiment.seed}"
 
 
-def _planned(experiment: Experiment, env: str) -> Row:
+def _planned(experiment: Experiment, env: str) -> ResultRow:
     iterations, batch = experiment.options.get("n_iterations"), experiment.options.get("batch_steps")
     steps = iterations * batch if iterations and batch else experiment.options.get("n_steps")
+    if max(experiment.seed, iterations or 0, steps or 0) >= 2**63:
+        raise TrajframeError(f"the seed or the steps of {_run_name(experiment)} do not fit in 64 bits. Lower them.")
     plan = {"status": "planned", "iterations": iterations, "steps": steps}
     return {"run": _run_name(experiment), "env": env, "seed": experiment.seed, **plan}
 
 
 def _run_all(
     experiments: list[Experiment],
-    rows: list[Row],
+    rows: list[ResultRow],
     out: Path,
     jobs: int,
-    progress: Callable[[Row, int, int], None] | None,
+    progress: Callable[[ResultRow, int, int], None] | None,
 ) -> None:
     waiting = list(zip(experiments, rows, strict=True))
-    ended: queue.SimpleQueue[Row] = queue.SimpleQueue()
+    ended: queue.SimpleQueue[ResultRow] = queue.SimpleQueue()
 
     def work(pool: Processes) -> None:
         with suppress(IndexError):  # none is left
             while True:
                 experiment, row = waiting.pop(0)
-                row |= _outcome(pool, experiment, out, workers=None if jobs == 1 else 1)
+                row |= _result(pool, experiment, out, workers=None if jobs == 1 else 1)
                 ended.put(row)
 
     with ExitStack() as stack:
@@ -156,7 +168,7 @@ def _run_all(
             future.result()
 
 
-def _outcome(pool: Processes, experiment: Experiment, out: Path, workers: int | None) -> Row:
+def _result(pool: Processes, experiment: Experiment, out: Path, workers: int | None) -> ResultRow:
     try:
         answer = pool.call(_train, [(experiment, out, workers)])[0]
     except TrajframeError as error:
@@ -168,7 +180,7 @@ def _outcome(pool: Processes, experiment: Experiment, out: Path, workers: int | 
     )
 
 
-def _train(_: Memory, experiment: Experiment, out: Path, workers: int | None) -> Row:
+def _train(_: WorkerState, experiment: Experiment, out: Path, workers: int | None) -> ResultRow:
     """On a worker: start the run, or take it up where it stopped."""
     run, iterations = out / _run_name(experiment), []
     options: dict[str, Any] = experiment.options | {"seed": experiment.seed, "workers": workers}
