@@ -47,9 +47,11 @@ def test_it_learns_each_kind_of_action_from_nested_states(tmp_path, space):
     ids=str,
 )
 def test_a_stored_batch_reproduces_what_the_trainer_used(tmp_path, monkeypatch, env, options):
-    used, survey = [], learner.survey
+    used, survey = [], learner.bind_and_sum
     monkeypatch.setattr(
-        learner, "survey", lambda shard, policy: used.append((shard.logprob, shard.advantage)) or survey(shard, policy)
+        learner,
+        "bind_and_sum",
+        lambda shard, policy: used.append((shard.logprob, shard.advantage)) or survey(shard, policy),
     )
     run = tj.train(
         env,
@@ -167,7 +169,7 @@ def test_every_tuned_entry_is_valid():
         ({"hidden": "64,x"}, "hidden"),
         ({"algo": "sac"}, "algo must be"),
         ({"algo": "gail"}, "imitate"),
-        ({"algo": "ppo", "reuse": 1}, "--reuse works with"),
+        ({"algo": "ppo", "reuse": 1}, "reuse= works with"),
     ],
 )
 def test_a_bad_setting_is_named_and_leaves_no_run(tmp_path, options, message):

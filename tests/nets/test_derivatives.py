@@ -8,11 +8,11 @@ from scipy import stats
 import trajframe as tj
 from trajframe.kernels.layers import add_bias_tanh
 from trajframe.learn.algorithms import gail
+from trajframe.learn.algorithms.cloning import likelihood_gradient
 from trajframe.learn.algorithms.ppo import clipped_gradient
 from trajframe.learn.algorithms.trpo import fisher_product, surrogate_gradient
 from trajframe.learn.critic_update import squared_error_gradient
-from trajframe.learn.demonstrations import likelihood_gradient
-from trajframe.learn.shards import Chunk, Shard
+from trajframe.learn.shards import ForwardPass, Shard
 from trajframe.nets.adam import Adam
 from trajframe.nets.mlp import MLP
 
@@ -50,8 +50,8 @@ def case(request, rng):
 def shard_of(policy, inputs, actions):
     shard = Shard(inputs, actions, policy.distribution(inputs).logprob(actions))
     shard.policy = policy
-    shard.chunks = shard.fisher_chunks = [
-        Chunk(rows, *policy.forward(inputs[rows])) for rows in (slice(5), slice(5, None))
+    shard.passes = shard.fisher_passes = [
+        ForwardPass(rows, *policy.forward(inputs[rows])) for rows in (slice(5), slice(5, None))
     ]
     return shard
 

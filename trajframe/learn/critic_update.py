@@ -1,12 +1,19 @@
 """Fitting the trainer's critic to each batch's targets, with Adam."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from trajframe.learn.experience import Survey
+from trajframe.learn.experience import (
+    BatchShard,
+    BatchSums,
+    Iteration,
+    Minibatch,
+    RandomStream,
+    Regression,
+    minibatch_schedule,
+)
 from trajframe.learn.settings import Settings
-from trajframe.learn.shards import Minibatch, Shard, Shards, minibatches
 from trajframe.nets.adam import Adam
 from trajframe.nets.critic import Critic
 from trajframe.nets.mlp import MLP, Floats
@@ -15,30 +22,24 @@ from trajframe.nets.mlp import MLP, Floats
 _SCALE_UPDATE = 0.1
 
 
-@dataclass(frozen=True)
-class _Regression:
-    network: MLP
-    inputs: Floats
-    targets: Floats
-
-
-def update_critic(
-    critic: Critic, shards: Shards, survey: Survey, settings: Settings, adam: Adam, *, seed: tuple[int, ...]
-) -> Critic:
-    critic = _scaled_for(critic, survey, is_first=adam.steps == 0)
-    rows, parameters = shards.sum(_prepare, critic), critic.network.parameters.copy()
-    for minibatch in minibatches(seed, epochs=settings.critic_epochs, parts=settings.minibatches, rows=rows):
-        total, count = shards.sum(_gradient, parameters, minibatch)
+def update_critic(critic: Critic, iteration: Iteration, settings: Settings, adam: Adam) -> Critic:
+    critic, seed = (
+        _scaled_for(critic, iteration.sums, is_first=adam.steps == 0),
+        iteration.seed_for(RandomStream.CRITIC),
+    )
+    rows, parameters = iteration.shards.sum(_prepare, critic), critic.network.parameters.copy()
+    for minibatch in minibatch_schedule(seed, epochs=settings.critic_epochs, parts=settings.minibatches, rows=rows):
+        total, count = iteration.shards.sum(_gradient, parameters, minibatch)
         if count:
             adam.descend(parameters, total.astype(np.float32, copy=False) / count, settings.critic_learning_rate)
     return replace(critic, network=critic.network.with_parameters(parameters))
 
 
-def _scaled_for(critic: Critic, survey: Survey, *, is_first: bool) -> Critic:
+def _scaled_for(critic: Critic, sums: BatchSums, *, is_first: bool) -> Critic:
     share = 1.0 if is_first else _SCALE_UPDATE
     old_shift, old_scale = critic.shift.astype(np.float64), critic.scale.astype(np.float64)
-    shift = (1 - share) * old_shift + share * survey.target_sum / survey.rows
-    square = (1 - share) * (old_scale**2 + old_shift**2) + share * survey.target_squares / survey.rows
+    shift = (1 - share) * old_shift + share * sums.target / sums.rows
+    square = (1 - share) * (old_scale**2 + old_shift**2) + share * sums.target_squares / sums.rows
     # Targets that hardly vary must not blow the network's errors up.
     scale = np.sqrt(np.maximum(square - shift**2, 1e-4 * shift**2 + 1e-12))
     if is_first:  # an untrained critic has no values worth keeping
@@ -46,14 +47,14 @@ def _scaled_for(critic: Critic, survey: Survey, *, is_first: bool) -> Critic:
     return critic.rescaled(scale, shift)
 
 
-def _prepare(shard: Shard, critic: Critic) -> int:
+def _prepare(shard: BatchShard, critic: Critic) -> int:
     targets = ((shard.target - critic.shift) / critic.scale).astype(np.float32)
     network = critic.network.with_parameters(critic.network.parameters.copy())
-    shard.regression = _Regression(network, critic.with_time(shard.inputs, shard.trajectory.step), targets)
+    shard.regression = Regression(network, critic.with_time(shard.inputs, shard.steps.column("step")), targets)
     return len(shard)
 
 
-def _gradient(shard: Shard, parameters: Floats, minibatch: Minibatch) -> tuple[Floats, int]:
+def _gradient(shard: BatchShard, parameters: Floats, minibatch: Minibatch) -> tuple[Floats, int]:
     rows, problem = shard.rows_of(minibatch), shard.regression
     problem.network.parameters[:] = parameters
     inputs, targets = problem.inputs.take(rows, axis=0), problem.targets.take(rows, axis=0)

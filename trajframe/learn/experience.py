@@ -1,138 +1,177 @@
-"""A rollout's segments as shards, with the advantages and targets that the stored columns give."""
+"""A rollout's steps as shards, with the advantages and targets that their columns give."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
 from trajframe import arrays
-from trajframe.learn.shards import Shard, shards_in
+from trajframe.learn.shards import Shard, Shards, ShardsInUse
 from trajframe.nets.features import encode
-from trajframe.nets.mlp import Floats
+from trajframe.nets.mlp import MLP, Floats
 from trajframe.nets.policy import Policy
-from trajframe.rollout.segment import Segment
 from trajframe.rollout.worker import worker_in
-from trajframe.table import spaces
-from trajframe.workers.pool import Memory
+from trajframe.table.batch import StepBatch, join_lanes
+from trajframe.workers.state import WorkerState
+
+
+class Estimation(NamedTuple):
+    """How advantages are estimated. `reward_column` is "reward", or one of the actor's annotations."""
+
+    reward_column: str
+    gammas: tuple[float, ...]
+    lam: float
+
+
+class Minibatch(NamedTuple):
+    """One of `parts` equal shares of a shard's rows, in the order that `seed` gives."""
+
+    seed: tuple[int, ...]
+    part: int
+    parts: int
+
+
+def minibatch_schedule(seed: tuple[int, ...], *, epochs: int, parts: int, rows: int) -> Iterator[Minibatch]:
+    parts = min(parts, rows)
+    return (Minibatch((*seed, epoch), part, parts) for epoch in range(epochs) for part in range(parts))
+
+
+class Regression(NamedTuple):
+    """A shard's own copy of the critic's network, with what it reads and should predict."""
+
+    network: MLP
+    inputs: Floats
+    targets: Floats
+
+
+class BatchShard(Shard):
+    """A shard that holds its `steps`, lane after lane, and starts with GAE's advantages and the λ-returns as `target`.
+
+    `block` numbers it within its batch, and `age` counts the updates since it was collected.
+    """
+
+    regression: Regression
+
+    def __init__(self, steps: StepBatch, block: int, policy: Policy, estimation: Estimation) -> None:
+        features = encode(policy.observation_space, steps.state)
+        super().__init__(features, policy.head.from_actions(steps.action), steps.column("logprob"))
+        self.steps, self.block, self.estimation, self.age = steps, block, estimation, 0
+        self.reward = steps.column(estimation.reward_column).astype(np.float64, copy=False)
+        self._order: tuple[tuple[int, ...], Floats] | None = None
+        values = steps.column("value_heads").astype(np.float64)
+        following = steps.next_values(values, steps.column("final_value_heads"))
+        self.advantage = self.estimate(arrays.gae, values, following)
+        self.target: Floats = self.advantage + values
+
+    def estimate(self, estimator: Callable[..., Floats], values: Floats, following: Floats) -> Floats:
+        """A column for each discount, from an `estimator` that takes the arguments of `arrays.gae`."""
+        columns = [
+            estimator(
+                self.reward,
+                np.ascontiguousarray(values[:, head]),
+                next_value=np.ascontiguousarray(following[:, head]),
+                terminated=self.steps.terminated,
+                truncated=self.steps.ends,
+                gamma=gamma,
+                lam=self.estimation.lam,
+            )
+            for head, gamma in enumerate(self.estimation.gammas)
+        ]
+        return np.stack(columns, axis=1)
+
+    def rows_of(self, minibatch: Minibatch) -> Floats:
+        if self._order is None or self._order[0] != minibatch.seed:
+            rng = np.random.default_rng([*minibatch.seed, self.block, self.age])
+            self._order = minibatch.seed, rng.permutation(len(self))
+        return self._order[1][minibatch.part :: minibatch.parts]
 
 
 @dataclass
-class Trajectory:
-    """A shard's rows in time: each lane's follow one another. `ends` are where an episode or the batch stops."""
+class KeptShards:
+    """One worker's shards of the latest batches, oldest first."""
 
-    step: Floats
-    reward: Floats
-    terminated: Floats
-    ends: Floats
-    final_features: Floats
-
-    def next_values(self, values: Floats, final_values: Floats) -> Floats:
-        following = np.roll(values, -1, axis=0)
-        following[self.ends] = final_values
-        return following
-
-    def boundaries(self) -> dict[str, Floats]:
-        return {"terminated": self.terminated, "truncated": self.ends}
+    shards: list[BatchShard] = field(default_factory=list)
 
 
-class Recipe(NamedTuple):
-    """How segments become shards. `reward_column` is "reward", or one of the actor's annotations."""
+def receive_batch(
+    state: WorkerState, steps: Sequence[StepBatch] | None, policy: Policy, estimation: Estimation, earlier_batches: int
+) -> None:
+    """Put a new batch in use: one shard of `steps` or, with None, one for each block whose steps this worker kept."""
+    blocks = _take_kept(state) if steps is None else {0: list(steps)}
+    kept = state.find_or_make(KeptShards)
+    state.take(ShardsInUse)  # so that rows which have expired are freed before the new ones are laid out
+    kept.shards = [shard for shard in kept.shards if shard.age < earlier_batches]
+    for shard in kept.shards:
+        shard.age += 1
+    new = [BatchShard(join_lanes(own), block, policy, estimation) for block, own in sorted(blocks.items()) if own]
+    kept.shards += new
+    state.keep(ShardsInUse(new))
 
-    policy: Policy
-    gammas: tuple[float, ...]
-    lam: float
-    reward_column: str
-    reuse: int
+
+def _take_kept(state):
+    kept = worker_in(state).kept if "worker" in state else {}
+    groups = dict(kept)
+    kept.clear()
+    return groups
 
 
-class Survey(NamedTuple):
+class BatchSums(NamedTuple):
     """Sums over the new rows. Those of targets and errors have an entry for each discount."""
 
     rows: int
     feature_moments: Floats
-    target_sum: Floats
+    target: Floats
     target_squares: Floats
-    error_sum: Floats
+    error: Floats
     error_squares: Floats
-    reward_sum: float
+    reward: float
     drifts: list[float]
     digests: list[str]
 
     @property
     def explained_variance(self) -> float:
         """Of the largest discount's λ-returns, by the values that were stored."""
-        total = self.target_squares[-1] / self.rows - (self.target_sum[-1] / self.rows) ** 2
-        unexplained = self.error_squares[-1] / self.rows - (self.error_sum[-1] / self.rows) ** 2
+        total = self.target_squares[-1] / self.rows - (self.target[-1] / self.rows) ** 2
+        unexplained = self.error_squares[-1] / self.rows - (self.error[-1] / self.rows) ** 2
         return float(1 - unexplained / total) if total > 0 else float("nan")
 
 
-def receive_batch(memory: Memory, recipe: Recipe, groups: Mapping[int, list[Segment]] | None) -> None:
-    """Make a shard of each group of segments: those given, or else those that this worker's blocks kept."""
-    if groups is None:
-        kept = worker_in(memory).kept if "worker" in memory else {}
-        groups = dict(kept)
-        kept.clear()
-    shards = shards_in(memory)
-    for shard in shards:
-        shard.age, shard.is_used = shard.age + 1, False
-    shards[:] = [shard for shard in shards if shard.age <= recipe.reuse]
-    shards += [_shard(index, segments, recipe) for index, segments in sorted(groups.items()) if segments]
-
-
-def _shard(index: int, segments: list[Segment], recipe: Recipe) -> Shard:
-    def joined(name: str) -> Floats:
-        column: Floats = spaces.concatenate([s.annotations.get(name, getattr(s, name, None)) for s in segments])
-        return column
-
-    lane = joined("lane")
-    order = np.argsort(lane, kind="stable")
-    terminated = joined("terminated")[order]
-    ends = terminated | joined("truncated")[order] | (np.diff(lane[order], append=-1) != 0)
-    # Each segment has finals for its lanes' last rows. Those that a later segment continues are not needed.
-    starts = np.cumsum([0, *(len(segment.lane) for segment in segments[:-1])])
-    final_rows = np.concatenate([segment.final_rows + start for segment, start in zip(segments, starts, strict=True)])
-    finals = np.searchsorted(final_rows, order[ends])
-
-    policy, space = recipe.policy, recipe.policy.observation_space
-    features, actions = encode(space, spaces.take(joined("state"), order)), policy.head.from_actions(joined("action"))
-    shard = Shard(features, actions[order], joined("logprob")[order], index=index)
-    shard.trajectory = trajectory = Trajectory(
-        joined("step")[order],
-        joined(recipe.reward_column)[order].astype(np.float64),
-        terminated,
-        ends,
-        encode(space, spaces.take(joined("final_state"), finals)),
-    )
-    values = joined("values")[order].astype(np.float64)
-    following = trajectory.next_values(values, joined("final_values")[finals])
-    estimates = [
-        arrays.gae(
-            trajectory.reward,
-            np.ascontiguousarray(values[:, head]),
-            next_value=np.ascontiguousarray(following[:, head]),
-            gamma=gamma,
-            lam=recipe.lam,
-            **trajectory.boundaries(),
-        )
-        for head, gamma in enumerate(recipe.gammas)
-    ]
-    shard.advantage = np.stack(estimates, axis=1)
-    shard.target = shard.advantage + values
-    return shard
-
-
-def survey(shard: Shard, policy: Policy) -> Survey:
+def bind_and_sum(shard: BatchShard, policy: Policy) -> BatchSums:
     """Bind a new shard to `policy`, which should be the one that acted."""
     drift = shard.bind(policy)
-    return Survey(
-        len(shard),
-        policy.normalizer.moments(shard.features),
-        shard.target.sum(axis=0),
-        np.square(shard.target).sum(axis=0),
-        shard.advantage.sum(axis=0),
-        np.square(shard.advantage).sum(axis=0),
-        float(shard.trajectory.reward.sum()),
-        [drift],
-        [shard.policy.digest()],
+    return BatchSums(
+        rows=len(shard),
+        feature_moments=policy.normalizer.moments(shard.features),
+        target=shard.target.sum(axis=0),
+        target_squares=np.square(shard.target).sum(axis=0),
+        error=shard.advantage.sum(axis=0),
+        error_squares=np.square(shard.advantage).sum(axis=0),
+        reward=float(shard.reward.sum()),
+        drifts=[drift],
+        digests=[shard.policy.digest()],
     )
+
+
+class RandomStream(IntEnum):
+    """Each part of an update draws from a stream of its own."""
+
+    CLONING = 0
+    PPO = 1
+    DISCRIMINATOR = 2
+    CRITIC = 3
+
+
+@dataclass(frozen=True)
+class Iteration:
+    """What one update learns from. `step_scale` is the share of the step size that annealing has left."""
+
+    number: int
+    shards: Shards[BatchShard]
+    sums: BatchSums
+    run_seed: int
+    step_scale: float
+
+    def seed_for(self, stream: RandomStream) -> tuple[int, ...]:
+        return self.run_seed, self.number, stream.value

@@ -1,5 +1,6 @@
 """`imitate`: learn a policy from demonstrations, by behaviour cloning or GAIL."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -7,20 +8,25 @@ import numpy as np
 import polars as pl
 from gymnasium.spaces import Box
 
-from trajframe.envs.task import EnvSource, Task
-from trajframe.errors import TrajframeError, note, require_whole
+from trajframe.envs.task import EnvSource, Task, find_task
+from trajframe.errors import TrajframeError, note, option, phrase, require_whole
 from trajframe.formats.sources import read
-from trajframe.learn.demonstrations import Demonstrations
-from trajframe.learn.settings import IMITATION_METHODS
-from trajframe.learn.training import Request, start
+from trajframe.formats.tables import as_steps
+from trajframe.learn.algorithms.cloning import Demonstrations
+from trajframe.learn.loop import OnIteration
+from trajframe.learn.settings import IMITATION_METHODS, given_settings, takes_settings
+from trajframe.learn.training import settle, start_run
 from trajframe.nets.features import encode
 from trajframe.nets.heads import head_for
 from trajframe.store.files import StrPath
-from trajframe.store.parts import Source
+from trajframe.store.info import RunInfo
+from trajframe.store.parts import Source, source_text
 from trajframe.table.boundaries import with_keys
 from trajframe.table.spaces import as_batch
+from trajframe.workers.engines import Engine, Launcher
 
 
+@takes_settings(without=("algo",))
 def imitate(
     source: Source | pl.DataFrame | pl.LazyFrame,
     env: EnvSource,
@@ -29,38 +35,64 @@ def imitate(
     method: str = "bc",
     n_episodes: int | None = None,
     columns: dict[str, str] | None = None,
-    **options: Any,
+    seed: int | None = None,
+    env_args: Mapping[str, Any] | None = None,
+    max_episode_steps: int | None = None,
+    tuned: bool = True,
+    name: str | None = None,
+    group: str | None = None,
+    tags: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    backend: str = "process",
+    address: str | None = None,
+    shared_disk: bool = False,
+    progress: OnIteration | None = None,
+    **settings: Any,
 ) -> Path:
     """Train on the `state` and `action` of a table, or of anything that `read` takes, and return the run's folder.
 
-    `n_episodes` keeps only the first demonstrations. Neither method learns from any reward in `source` or from the
-    environment's. Behaviour cloning steps the environment only to show how it is doing. Other options are `train`'s.
+    `n_episodes` keeps only the first demonstrations, and `columns` names theirs, as in {"action": "move"}. Neither
+    method learns from any reward in `source` or from the environment's. Behaviour cloning steps the environment only
+    to show how it is doing. The other arguments are `train`'s.
     """
-    if method not in IMITATION_METHODS or options.get("algo") not in (None, method):
-        raise TrajframeError(f"choose the learner with method: {' or '.join(IMITATION_METHODS)}.")
-    limit = None if n_episodes is None else require_whole("episodes", n_episodes)
-    request, given = Request.split({**options, "env": env, "algo": method})
+    if method not in IMITATION_METHODS or settings.get("algo") not in (None, method):
+        raise TrajframeError(f"choose the learner with {' or '.join(option('method', m) for m in IMITATION_METHODS)}.")
+    limit = None if n_episodes is None else require_whole("n_episodes", n_episodes)
+    given = given_settings({**settings, "algo": method})
 
-    def demonstrate(task: Task) -> tuple[Demonstrations, dict[str, Any]]:
-        is_table = isinstance(source, pl.DataFrame | pl.LazyFrame)
-        steps = (
-            source.lazy().collect()
-            if isinstance(source, pl.DataFrame | pl.LazyFrame)
-            else read(source, columns=columns)
+    def job(launcher: Launcher) -> Path:
+        task = find_task(env, env_args, max_episode_steps, vectorize=given.get("vectorize", True))
+        settled = settle(task, given, tuned=tuned, shared_disk=shared_disk, workers=launcher.size)
+        steps, origin = _read(source, columns)
+        demonstrations = _encode(_first_episodes(steps, limit), task)
+        del steps  # training holds the encoded rows alone
+        record = {
+            "demonstrations": origin,
+            "demonstration_episodes": limit,
+            "demonstration_steps": len(demonstrations.actions),
+        }
+        labels = RunInfo(run=name, seed=seed, group=group, tags=dict(tags or {}), settings=record)
+        return start_run(
+            launcher, task, settled, labels, out, demonstrations, shared_disk=shared_disk, progress=progress
         )
-        steps = _first_episodes(steps, limit)
-        record = {"demonstrations": "a table" if is_table else str(source), "demonstration_episodes": limit}
-        return _encode(steps, task), record | {"demonstration_steps": steps.height}
 
-    return start(request, given, out, demonstrate)
+    return Engine(workers, backend, address).run(job)
+
+
+def _read(source: Source | pl.DataFrame | pl.LazyFrame, columns: dict[str, str] | None) -> tuple[pl.DataFrame, str]:
+    """The steps, and where they came from. A table under other names than ours is read as its file would be."""
+    if not isinstance(source, pl.DataFrame | pl.LazyFrame):
+        return read(source, columns=columns), source_text(source)
+    table = source.lazy().collect()
+    is_foreign = columns or not {"state", "action"} <= set(table.columns)
+    return as_steps(table, columns=columns) if is_foreign else table, "a table"
 
 
 def _first_episodes(steps: pl.DataFrame, limit: int | None) -> pl.DataFrame:
     for name in ("state", "action"):
         if name not in steps.columns or steps[name].null_count() == steps.height:
-            raise TrajframeError(
-                f"the demonstrations have no {name}. If it has another name, pass --column {name}=NAME."
-            )
+            remedy = phrase(python=f'columns={{"{name}": NAME}}', shell=f"{option('columns')} {name}=NAME")
+            raise TrajframeError(f"the demonstrations have no {name}. If it has another name, pass {remedy}.")
     if limit is None:
         return steps
     steps = with_keys(steps)

@@ -1,4 +1,4 @@
-"""The one training loop: collect, let the learner add its columns, store, update, log."""
+"""The one training loop: collect a batch and store it, update the learner, log."""
 
 import time
 from collections import deque
@@ -6,25 +6,31 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from trajframe.envs.task import Task
 from trajframe.errors import TrajframeError
-from trajframe.learn.experience import receive_batch
-from trajframe.learn.learner import Learner
+from trajframe.learn.experience import BatchShard
+from trajframe.learn.learner import Learner, Metrics
 from trajframe.learn.shards import Shards
 from trajframe.nets.checkpoint import LATEST, checkpoint_name, save_checkpoint
-from trajframe.rollout.driver import Driver, Round, WorkerLost
+from trajframe.rollout.driver import Driver, Plan, Round, WorkerLost, launch
+from trajframe.rollout.lane_plan import LanePlan
+from trajframe.rollout.storage import DriverStorage, SharedRun
 from trajframe.store.files import TRAIN_FOLDER
 from trajframe.store.info import RunInfo
 from trajframe.store.metrics_log import append_metrics
+from trajframe.store.parts import Position
+from trajframe.store.writer import RunWriter
+from trajframe.table.assembler import Assembler
+from trajframe.workers.engines import Launcher
+from trajframe.workers.interrupts import keeping
 
 RECENT_EPISODES = 100
 CHECKPOINT_SECONDS = 2.0
 
-Progress = Callable[[dict[str, Any], float], None]
+OnIteration = Callable[[Metrics, float], None]
 
 
 @dataclass
@@ -44,7 +50,7 @@ class Training:
         return float(np.mean(self.recent_returns)) if self.recent_returns else None
 
     @property
-    def progress(self) -> float:
+    def share_done(self) -> float:
         settings = self.learner.settings
         limits = ((self.global_step, settings.n_steps), (self.iteration, settings.n_iterations))
         return max(done / limit for done, limit in limits if limit)
@@ -61,7 +67,7 @@ class Training:
 
     @property
     def is_finished(self) -> bool:
-        return self.progress >= 1 or self.has_reached_target
+        return self.share_done >= 1 or self.has_reached_target
 
     def save(self, name: str) -> None:
         position = {
@@ -74,10 +80,41 @@ class Training:
         save_checkpoint(self.folder / TRAIN_FOLDER / name, sections, replace=name == LATEST)
 
 
-def run_loop(training: Training, driver: Driver, progress: Progress | None) -> None:
-    """Iterate until the run is finished. However it ends, the latest checkpoint is that of the next policy to act."""
+def run_training(
+    launcher: Launcher, training: Training, position: Position, *, shared_disk: bool, progress: OnIteration | None
+) -> Path:
+    """Start the workers, and train until the run is finished. Its steps are stored from `position` on."""
+    folder, settings = training.folder, training.learner.settings
+    layout = LanePlan(settings.lanes or 1, settings.block_lanes or 1)
+    plan = Plan(
+        training.task,
+        layout,
+        (training.learner.seed, *b"train", position.iteration),
+        first_step=position.global_step,
+        workers_keep_rows=bool(settings.data_parallel) or shared_disk,
+    )
+
+    def open_storage() -> DriverStorage | SharedRun:
+        if shared_disk:
+            blocks, every = len(layout.blocks), settings.store_every
+            return SharedRun(folder.resolve(), training.info, blocks, position.part, position.episode, every)
+        writer = RunWriter(folder, training.info, first_part=position.part)
+        assembler = Assembler(first_episode=position.episode)
+        return DriverStorage(writer, plan.task, (), assembler=assembler, store_every=settings.store_every)
+
+    steps = settings.n_steps or (settings.n_iterations or 0) * settings.batch_steps
+    with (
+        keeping(lambda: folder),
+        launch(launcher, plan, open_storage, expected_steps=steps - plan.first_step) as driver,
+    ):
+        _loop(training, driver, progress)
+    return folder
+
+
+def _loop(training: Training, driver: Driver, progress: OnIteration | None) -> None:
+    """However it ends, the latest checkpoint is that of the next policy to act."""
     settings = training.learner.settings
-    shards = Shards(driver.call) if driver.plan.workers_keep_rows else Shards.here()
+    shards: Shards[BatchShard] = Shards(driver.call) if driver.plan.workers_keep_rows else Shards.here()
     checkpoint_due = 0.0
     try:
         while not training.is_finished:
@@ -89,7 +126,7 @@ def run_loop(training: Training, driver: Driver, progress: Progress | None) -> N
             metrics = _iterate(training, driver, shards)
             append_metrics(training.folder, metrics)
             if progress is not None:
-                progress(metrics, min(training.progress, 1.0))
+                progress(metrics, min(training.share_done, 1.0))
     except BaseException:
         training.global_step = driver.global_step
         with suppress(TrajframeError):  # the first error is the one to tell
@@ -98,16 +135,16 @@ def run_loop(training: Training, driver: Driver, progress: Progress | None) -> N
     training.save(LATEST)
 
 
-def _iterate(training: Training, driver: Driver, shards: Shards) -> dict[str, Any]:
-    learner, start = training.learner, time.perf_counter()
+def _iterate(training: Training, driver: Driver, shards: Shards[BatchShard]) -> Metrics:
+    start = time.perf_counter()
     rounds = _collect_batch(training, driver)
     collected = time.perf_counter()
-    segments = [segment for each in rounds for segment in each.segments]
+    steps = None if driver.plan.workers_keep_rows else [segment for each in rounds for segment in each.segments]
     try:
-        shards.call(receive_batch, learner.recipe(), None if driver.plan.workers_keep_rows else {0: segments})
+        training.learner.receive(shards, steps)
         if any(each.has_lost_worker for each in rounds):
             raise WorkerLost
-        update = learner.update(shards, training.iteration, training.progress)
+        update = training.learner.update(shards, training.iteration, training.share_done)
     except WorkerLost:  # the batch has lost rows, or has a break in some lanes
         update = {"outcome": "worker lost"}
 
@@ -129,7 +166,7 @@ def _iterate(training: Training, driver: Driver, shards: Shards) -> dict[str, An
 
 def _collect_batch(training: Training, driver: Driver) -> list[Round]:
     settings, actor = training.learner.settings, training.learner.actor()
-    rounds, missing = [], min(settings.batch_steps, settings.n_steps or settings.batch_steps)
+    rounds, missing = [], settings.batch_rows
     while missing > 0:
         rounds.append(driver.roll(actor, iteration=training.iteration, most_rows=missing))
         missing -= rounds[-1].rows

@@ -1,27 +1,35 @@
 """Every setting of a training run, in one place: Python's keywords, the command's flags and the footer's record."""
 
 import difflib
+import inspect
 import math
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from trajframe.errors import TrajframeError, require_between, require_whole
+from trajframe.errors import TrajframeError, option, phrase, require_between, require_whole
 
 ALGORITHMS = ("trpo", "tnpg", "ppo")
 IMITATION_METHODS = ("bc", "gail")
 DEFAULT_STEPS = 1_000_000
+MOST_BATCH_ROWS = 10**8
 Sizes = tuple[int, ...]
 Check = Callable[[str, Any], Any]
+Verb = TypeVar("Verb", bound=Callable[..., Path])
+
+
+def argument(keyword: str) -> str:
+    """As the subject of a message: the bare keyword in Python, and its flag in a shell."""
+    return phrase(python=keyword, shell=option(keyword))
 
 
 def _one_of(*allowed: object) -> Check:
     def check(name: str, value: object) -> object:
         if value not in allowed:
-            raise TrajframeError(f"{name} must be one of {', '.join(map(str, allowed))}, not {value!r}.")
+            raise TrajframeError(f"{argument(name)} must be one of {', '.join(map(str, allowed))}, not {value!r}.")
         return value
 
     return check
@@ -31,10 +39,20 @@ def _between(low: float, high: float = math.inf) -> Check:
     return partial(require_between, low=low, high=high)
 
 
+def _up_to(most: int, *, least: int = 1) -> Check:
+    def check(name: str, value: object) -> int:
+        whole = require_whole(name, value, least=least)
+        require_between(name, whole, least, most)
+        return whole
+
+    return check
+
+
 def _sizes(name: str, value: object) -> Sizes:
     if isinstance(value, str):
         value = [int(size) if size.isdecimal() else size for size in value.replace(",", " ").split()]
-    return tuple(require_whole(f"each of {name}", size) for size in (value if isinstance(value, Sequence) else [value]))
+    sizes = value if isinstance(value, Sequence) else [value]
+    return tuple(require_whole(f"each of {argument(name)}", size) for size in sizes)
 
 
 _whole, _count, _flag = require_whole, partial(require_whole, least=0), _one_of(True, False)
@@ -60,20 +78,20 @@ class Settings:
     data_parallel: bool | None = _setting(
         None, _flag, "Workers compute the update. Default: from 16,384 steps a batch."
     )
-    store_every: int = _setting(1, _count, "Store every Nth episode; 0 for none.")
+    store_every: int = _setting(1, _up_to(10**18, least=0), "Store every Nth episode; 0 for none.")
     checkpoint_every: int = _setting(0, _count, "Keep the checkpoint of every Nth iteration; 0 for the latest only.")
 
     gamma: float = _setting(0.99, _fraction, "The discount γ.")
     lam: float = _setting(0.95, _fraction, "GAE's λ.")
-    gamma_heads: int = _setting(1, _whole, "Critic heads, one for each discount in a grid up to γ.")
+    gamma_heads: int = _setting(1, _up_to(1024), "Critic heads, one for each discount in a grid up to γ.")
     anneal: bool = _setting(False, _flag, "Shrink the step size over the run.")
     entropy_bonus: float = _setting(0.0, _between(0), "The weight of the policy's entropy.")
 
     hidden: Sizes = _setting((64, 64), _sizes, "The hidden layers' sizes.")
     critic_hidden: Sizes | None = _setting(None, _sizes, "The critic's, if they differ from the policy's.")
     activation: str = _setting("tanh", _one_of("tanh", "relu"), "tanh or relu.")
-    initial_std: float = _setting(0.5, _between(1e-6), "Of Box actions, in half-widths of the space.")
-    head_gain: float = _setting(0.01, _between(0), "The scale of the policy's last layer at the start.")
+    initial_std: float = _setting(0.5, _between(1e-6, 1e6), "Of Box actions, in half-widths of the space.")
+    head_gain: float = _setting(0.01, _between(0, 1e6), "The scale of the policy's last layer at the start.")
     state_clip: float = _setting(10.0, _positive, "Normalised states are clipped at this size.")
 
     max_kl: float = _setting(0.01, _positive, "TRPO: the trust region's size.")
@@ -84,11 +102,11 @@ class Settings:
     ratio_cap: float = _setting(2.0, _between(1), "Reuse: the largest importance weight.")
     min_ess: float = _setting(0.5, _fraction, "Reuse: skip a batch whose effective sample size is a smaller share.")
 
-    epochs: int = _setting(10, _whole, "PPO and cloning: passes over the rows in an iteration.")
+    epochs: int = _setting(10, _up_to(10**6), "PPO and cloning: passes over the rows in an iteration.")
     learning_rate: float = _setting(3e-4, _positive, "PPO and cloning: Adam's step size.")
     clip: float = _setting(0.2, _positive, "PPO: how far the probability ratio may usefully move.")
     minibatches: int = _setting(16, _whole, "Adam steps in one pass over a batch.")
-    critic_epochs: int = _setting(10, _count, "The critic's passes over a batch.")
+    critic_epochs: int = _setting(10, _up_to(10**6, least=0), "The critic's passes over a batch.")
     critic_learning_rate: float = _setting(1e-3, _positive, "The critic's Adam step size.")
     critic_time: bool = _setting(False, _flag, "The critic also reads step / time limit.")
 
@@ -102,7 +120,32 @@ class Settings:
             if value is not None or entry.default is not None:
                 object.__setattr__(self, entry.name, entry.metadata["check"](entry.name, value))
         if self.reuse and self.algo not in ("trpo", "tnpg"):
-            raise TrajframeError(f"--reuse works with trpo and tnpg, not {self.algo}.")
+            raise TrajframeError(f"{option('reuse')} works with trpo and tnpg, not {self.algo}.")
+
+    @property
+    def batch_rows(self) -> int:
+        """The steps that a batch needs: `batch_steps`, or all that the run takes if that is fewer."""
+        return min(self.batch_steps, self.n_steps or self.batch_steps)
+
+
+def takes_settings(*, without: tuple[str, ...] = ()) -> Callable[[Verb], Verb]:
+    """Spell out a function's `**settings`, in its signature and in its docstring."""
+    taken = [entry for entry in fields(Settings) if entry.name not in without]
+
+    def decorate(function: Verb) -> Verb:
+        signature, keyword = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
+        own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+        added = [
+            inspect.Parameter(entry.name, keyword, default=entry.default, annotation=entry.type)
+            for entry in taken
+            if entry.name not in signature.parameters
+        ]
+        function.__signature__ = signature.replace(parameters=[*own, *added])  # type: ignore[attr-defined]
+        meanings = "".join(f"\n    {entry.name}: {entry.metadata['help']}" for entry in taken)
+        function.__doc__ = f"{inspect.getdoc(function)}\n\nSettings:{meanings}"
+        return function
+
+    return decorate
 
 
 @cache
@@ -131,4 +174,6 @@ def choose_settings(given: Mapping[str, Any], task: str | None) -> Settings:
         chosen["n_steps"] = None
     elif "n_steps" not in given and "target_return" in given:
         chosen["n_steps"] = max(chosen["n_steps"], DEFAULT_STEPS)
-    return Settings(**(chosen | dict(given)))
+    settings = Settings(**(chosen | dict(given)))
+    require_between("batch_steps", settings.batch_rows, 1, MOST_BATCH_ROWS)
+    return settings

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar, cast
 
 import numpy as np
 
@@ -12,10 +12,12 @@ from trajframe.nets.distributions import Distribution
 from trajframe.nets.mlp import Floats
 from trajframe.nets.model import chunks
 from trajframe.nets.policy import Policy, logprob_drift
-from trajframe.workers.pool import Memory
+from trajframe.workers.state import WorkerState
 from trajframe.workers.threads import map_threads, usable_threads
 
 Sums = TypeVar("Sums")
+Part = TypeVar("Part")
+Rest = ParamSpec("Rest")
 # With fewer chunks than this, handing work to a thread costs more than it saves.
 _CHUNKS_FOR_THREADS = 3
 
@@ -33,46 +35,43 @@ def add(parts: Sequence[Sums]) -> Sums:
     return cast(Sums, reduce(operator.add, present))
 
 
-class Chunk(NamedTuple):
-    """Some rows, and the current policy's forward pass over them."""
+def map_chunks(function: Callable[[Part], Sums], parts: Sequence[Part]) -> list[Sums]:
+    """`function` of each of a shard's chunks, on threads where that pays."""
+
+    def quietly(part: Part) -> Sums:
+        with np.errstate(all="ignore"):  # a step that overflows is rejected by its loss
+            return function(part)
+
+    return map_threads(quietly, parts, usable_threads() if len(parts) >= _CHUNKS_FOR_THREADS else 1)
+
+
+class ForwardPass(NamedTuple):
+    """The current policy on a chunk of a shard's rows."""
 
     rows: slice
     activations: list[Floats]
     distribution: Distribution
 
 
-class Minibatch(NamedTuple):
-    """One of `parts` equal shares of a shard's rows, in the order that `seed` gives."""
-
-    seed: tuple[int, ...]
-    part: int
-    parts: int
-
-
 @dataclass(eq=False)
 class Shard:
-    """`features` are encoded states, `actions` are in the head's coordinates, and `logprob` is the acting policy's.
+    """Rows as a policy step reads them.
 
-    `advantage` and `target` have a column for each discount. `age` counts the updates since the rows were collected.
+    `features` are encoded states, `actions` are in the head's coordinates, and `logprob` is the acting policy's.
+    `advantage` has a column for each discount. `weight` is each row's importance, where another policy acted.
+    `bind` sets the fields from `policy` on.
     """
 
     features: Floats
     actions: Floats
     logprob: Floats
-    index: int = 0
-    age: int = 0
-    is_used: bool = True
-    trajectory: Any = None
-    regression: Any = None
     advantage: Floats = field(init=False)
-    target: Floats = field(init=False)
-    weight: Floats | None = None
+    weight: Floats | None = field(default=None, init=False)
     policy: Policy = field(init=False)
     inputs: Floats = field(init=False)
     current_logprob: Floats = field(init=False)
-    chunks: list[Chunk] = field(init=False)
-    fisher_chunks: list[Chunk] = field(init=False)
-    _order: tuple[tuple[int, ...], Floats] | None = None
+    passes: list[ForwardPass] = field(init=False)
+    fisher_passes: list[ForwardPass] = field(init=False)
 
     def __len__(self) -> int:
         return len(self.logprob)
@@ -82,53 +81,52 @@ class Shard:
         self.policy = policy
         self.inputs, self.current_logprob = np.empty(self.features.shape, np.float32), np.empty(len(self), np.float32)
 
-        def forward(rows: slice) -> Chunk:
-            chunk = Chunk(rows, *policy.forward(policy.normalizer(self.features[rows], self.inputs[rows])))
+        def forward(rows: slice) -> ForwardPass:
+            chunk = ForwardPass(rows, *policy.forward(policy.normalizer(self.features[rows], self.inputs[rows])))
             self.current_logprob[rows] = chunk.distribution.logprob(self.actions[rows])
             return chunk
 
-        self.chunks = self.fisher_chunks = self.map(forward, chunks(len(self)))
+        self.passes = self.fisher_passes = map_chunks(forward, chunks(len(self)))
         return logprob_drift(self.logprob, self.current_logprob)
 
-    def map(self, function: Callable[[Any], Sums], pieces: Sequence[Any]) -> list[Sums]:
-        def quietly(piece: Any) -> Sums:
-            with np.errstate(all="ignore"):  # a step that overflows is rejected by its loss
-                return function(piece)
+    @property
+    def log_ratio(self) -> Floats:
+        """Of the current policy's probability of each action to the acting policy's."""
+        return self.current_logprob.astype(np.float64) - self.logprob
 
-        return map_threads(quietly, pieces, usable_threads() if len(pieces) >= _CHUNKS_FOR_THREADS else 1)
-
-    def rows_of(self, minibatch: Minibatch) -> Floats:
-        if self._order is None or self._order[0] != minibatch.seed:
-            rng = np.random.default_rng([*minibatch.seed, self.index, self.age])
-            self._order = minibatch.seed, rng.permutation(len(self))
-        return self._order[1][minibatch.part :: minibatch.parts]
+    def total_entropy(self) -> float:
+        """The current policy's, summed over the rows."""
+        return sum(chunk.distribution.total_entropy() for chunk in self.passes)
 
 
-def shards_in(memory: Memory) -> list[Shard]:
-    shards: list[Shard] = memory.setdefault("shards", [])
-    return shards
+AnyShard = TypeVar("AnyShard", bound=Shard, covariant=True)
 
 
-def _sum_here(memory: Memory, function: Callable[..., Sums], arguments: tuple[Any, ...]) -> Sums:
-    return add([function(shard, *arguments) for shard in shards_in(memory) if shard.is_used])
+@dataclass
+class ShardsInUse:
+    """Those on one worker that the update sums over."""
+
+    shards: Sequence[Shard]
 
 
-class Shards:
-    """All of a batch's shards. `call(function, *arguments)` runs `function(memory, *arguments)` wherever some are."""
+def _sum_here(state: WorkerState, function: Callable[..., Sums], *arguments: object) -> Sums:
+    return add([function(shard, *arguments) for shard in state.require(ShardsInUse).shards])
+
+
+class Shards(Generic[AnyShard]):
+    """All of a batch's shards. `call(function, *arguments)` runs `function(state, *arguments)` wherever some are."""
 
     def __init__(self, call: Callable[..., list[Any]]) -> None:
         self.call = call
 
     @classmethod
-    def here(cls, shards: Sequence[Shard] = ()) -> "Shards":
-        memory: Memory = {"shards": list(shards)}
-        return cls(lambda function, *arguments: [function(memory, *arguments)])
+    def here(cls, shards: Sequence[AnyShard] = ()) -> "Shards[AnyShard]":
+        """Shards that live in this process."""
+        state = WorkerState(ShardsInUse(shards))
+        return cls(lambda function, *arguments: [function(state, *arguments)])
 
-    def sum(self, function: Callable[..., Sums], *arguments: Any) -> Sums:
+    def sum(
+        self, function: Callable[Concatenate[AnyShard, Rest], Sums], *arguments: Rest.args, **keywords: Rest.kwargs
+    ) -> Sums:
         """`function(shard, *arguments)`, added over the shards in use."""
-        return cast(Sums, add(self.call(_sum_here, function, arguments)))
-
-
-def minibatches(seed: tuple[int, ...], *, epochs: int, parts: int, rows: int) -> list[Minibatch]:
-    parts = min(parts, rows)
-    return [Minibatch((*seed, epoch), part, parts) for epoch in range(epochs) for part in range(parts)]
+        return cast(Sums, add(self.call(_sum_here, function, *arguments, **keywords)))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trajframe.learn.shards import Chunk, Shard, Shards, add
+from trajframe.learn.shards import ForwardPass, Shard, Shards, add, map_chunks
 from trajframe.nets.mlp import Floats
 
 
@@ -43,7 +43,7 @@ class Baseline(NamedTuple):
     entropy: float
 
 
-def standardize_advantages(shards: Shards) -> Baseline:
+def standardize_advantages(shards: Shards[Shard]) -> Baseline:
     """Give each discount's advantages mean 0 and deviation 1 over the whole batch, then weigh them.
 
     Constant advantages become 0.
@@ -57,7 +57,7 @@ def standardize_advantages(shards: Shards) -> Baseline:
     return Baseline(rows, entropy / rows)
 
 
-def _weighted_power(shard: Shard, center: Floats, power: int) -> tuple[float, Floats]:
+def _weighted_power(shard: Shard, center: Floats | float, power: int) -> tuple[float, Floats]:
     weight = np.ones(len(shard)) if shard.weight is None else shard.weight
     with np.errstate(all="ignore"):
         return float(weight.sum()), weight @ (shard.advantage - center) ** power
@@ -67,11 +67,10 @@ def _standardize(shard: Shard, mean: Floats, inverse_std: Floats) -> tuple[int, 
     with np.errstate(all="ignore"):
         standard = (shard.advantage - mean) * inverse_std
     shard.advantage = (standard if shard.weight is None else standard * shard.weight[:, None]).astype(np.float32)
-    entropy = sum(chunk.distribution.total_entropy() for chunk in shard.chunks)
-    return len(shard), entropy
+    return len(shard), shard.total_entropy()
 
 
-def measure(shards: Shards, parameters: Floats, baseline: Baseline, entropy_bonus: float) -> tuple[float, float]:
+def measure(shards: Shards[Shard], parameters: Floats, baseline: Baseline, entropy_bonus: float) -> tuple[float, float]:
     """The surrogate's gain under `parameters`, and their mean KL from the current policy."""
     gain, entropy, kl = (total / baseline.rows for total in shards.sum(_losses, parameters, bool(entropy_bonus)))
     return gain + entropy_bonus * (entropy - baseline.entropy), kl
@@ -80,10 +79,10 @@ def measure(shards: Shards, parameters: Floats, baseline: Baseline, entropy_bonu
 def _losses(shard: Shard, parameters: Floats, with_entropy: bool) -> tuple[float, float, float]:
     candidate = shard.policy.with_parameters(parameters)
 
-    def of_chunk(chunk: Chunk) -> tuple[float, float, float]:
+    def of_chunk(chunk: ForwardPass) -> tuple[float, float, float]:
         new = candidate.distribution(shard.inputs[chunk.rows])
         change = np.expm1(new.logprob(shard.actions[chunk.rows]) - shard.current_logprob[chunk.rows])
         gain = float((change @ shard.advantage[chunk.rows]).mean())
         return gain, new.total_entropy() if with_entropy else 0.0, chunk.distribution.total_kl(new)
 
-    return add(shard.map(of_chunk, shard.chunks))
+    return add(map_chunks(of_chunk, shard.passes))

@@ -22,12 +22,12 @@ from trajframe.table import arrow
 from trajframe.table.spaces import as_batch
 from trajframe.workers.threads import one_blas_thread
 
-Table: TypeAlias = pl.DataFrame | pl.LazyFrame | pa.Table | Mapping[str, Any]
+TableLike: TypeAlias = pl.DataFrame | pl.LazyFrame | pa.Table | Mapping[str, Any]
 
 
 def trpo_step(
     policy: Policy,
-    batch: Table | Sequence[Table],
+    batch: TableLike | Sequence[TableLike],
     *,
     max_kl: float = Settings.max_kl,
     cg_iterations: int = Settings.cg_iterations,
@@ -80,11 +80,8 @@ def trpo_step(
             )
         share = effective_share(shards.sum(weigh, ratio_cap)) if off_policy else 1.0
         if share < min_ess or not share:
-            entropy = sum(chunk.distribution.total_entropy() for shard in pieces for chunk in shard.chunks)
-            updated, report = (
-                policy,
-                StepReport("effective sample size too small", entropy=entropy / sum(map(len, pieces))),
-            )
+            entropy = shards.sum(Shard.total_entropy) / shards.sum(len)
+            updated, report = policy, StepReport("effective sample size too small", entropy=entropy)
         else:
             for shard, table in zip(pieces, tables, strict=True):
                 shard.advantage = _advantage(shard, table, settings)
@@ -92,7 +89,7 @@ def trpo_step(
     return updated, replace(report, logprob_drift=drift, effective_sample_size=share)
 
 
-def _frame(table: Table) -> pl.DataFrame:
+def _frame(table: TableLike) -> pl.DataFrame:
     if isinstance(table, pl.LazyFrame):
         return table.collect()
     if not isinstance(table, pl.DataFrame | pa.Table | Mapping):
@@ -114,7 +111,7 @@ def _shard(policy: Policy, table: pl.DataFrame) -> Shard:
             f"the batch has no {missing[0]} column. trpo_step needs state, action, logprob, advantage."
         )
     if table["logprob"].null_count():
-        raise TrajframeError("logprob has nulls, as after --policy random. TRPO needs the acting policy's logprobs.")
+        raise TrajframeError("logprob has nulls, as when actions were random. TRPO needs the acting policy's logprobs.")
     if (logprob := _numbers(table, "logprob")).shape[1] != 1:
         raise TrajframeError("logprob must be one number a row. Sum it over the action's entries.")
     features = encode(policy.observation_space, as_batch(policy.observation_space, table["state"], "state"))

@@ -1,63 +1,43 @@
 """`train`: start a run, or resume one."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, replace
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from trajframe.envs.task import EnvSource, Task, find_task, restore_task
-from trajframe.errors import TrajframeError, note, require_whole
-from trajframe.learn.demonstrations import DEMONSTRATIONS_FILE, Demonstrations
+from trajframe.errors import TrajframeError, note, option, phrase, require_whole
+from trajframe.learn.algorithms.cloning import Demonstrations
 from trajframe.learn.learner import Learner
-from trajframe.learn.loop import Progress, Training, run_loop
-from trajframe.learn.resumption import Position, find_position, locked
-from trajframe.learn.settings import IMITATION_METHODS, Settings, choose_settings, given_settings
-from trajframe.nets.checkpoint import Section, find_checkpoint, load_checkpoint, save_checkpoint
-from trajframe.rollout.driver import Plan, launch
-from trajframe.rollout.lane_plan import SEPARATE_BLOCK_LANES, LanePlan, plan_lanes
-from trajframe.rollout.storage import DriverStorage, SharedRun
-from trajframe.store.files import TRAIN_FOLDER, StrPath, claim_run_folder
+from trajframe.learn.loop import OnIteration, Training, run_training
+from trajframe.learn.settings import (
+    IMITATION_METHODS,
+    Settings,
+    argument,
+    choose_settings,
+    given_settings,
+    takes_settings,
+)
+from trajframe.nets.checkpoint import Section, find_checkpoint, kept_iterations, load_checkpoint, save_checkpoint
+from trajframe.rollout.lane_plan import SEPARATE_BLOCK_LANES, plan_lanes
+from trajframe.store.files import TRAIN_FOLDER, StrPath, claim_run_folder, locked, user_path
 from trajframe.store.info import RunInfo, library_versions
 from trajframe.store.metrics_log import mend_metrics
-from trajframe.store.writer import RunWriter, named
-from trajframe.table.assembler import Assembler
+from trajframe.store.parts import Position, find_position
+from trajframe.store.writer import named
+from trajframe.table.strict_json import jsonable
 from trajframe.workers.engines import Engine, Launcher
-from trajframe.workers.interrupts import keeping
 
 DATA_PARALLEL_STEPS = 16_384
 # With fewer steps of a lane in a batch, advantages lean more on the critic than on rewards.
 SHORTEST_LANE = 32
 RESUMABLE = ("n_steps", "n_iterations", "target_return", "store_every", "checkpoint_every")
+DEMONSTRATIONS_FILE = "demonstrations.npz"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """What `train` and `imitate` take, besides `Settings`."""
-
-    env: EnvSource | None
-    seed: int | None = None
-    env_args: Mapping[str, Any] | None = None
-    max_episode_steps: int | None = None
-    tuned: bool = True
-    name: str | None = None
-    group: str | None = None
-    tags: Mapping[str, Any] | None = None
-    workers: int | None = None
-    backend: str = "process"
-    address: str | None = None
-    shared_disk: bool = False
-    progress: Progress | None = None
-
-    @classmethod
-    def split(cls, keywords: Mapping[str, Any]) -> tuple["Request", dict[str, Any]]:
-        """A request, and the settings among the keywords."""
-        own = {name: value for name, value in keywords.items() if name in cls.__dataclass_fields__}
-        return cls(**own), given_settings({name: value for name, value in keywords.items() if name not in own})
-
-    def run(self, job: Callable[[Launcher], Path]) -> Path:
-        return Engine(self.workers, self.backend, self.address).run(job)
-
-
+@takes_settings()
 def train(
     env: EnvSource | None = None,
     *,
@@ -65,164 +45,198 @@ def train(
     seed: int | None = None,
     out: StrPath | None = None,
     resume: StrPath | None = None,
-    **options: Any,
+    env_args: Mapping[str, Any] | None = None,
+    max_episode_steps: int | None = None,
+    tuned: bool = True,
+    name: str | None = None,
+    group: str | None = None,
+    tags: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    backend: str = "process",
+    address: str | None = None,
+    shared_disk: bool = False,
+    progress: OnIteration | None = None,
+    **settings: Any,
 ) -> Path:
     """Train a policy, store its steps, metrics and checkpoints as a new run in `out`, and return the run's folder.
 
     `env` is an id, or a function that makes the environment. `seed` is 0 by default. With `resume`, that run goes on
-    from its last checkpoint until it has `n_steps` in all.
+    from its last checkpoint until it has `n_steps` in all. `progress(metrics, share_done)` is called after each
+    iteration. The arguments for the environment, the labels and the workers are those of `collect`.
 
-    Options are the fields of `Settings` (`algo`, `batch_steps`, `gamma`, `max_kl`, `target_return`, …) and of `Request`
-    (`name`, `env_args`, `workers`, …): the command's flags, with underscores. docs/training.md lists them.
+    A setting that is left out, or None, takes a known task's tuned value (unless `tuned=False`), or else its default.
     """
-    request, given = Request.split({"env": env, "seed": seed, "n_steps": n_steps, **options})
+    given = given_settings({"n_steps": n_steps, **settings})
     if given.get("algo") in IMITATION_METHODS:
-        raise TrajframeError(f"{given['algo']} learns from demonstrations. Use `trajframe imitate`.")
-    if resume is None:
-        return start(request, given, out)
-    if out is not None:
-        raise TrajframeError("--resume writes into the run itself. Leave out --out.")
-    return request.run(lambda launcher: _resume(launcher, request, given, resume))
-
-
-def start(
-    request: Request,
-    given: dict[str, Any],
-    out: StrPath | None,
-    demonstrate: Callable[[Task], tuple[Demonstrations, dict[str, Any]]] | None = None,
-) -> Path:
-    """A new run. `demonstrate` gives an imitator its demonstrations, and what to record of them."""
-    if request.env is None or out is None:
-        raise TrajframeError("give --env and --out to start a run, or --resume to continue one.")
-    env, seed = request.env, require_whole("seed", request.seed or 0, least=0)
+        remedy = phrase(python="tj.imitate", shell="`trajframe imitate`")
+        raise TrajframeError(f"{given['algo']} learns from demonstrations. Use {remedy}.")
+    if resume is not None and out is not None:
+        raise TrajframeError(f"{option('resume')} writes into the run itself. Leave out {option('out')}.")
+    labels = RunInfo(run=name, seed=seed, group=group, tags=dict(tags or {}))
 
     def job(launcher: Launcher) -> Path:
-        task = find_task(env, request.env_args, request.max_episode_steps, vectorize=given.get("vectorize", True))
-        settings = _settle(task, given, request, launcher)
-        demonstrations, record = demonstrate(task) if demonstrate else (None, {})
-        learner = Learner.new(task, settings, seed, demonstrations)
-        info = RunInfo(
-            **task.provenance(),
-            seed=seed,
-            group=request.group,
-            tags=dict(request.tags or {}),
-            algo=settings.algo,
-            gamma=settings.gamma,
-            lam=settings.lam,
-            reward_column=learner.reward_column,
-            critic="trained",
-            settings={"command": "imitate" if demonstrate else "train", **asdict(settings), **record}
-            | {"gammas": learner.critic.gammas},
-        )
-        info = named(info, request.name)
-        folder = claim_run_folder(out, str(info.run))
-        with locked(folder):
-            if demonstrations is not None:
-                save_checkpoint(folder / TRAIN_FOLDER / DEMONSTRATIONS_FILE, {"demonstrations": vars(demonstrations)})
-            return _run(launcher, request, Training(folder, info, task, learner), Position())
+        if resume is not None:
+            path = _checkpoint_to_resume(resume)
+            with locked(path.parent.parent):
+                training = _restore(path, given, labels, env, env_args, max_episode_steps)
+                return _continue(launcher, training, shared_disk=shared_disk, progress=progress)
+        if env is None or out is None:
+            raise TrajframeError(
+                f"give {argument('env')} and {option('out')} to start a run, or {option('resume')} to continue one."
+            )
+        task = find_task(env, env_args, max_episode_steps, vectorize=given.get("vectorize", True))
+        settled = settle(task, given, tuned=tuned, shared_disk=shared_disk, workers=launcher.size)
+        return start_run(launcher, task, settled, labels, out, shared_disk=shared_disk, progress=progress)
 
-    return request.run(job)
+    return Engine(workers, backend, address).run(job)
 
 
-def _settle(task: Task, given: dict[str, Any], request: Request, launcher: Launcher) -> Settings:
+def settle(task: Task, given: Mapping[str, Any], *, tuned: bool, shared_disk: bool, workers: int | None) -> Settings:
     """The settings with nothing left open, as the run records them."""
-    settings = choose_settings(given, _tuning_key(task) if request.tuned else None)
-    layout = plan_lanes(
+    tuning_key = "atari-ram" if task.env_args.get("obs_type") == "ram" else task.id
+    settings = choose_settings(given, tuning_key if tuned else None)
+    lanes = plan_lanes(
         task,
         lanes=given.get("lanes"),
         block_lanes=settings.block_lanes,
         usual=settings.lanes or (32 if task.is_vectorized else 2 * SEPARATE_BLOCK_LANES),
         most=settings.batch_steps // SHORTEST_LANE,
-        workers=launcher.size,
+        workers=workers,
     )
-    is_large = settings.batch_steps >= DATA_PARALLEL_STEPS and len(layout.blocks) > 1
-    if request.shared_disk and settings.data_parallel is False:
-        raise TrajframeError("with --shared-disk the rows stay on the workers, so the update must be data-parallel.")
+    is_large = settings.batch_steps >= DATA_PARALLEL_STEPS and len(lanes.blocks) > 1
+    if shared_disk and settings.data_parallel is False:
+        raise TrajframeError(
+            f"with {option('shared_disk', True)} the rows stay on the workers, so the update must be data-parallel."
+        )
     return replace(
         settings,
-        lanes=layout.lanes,
-        block_lanes=layout.block_lanes,
+        lanes=lanes.lanes,
+        block_lanes=lanes.block_lanes,
         vectorize=task.is_vectorized,
-        data_parallel=(is_large or request.shared_disk) if settings.data_parallel is None else settings.data_parallel,
+        data_parallel=(is_large or shared_disk) if settings.data_parallel is None else settings.data_parallel,
     )
 
 
-def _tuning_key(task: Task) -> str:
-    return "atari-ram" if task.env_args.get("obs_type") == "ram" else task.id
-
-
-def _resume(launcher: Launcher, request: Request, given: dict[str, Any], run: StrPath) -> Path:
-    path = find_checkpoint(run)
-    if path.parent.name != TRAIN_FOLDER or Path(run).is_file():
-        raise TrajframeError(f"--resume takes a run's folder, and {run} is not one.")
-    folder = path.parent.parent
+def start_run(
+    launcher: Launcher,
+    task: Task,
+    settings: Settings,
+    labels: RunInfo,
+    out: StrPath,
+    demonstrations: Demonstrations | None = None,
+    *,
+    shared_disk: bool,
+    progress: OnIteration | None,
+) -> Path:
+    """Train a new run. `labels` has its name, seed, group and tags, and whatever else its settings should record."""
+    seed = require_whole("seed", labels.seed or 0, least=0)
+    learner = Learner.new(task, settings, seed, demonstrations)
+    command = "train" if demonstrations is None else "imitate"
+    info = replace(
+        labels,
+        **task.provenance(),
+        seed=seed,
+        algo=settings.algo,
+        gamma=settings.gamma,
+        lam=settings.lam,
+        reward_column=learner.algorithm.reward_column,
+        critic="trained",
+        settings={"command": command, **asdict(settings), **labels.settings, "gammas": learner.critic.gammas},
+        versions=library_versions(),  # making the environment may have loaded more
+    )
+    info = named(info, labels.run)
+    folder = claim_run_folder(out, str(info.run))
     with locked(folder):
-        training = load_checkpoint(path, lambda sections: _restore(folder, sections, request, given))
-        position = find_position(folder, Position(training.iteration, training.global_step))
-        training.iteration, training.global_step = position.iteration, position.global_step
-        if training.is_finished:
-            note(
-                f"{folder} has met its goal, at {training.global_step:,} steps. To go on, raise --steps or the target."
-            )
-            return folder
-        mend_metrics(folder)
-        resumed = {"command": "resume", "iteration": position.iteration, "global_step": position.global_step}
-        training.info = replace(training.info, history=[*training.info.history, resumed], versions=library_versions())
-        return _run(launcher, request, training, position)
+        if demonstrations is not None:
+            save_checkpoint(folder / TRAIN_FOLDER / DEMONSTRATIONS_FILE, {"demonstrations": vars(demonstrations)})
+        training = Training(folder, info, task, learner)
+        return run_training(launcher, training, Position(), shared_disk=shared_disk, progress=progress)
 
 
-def _restore(folder: Path, sections: dict[str, Section], request: Request, given: dict[str, Any]) -> Training:
-    stored = sections["training"]
-    info = RunInfo.from_json(stored["info"])
-    settings = Settings(**{key: value for key, value in info.settings.items() if key in Settings.__dataclass_fields__})
-    wanted = replace(settings, **given)
-    fixed = [name for name in given if name not in RESUMABLE and getattr(wanted, name) != getattr(settings, name)]
-    own = {"seed": info.seed, "name": info.run, "group": info.group, "max_episode_steps": info.max_episode_steps}
-    fixed += [name for name, value in own.items() if getattr(request, name) not in (None, value)]
-    if fixed or request.tags:
-        raise TrajframeError(f"a resumed run keeps its {(fixed or ['tags'])[0]}. Leave that out, or start a new run.")
+def _checkpoint_to_resume(run: StrPath) -> Path:
+    path = find_checkpoint(run)
+    if path.parent.name != TRAIN_FOLDER or user_path(run).is_file():
+        raise TrajframeError(f"{option('resume')} takes a run's folder, and {run} is not one.")
+    return path
+
+
+def _restore(
+    path: Path,
+    given: Mapping[str, Any],
+    labels: RunInfo,
+    env: EnvSource | None,
+    env_args: Mapping[str, Any] | None,
+    max_episode_steps: int | None,
+) -> Training:
+    """The run as its checkpoint left it. Of what the caller gives, only the `RESUMABLE` settings may be new."""
+    folder = path.parent.parent
+
+    def build(sections: dict[str, Section]) -> Training:
+        stored = sections["training"]
+        info = RunInfo.from_json(stored["info"])
+        _require_unchanged(
+            {"seed": labels.seed, "name": labels.run, "group": labels.group, "tags": jsonable(labels.tags) or None},
+            {"seed": info.seed, "name": info.run, "group": info.group, "tags": info.tags},
+        )
+        settings = _resumed_settings(info, given)
+        task = restore_task(sections["task"], env, env_args, max_episode_steps, vectorize=settings.vectorize)
+        if task.id != info.env:
+            raise TrajframeError(f"{folder} was trained on {info.env}, not {task.id}.")
+        _require_unchanged({"max_episode_steps": task.time_limit}, {"max_episode_steps": info.max_episode_steps})
+        if env_args:
+            _require_unchanged({"env_args": _comparable(task.env_args)}, {"env_args": _comparable(info.env_args)})
+        demonstrations = _load_demonstrations(folder) if settings.algo in IMITATION_METHODS else None
+        learner = Learner.new(task, settings, info.seed or 0, demonstrations)
+        learner.restore(sections)
+        learner.actor().require_fit(task)
+        info = replace(info, settings=info.settings | asdict(settings))
+        training = Training(folder, info, task, learner, stored["iteration"], stored["global_step"])
+        training.recent_returns.extend(stored["recent_returns"])
+        return training
+
+    return load_checkpoint(path, build)
+
+
+def _resumed_settings(info: RunInfo, given: Mapping[str, Any]) -> Settings:
+    stored = Settings(**{key: value for key, value in info.settings.items() if key in Settings.__dataclass_fields__})
+    wanted = replace(stored, **given)
+    _require_unchanged({key: value for key, value in asdict(wanted).items() if key not in RESUMABLE}, asdict(stored))
     if given.keys() & {"n_steps", "n_iterations"}:  # a new length replaces the old goals
-        wanted = replace(replace(wanted, n_steps=None, n_iterations=None, target_return=None), **given)
-
-    task = restore_task(sections["task"], request.env, request.env_args, vectorize=settings.vectorize)
-    if task.id != info.env:
-        raise TrajframeError(f"{folder} was trained on {info.env}, not {task.id}.")
-    demonstrations = None
-    if settings.algo in IMITATION_METHODS:
-        path = folder / TRAIN_FOLDER / DEMONSTRATIONS_FILE
-        demonstrations = load_checkpoint(path, lambda saved: Demonstrations(**saved["demonstrations"]))
-    learner = Learner.new(task, wanted, info.seed or 0, demonstrations)
-    learner.restore(sections)
-    learner.actor().require_fit(task)
-    info = replace(info, settings=info.settings | asdict(wanted))
-    training = Training(folder, info, task, learner, stored["iteration"], stored["global_step"])
-    training.recent_returns.extend(stored["recent_returns"])
-    return training
+        return replace(replace(wanted, n_steps=None, n_iterations=None, target_return=None), **given)
+    return wanted
 
 
-def _run(launcher: Launcher, request: Request, training: Training, position: Position) -> Path:
-    folder, settings = training.folder, training.learner.settings
-    layout = LanePlan(settings.lanes or 1, settings.block_lanes or 1)
-    plan = Plan(
-        training.task,
-        layout,
-        (training.learner.seed, *b"train", position.iteration),
-        first_step=position.global_step,
-        workers_keep_rows=bool(settings.data_parallel) or request.shared_disk,
-    )
+def _require_unchanged(wanted: Mapping[str, object], stored: Mapping[str, object]) -> None:
+    for name, value in wanted.items():
+        if value is not None and value != stored[name]:
+            was = "none" if stored[name] in (None, {}) else stored[name]
+            raise TrajframeError(
+                f"a resumed run keeps its {argument(name)} ({was}). Leave that out, or start a new run."
+            )
 
-    def open_storage() -> DriverStorage | SharedRun:
-        if request.shared_disk:
-            blocks, every = len(layout.blocks), settings.store_every
-            return SharedRun(folder.resolve(), training.info, blocks, position.part, position.episode, every)
-        writer = RunWriter(folder, training.info, first_part=position.part)
-        assembler = Assembler(first_episode=position.episode)
-        return DriverStorage(writer, plan.task, (), assembler=assembler, store_every=settings.store_every)
 
-    steps = settings.n_steps or (settings.n_iterations or 0) * settings.batch_steps
-    with (
-        keeping(lambda: folder),
-        launch(launcher, plan, open_storage, expected_steps=steps - plan.first_step) as driver,
-    ):
-        run_loop(training, driver, request.progress)
-    return folder
+def _comparable(env_args: Mapping[str, Any]) -> object:
+    """As a run records them, but for the addresses in objects' descriptions, which differ in each process."""
+    return json.loads(re.sub(r" at 0x[0-9a-fA-F]+", "", json.dumps(jsonable(env_args))))
+
+
+def _load_demonstrations(folder: Path) -> Demonstrations:
+    path = folder / TRAIN_FOLDER / DEMONSTRATIONS_FILE
+    return load_checkpoint(path, lambda sections: Demonstrations(**sections["demonstrations"]))
+
+
+def _continue(launcher: Launcher, training: Training, *, shared_disk: bool, progress: OnIteration | None) -> Path:
+    folder = training.folder
+    kept = (Position(iteration + 1) for iteration in kept_iterations(folder / TRAIN_FOLDER))
+    position = find_position(folder, Position(training.iteration, training.global_step), *kept)
+    training.iteration, training.global_step = position.iteration, position.global_step
+    if training.is_finished:
+        note(
+            f"{folder} has met its goal, at {training.global_step:,} steps. "
+            f"To go on, raise {argument('n_steps')} or the target."
+        )
+        return folder
+    mend_metrics(folder)
+    resumed = {"command": "resume", "iteration": position.iteration, "global_step": position.global_step}
+    training.info = replace(training.info, history=[*training.info.history, resumed], versions=library_versions())
+    return run_training(launcher, training, position, shared_disk=shared_disk, progress=progress)

@@ -1,16 +1,17 @@
 """Checkpoint files: named sections of numbers and JSON in one .npz, with nothing pickled."""
 
+import io
 import json
 import zipfile
-import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from trajframe.errors import TrajframeError, require_whole
-from trajframe.store.files import TRAIN_FOLDER, StrPath, atomic_file, writing
+from trajframe.errors import TrajframeError, phrase, require_whole
+from trajframe.store.files import TRAIN_FOLDER, PathError, StrPath, atomic_file, user_path, writing
 from trajframe.store.info import require_known_format
 from trajframe.table.schema import FORMAT_VERSION
 from trajframe.table.strict_json import jsonable
@@ -20,13 +21,22 @@ Section = dict[str, Any]
 Loaded = TypeVar("Loaded")
 
 
+class DamagedCheckpoint(PathError):
+    def __init__(self, path: Path, error: Exception) -> None:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else getattr(error, "strerror", None) or error
+        super().__init__(
+            path,
+            f"cannot load {path}: it is damaged or not the checkpoint needed ({cause}). Restore it, or use another.",
+        )
+
+
 def checkpoint_name(iteration: int) -> str:
     return f"checkpoint-{iteration:06d}.npz"
 
 
 def save_checkpoint(path: StrPath, sections: Mapping[str, Section], *, replace: bool = False) -> Path:
     """Arrays are stored as `section.key`; all else goes into the JSON `header`."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     header: dict[str, Any] = {"format": FORMAT_VERSION}
     arrays: dict[str, Any] = {}
     for name, section in sections.items():
@@ -43,7 +53,7 @@ def save_checkpoint(path: StrPath, sections: Mapping[str, Section], *, replace: 
 
 def find_checkpoint(run_or_file: StrPath, iteration: int | None = None) -> Path:
     """A checkpoint file, a trained run, or a folder that holds exactly one trained run."""
-    path = Path(run_or_file).expanduser()
+    path = user_path(run_or_file)
     if not path.exists():
         raise TrajframeError(f"nothing is at {str(path)!r}. Give a trained run's folder or a checkpoint file.")
     if path.is_file():
@@ -53,7 +63,7 @@ def find_checkpoint(run_or_file: StrPath, iteration: int | None = None) -> Path:
     found = [file for file in (path / TRAIN_FOLDER / LATEST, path / LATEST) if file.exists()]
     found = found or sorted(path.glob(f"*/{TRAIN_FOLDER}/{LATEST}"))
     if not found:
-        raise TrajframeError(f"{path} holds no trained policy. `trajframe train` leaves one; `collect` does not.")
+        raise TrajframeError(f"{path} holds no trained policy. Training leaves one; collecting does not.")
     if len(found) > 1:
         runs = ", ".join(str(file.parent.parent) for file in found[:10])
         raise TrajframeError(f"{path} holds {len(found)} trained runs. Name one: {runs}")
@@ -62,9 +72,8 @@ def find_checkpoint(run_or_file: StrPath, iteration: int | None = None) -> Path:
     wanted = found[0].with_name(checkpoint_name(require_whole("iteration", iteration, least=0)))
     if not wanted.exists():
         kept = ", ".join(map(str, kept_iterations(wanted.parent)[:30])) or "only the latest"
-        raise TrajframeError(
-            f"{path} has no checkpoint of iteration {iteration} (it kept {kept}). See --checkpoint-every."
-        )
+        remedy = phrase(python="checkpoint_every= in tj.train", shell="`trajframe train --checkpoint-every`")
+        raise TrajframeError(f"{path} has no checkpoint of iteration {iteration} (it kept {kept}). See {remedy}.")
     return wanted
 
 
@@ -76,31 +85,27 @@ def kept_iterations(train_folder: Path) -> list[int]:
 def load_checkpoint(path: Path, build: Callable[[dict[str, Section]], Loaded]) -> Loaded:
     """`build` of a file's sections. Whatever is missing or malformed is reported as damage to the file."""
     try:
-        if not zipfile.is_zipfile(path):
-            raise ValueError("it is not an .npz file")
-        with np.load(path, allow_pickle=False) as archive:
-            header = json.loads(archive["header"].item())
-            require_known_format(header.pop("format"), path)
-            for key in archive.files:
-                name, dot, entry = key.partition(".")
-                if dot:
-                    header[name][entry] = _finite(archive[key], key)
-        return build(header)
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise TrajframeError(f"cannot load {path}: it is damaged or not the checkpoint needed ({cause}).") from error
+        arrays = _read_arrays(path)
+    except Exception as error:  # zipfile, its decompressors and NumPy's header parser each have errors of their own
+        raise DamagedCheckpoint(path, error) from error
+    try:
+        sections = json.loads(arrays["header"].item())
+        require_known_format(sections.pop("format"), path)
+        for key, array in arrays.items():
+            name, dot, entry = key.partition(".")
+            if dot:
+                if not np.isfinite(array).all():
+                    raise ValueError(f"{key} is not finite")
+                sections[name][entry] = array
+        return build(sections)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise DamagedCheckpoint(path, error) from error
 
 
-def _finite(array: Any, key: str) -> Any:
-    if not np.isfinite(array).all():
-        raise ValueError(f"{key} is not finite")
-    return array
+def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:
+    # Reading a member whole verifies its checksum, which np.load would miss if a damaged header made it stop short.
+    with zipfile.ZipFile(path) as archive:
+        return {
+            name.removesuffix(".npy"): np.lib.format.read_array(io.BytesIO(archive.read(name)), allow_pickle=False)
+            for name in archive.namelist()
+        }

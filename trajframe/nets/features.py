@@ -6,12 +6,17 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from trajframe.errors import TrajframeError
+from trajframe.errors import TrajframeError, option
 from trajframe.nets.mlp import Floats
 from trajframe.table.spaces import NUMERIC, Space, SpaceValues, leaves
 
 MOST_FEATURES = 2**20
 _ONE_HOT = (spaces.Discrete, spaces.MultiDiscrete)
+
+
+def without_network() -> str:
+    """The remedy for a space that no network can serve."""
+    return f"To collect, use {option('policy', 'random')}."
 
 
 def choices(space: Any) -> tuple[Floats, Floats]:
@@ -44,12 +49,12 @@ def count_features(space: Space) -> int:
     width = 0
     for leaf, _ in leaves(space):
         if not isinstance(leaf, NUMERIC):
-            raise TrajframeError(f"a network cannot read states from {leaf}. To collect, use --policy random.")
+            raise TrajframeError(f"a network cannot read states from {leaf}. {without_network()}")
         width += int(choices(leaf)[1].sum()) if isinstance(leaf, _ONE_HOT) else math.prod(leaf.shape or ())
     if not 0 < width <= MOST_FEATURES:
         raise TrajframeError(
             f"states from this space make {width:,} inputs, and a network takes 1 to {MOST_FEATURES:,}. "
-            "To collect, use --policy random."
+            f"{without_network()}"
         )
     return width
 

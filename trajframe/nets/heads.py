@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from trajframe.errors import TrajframeError
 from trajframe.nets.distributions import Categorical, Distribution, Gaussian
-from trajframe.nets.features import choice_indices, choices
+from trajframe.nets.features import choice_indices, choices, without_network
 from trajframe.nets.mlp import Floats
 from trajframe.table.spaces import NUMERIC, Space, stored_dtype
 
@@ -94,4 +94,4 @@ def head_for(space: Any) -> CategoricalHead | GaussianHead:
 
 
 def _cannot_serve(space: Space) -> TrajframeError:
-    return TrajframeError(f"a network cannot choose actions from {space}. To collect, use --policy random.")
+    return TrajframeError(f"a network cannot choose actions from {space}. {without_network()}")

@@ -13,6 +13,8 @@ from trajframe.kernels.layers import add_bias_floored, add_bias_tanh, pull_gradi
 Floats = NDArray[Any]
 Layer = tuple[Floats, Floats]
 ACTIVATIONS = ("tanh", "relu")
+MOST_UNITS = 2**17
+MOST_PARAMETERS = 2**28
 
 
 def count_parameters(sizes: Sequence[int]) -> int:
@@ -41,7 +43,13 @@ class MLP:
     def new(cls, sizes: Sequence[int], activation: str, rng: np.random.Generator, *, head_gain: float) -> "MLP":
         """Orthogonal weights (gain √2, and `head_gain` in the last layer) and zero biases."""
         sizes = [require_whole("a layer's size", size) for size in sizes]
-        network = cls(sizes, activation, np.zeros(count_parameters(sizes), np.float32))
+        count = count_parameters(sizes)
+        if count > MOST_PARAMETERS or max(sizes[1:-1], default=0) > MOST_UNITS:
+            raise TrajframeError(
+                f"layers of sizes {sizes} are too large: a network has at most {MOST_UNITS:,} units in a hidden "
+                f"layer and {MOST_PARAMETERS:,} parameters in all. Choose smaller hidden layers."
+            )
+        network = cls(sizes, activation, np.zeros(count, np.float32))
         for weight, _ in network.layers:
             gain = head_gain if weight is network.layers[-1][0] else np.sqrt(2)
             basis, triangle = np.linalg.qr(rng.standard_normal((max(weight.shape), min(weight.shape))))

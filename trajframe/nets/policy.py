@@ -54,8 +54,9 @@ class Policy(Model):
         """Close to uniform for discrete actions. For Box actions, `initial_std` is in half-widths of the space."""
         normalizer, head = Normalizer.new(observation_space), head_for(action_space)
         rng = np.random.default_rng([require_whole("seed", seed, least=0), *b"policy"])
+        head_gain = require_between("head_gain", head_gain, -1e6, 1e6)
         network = MLP.new([len(normalizer.mean), *hidden, head.outputs], activation, rng, head_gain=head_gain)
-        log_std = np.full(head.log_stds, np.log(require_between("initial_std", initial_std, 1e-6)), np.float32)
+        log_std = np.full(head.log_stds, np.log(require_between("initial_std", initial_std, 1e-6, 1e6)), np.float32)
         return cls(observation_space, normalizer, network, action_space, log_std, head=head)
 
     def act(self, states: Any, *, seed: int | np.random.Generator | None = None, deterministic: bool = False) -> Floats:

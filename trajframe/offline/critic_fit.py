@@ -9,7 +9,7 @@ import polars as pl
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from trajframe.errors import TrajframeError, require_whole, warn
+from trajframe.errors import TrajframeError, require_between, require_whole, warn
 from trajframe.estimators.arguments import Discount
 from trajframe.estimators.expressions import returns
 from trajframe.estimators.next_states import as_states
@@ -28,6 +28,7 @@ from trajframe.workers.threads import one_blas_thread
 MOST_ROWS = 300_000
 MOST_BYTES = 256 * 2**20
 MOST_CATEGORIES = 4096
+MOST_UPDATES = 10**8
 ROUNDS = 25
 BATCH_ROWS = 256
 LEARNING_RATE = 3e-3
@@ -52,6 +53,7 @@ def fit_critic(
     """
     require_table(steps, "fit_critic")
     discount, updates = Discount.of(gamma), require_whole("updates", updates)
+    require_between("updates", updates, 1, MOST_UPDATES)
     if discount.column is not None:
         raise TrajframeError("a critic belongs to fixed discounts. Give gamma as a number or a list.")
     schema = steps.collect_schema()
@@ -110,8 +112,8 @@ class _Examples:
 
 def _examples(table: pl.DataFrame, critic: Critic) -> tuple[Critic, _Examples]:
     """The examples, and `critic` with a normaliser for their states."""
-    layout, space = find_episodes(table.to_dict(), len(table)), critic.observation_space
-    last_rows, step = layout.last_rows, table["step"].to_numpy()
+    space = critic.observation_space
+    last_rows, step = find_episodes(table.to_dict(), len(table)).last_rows, table["step"].to_numpy()
     episode = np.repeat(np.arange(len(last_rows)), np.diff(last_rows, prepend=-1))
     goes_on = ~table["terminated"].fill_null(False).to_numpy()[last_rows]
     weight = (

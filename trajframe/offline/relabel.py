@@ -15,13 +15,14 @@ from trajframe.nets.critic import Critic
 from trajframe.nets.policy import Policy
 from trajframe.store.files import StrPath
 from trajframe.table import arrow
-from trajframe.table.boundaries import FLAGS, Frame, require_columns, require_table, with_keys
+from trajframe.table.boundaries import Frame, require_columns, require_table, with_keys
+from trajframe.table.flags import FLAGS
 from trajframe.table.schema import KEY
 
 BATCH_ROWS = 16_384
 BATCH_BYTES = 16 * 2**20
 
-Values = Callable[[pl.Series, NDArray[Any]], NDArray[Any]]
+ValueFunction = Callable[[pl.Series, NDArray[Any]], NDArray[Any]]
 
 
 def with_values(steps: Frame, critic: Critic | StrPath | Callable[[Any], Any]) -> Frame:
@@ -96,11 +97,13 @@ def with_logprobs(steps: Frame, policy: Policy | StrPath | Callable[[Any, Any], 
 
 def _loaded(kind: type[Critic] | type[Policy], path: object) -> Any:
     if not isinstance(path, str) and not hasattr(path, "__fspath__"):
-        raise TrajframeError(f"expected a tj.{kind.__name__}, a run, a checkpoint or a function, not {path!r}.")
+        raise TrajframeError(
+            f"expected a tj.{kind.__name__}, a run, a checkpoint or a function, not {type(path).__name__}."
+        )
     return kind.load(path)
 
 
-def _values_of(critic: Critic | Callable[[Any], Any]) -> Values:
+def _values_of(critic: Critic | Callable[[Any], Any]) -> ValueFunction:
     if isinstance(critic, Critic):
         return critic.heads
     function = _on_arrays(critic)
@@ -133,7 +136,7 @@ def _batches(column: pl.Series) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, len(column), size))
 
 
-def _in_batches(values: Values, states: pl.Series, step: NDArray[Any], heads: int) -> NDArray[np.float32]:
+def _in_batches(values: ValueFunction, states: pl.Series, step: NDArray[Any], heads: int) -> NDArray[np.float32]:
     out = np.empty((len(states), heads), np.float32)
     for batch in _batches(states):
         out[batch] = _one_each(values(states[batch], step[batch]), out[batch], "critic")

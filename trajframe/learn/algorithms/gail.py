@@ -1,13 +1,18 @@
-"""GAIL's discriminator (Ho and Ermon 2016, arXiv 1606.03476), whose reward is −log(1 − D)."""
+"""GAIL (Ho and Ermon 2016, arXiv 1606.03476): TRPO on the reward −log(1 − D), where D is a discriminator."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trajframe.learn.demonstrations import Demonstrations
+from trajframe.learn.algorithms.base import PolicyUpdate
+from trajframe.learn.algorithms.cloning import Cloning, Demonstrations
+from trajframe.learn.algorithms.trpo import natural_step
+from trajframe.learn.experience import BatchShard, Iteration, Minibatch, RandomStream, minibatch_schedule
 from trajframe.learn.settings import Settings
-from trajframe.learn.shards import Minibatch, Shard, Shards, minibatches
 from trajframe.nets.adam import Adam
+from trajframe.nets.checkpoint import Section
+from trajframe.nets.critic import Critic
 from trajframe.nets.features import encode
 from trajframe.nets.heads import CategoricalHead, GaussianHead
 from trajframe.nets.mlp import MLP, Floats
@@ -49,30 +54,62 @@ class Discriminator:
         return {REWARD_COLUMN: np.logaddexp(0, logits.astype(np.float64))}
 
 
-def update_discriminator(
-    discriminator: Discriminator,
-    demonstrations: Demonstrations,
-    shards: Shards,
-    settings: Settings,
-    adam: Adam,
-    *,
-    rows: int,
-    seed: tuple[int, ...],
-) -> tuple[Discriminator, float]:
-    """One pass over the batch, against as many demonstrated steps. Also returns the share that it told apart."""
-    rng, parameters = np.random.default_rng(seed), discriminator.network.parameters.copy()
-    discriminator, right = discriminator.with_parameters(parameters), 0
-    for minibatch in minibatches(seed, epochs=1, parts=settings.discriminator_steps, rows=rows):
-        own_gradient, own_right, count = shards.sum(_policy_side, discriminator, minibatch)
-        if count:
-            inputs = discriminator.inputs(*demonstrations.sample(count, rng))
-            expert_gradient, expert_right = classification_gradient(discriminator.network, inputs, is_expert=True)
-            adam.descend(parameters, (own_gradient + expert_gradient) / count, settings.discriminator_learning_rate)
-            right += own_right + expert_right
-    return discriminator, right / (2 * rows)
+class GAIL(Cloning):
+    """For the first `bc_iterations` the policy is cloned, and only the discriminator learns from the batch."""
+
+    reward_column = REWARD_COLUMN
+
+    def __init__(self, settings: Settings, policy: Policy, demonstrations: Demonstrations, *, seed: int) -> None:
+        super().__init__(settings, policy, demonstrations)
+        self.discriminator = Discriminator.new(policy, demonstrations, seed=seed)
+        self.discriminator_adam = Adam.new(self.discriminator.network.parameters)
+
+    def first_normalizer(self, blank: Normalizer) -> Normalizer:
+        return super().first_normalizer(blank) if self.settings.bc_iterations else blank
+
+    def annotator(self) -> Callable[[SpaceValues, SpaceValues], dict[str, Floats]]:
+        return self.discriminator.annotate
+
+    def step(self, policy: Policy, critic: Critic, iteration: Iteration) -> PolicyUpdate:
+        if iteration.number < self.settings.bc_iterations:
+            update = super().step(policy, critic, iteration)
+        else:
+            update = PolicyUpdate(*natural_step(policy, iteration.shards, self.settings, scale=iteration.step_scale))
+        accuracy, mean_reward = self._fit_discriminator(iteration), iteration.sums.reward / iteration.sums.rows
+        metrics = {**update.metrics, "discriminator_accuracy": accuracy, "mean_imitation_reward": mean_reward}
+        return update._replace(metrics=metrics)
+
+    def _fit_discriminator(self, iteration: Iteration) -> float:
+        """One pass over the batch, against as many demonstrated steps. Returns the share that it told apart."""
+        settings, seed = self.settings, iteration.seed_for(RandomStream.DISCRIMINATOR)
+        rng, parameters = np.random.default_rng(seed), self.discriminator.network.parameters.copy()
+        discriminator, right = self.discriminator.with_parameters(parameters), 0
+        for minibatch in minibatch_schedule(
+            seed, epochs=1, parts=settings.discriminator_steps, rows=iteration.sums.rows
+        ):
+            own_gradient, own_right, count = iteration.shards.sum(_policy_side, discriminator, minibatch)
+            if count:
+                inputs = discriminator.inputs(*self.demonstrations.sample(count, rng))
+                expert_gradient, expert_right = classification_gradient(discriminator.network, inputs, is_expert=True)
+                gradient = (own_gradient + expert_gradient) / count
+                self.discriminator_adam.descend(parameters, gradient, settings.discriminator_learning_rate)
+                right += own_right + expert_right
+        self.discriminator = discriminator
+        return right / (2 * iteration.sums.rows)
+
+    def to_sections(self) -> dict[str, Section]:
+        return super().to_sections() | {
+            "discriminator": {"parameters": self.discriminator.network.parameters},
+            "discriminator_adam": vars(self.discriminator_adam),
+        }
+
+    def restore(self, sections: Mapping[str, Section]) -> None:
+        super().restore(sections)
+        self.discriminator = self.discriminator.with_parameters(sections["discriminator"]["parameters"])
+        self.discriminator_adam = Adam(**sections["discriminator_adam"])
 
 
-def _policy_side(shard: Shard, discriminator: Discriminator, minibatch: Minibatch) -> tuple[Floats, int, int]:
+def _policy_side(shard: BatchShard, discriminator: Discriminator, minibatch: Minibatch) -> tuple[Floats, int, int]:
     rows = shard.rows_of(minibatch)
     inputs = discriminator.inputs(shard.features[rows], shard.actions[rows])
     return *classification_gradient(discriminator.network, inputs, is_expert=False), len(rows)

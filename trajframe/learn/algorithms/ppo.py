@@ -4,36 +4,38 @@ import math
 
 import numpy as np
 
-from trajframe.learn.settings import Settings
-from trajframe.learn.shards import Minibatch, Shard, Shards, minibatches
+from trajframe.learn.algorithms.base import Algorithm, PolicyUpdate
+from trajframe.learn.experience import BatchShard, Iteration, Minibatch, RandomStream, minibatch_schedule
 from trajframe.learn.solvers import ACCEPTED
 from trajframe.learn.surrogate import StepReport, measure, standardize_advantages
-from trajframe.nets.adam import Adam
+from trajframe.nets.critic import Critic
 from trajframe.nets.mlp import Floats
 from trajframe.nets.policy import Policy
 
 MAX_GRADIENT_NORM = 0.5
 
 
-def ppo_step(
-    policy: Policy, shards: Shards, settings: Settings, adam: Adam, *, seed: tuple[int, ...], scale: float = 1.0
-) -> tuple[Policy, StepReport]:
-    """Several passes over shards that are bound to `policy` and have advantages. `scale` shrinks the step size."""
-    baseline, parameters = standardize_advantages(shards), policy.parameters
-    for minibatch in minibatches(seed, epochs=settings.epochs, parts=settings.minibatches, rows=baseline.rows):
-        total, rows = shards.sum(_gradient, parameters, minibatch, settings.clip, settings.entropy_bonus)
-        if rows:
-            gradient = total.astype(np.float32) / -rows
-            gradient *= MAX_GRADIENT_NORM / max(math.sqrt(gradient @ gradient), MAX_GRADIENT_NORM)
-            adam.descend(parameters, gradient, settings.learning_rate * scale)
-    gain, kl = measure(shards, parameters, baseline, settings.entropy_bonus)
-    if not (math.isfinite(gain) and math.isfinite(kl)):
-        return policy, StepReport("loss not finite", entropy=baseline.entropy)
-    return policy.with_parameters(parameters), StepReport(ACCEPTED, kl, gain, baseline.entropy)
+class PPO(Algorithm):
+    def step(self, policy: Policy, critic: Critic, iteration: Iteration) -> PolicyUpdate:
+        settings, shards = self.settings, iteration.shards
+        baseline, parameters = standardize_advantages(shards), policy.parameters
+        seed = iteration.seed_for(RandomStream.PPO)
+        for minibatch in minibatch_schedule(
+            seed, epochs=settings.epochs, parts=settings.minibatches, rows=baseline.rows
+        ):
+            total, rows = shards.sum(_gradient, parameters, minibatch, settings.clip, settings.entropy_bonus)
+            if rows:
+                gradient = total.astype(np.float32) / -rows
+                gradient *= MAX_GRADIENT_NORM / max(math.sqrt(gradient @ gradient), MAX_GRADIENT_NORM)
+                self.adam.descend(parameters, gradient, settings.learning_rate * iteration.step_scale)
+        gain, kl = measure(shards, parameters, baseline, settings.entropy_bonus)
+        if not (math.isfinite(gain) and math.isfinite(kl)):
+            return PolicyUpdate(policy, StepReport("loss not finite", entropy=baseline.entropy))
+        return PolicyUpdate(policy.with_parameters(parameters), StepReport(ACCEPTED, kl, gain, baseline.entropy))
 
 
 def _gradient(
-    shard: Shard, parameters: Floats, minibatch: Minibatch, clip: float, entropy_bonus: float
+    shard: BatchShard, parameters: Floats, minibatch: Minibatch, clip: float, entropy_bonus: float
 ) -> tuple[Floats, int]:
     if not len(rows := shard.rows_of(minibatch)):
         return np.zeros_like(parameters), 0

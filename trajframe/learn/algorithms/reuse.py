@@ -5,18 +5,38 @@ from typing import Any
 import numpy as np
 
 from trajframe import arrays
+from trajframe.learn.algorithms.base import PolicyUpdate
+from trajframe.learn.algorithms.trpo import TRPO
+from trajframe.learn.experience import BatchShard, Iteration, KeptShards
 from trajframe.learn.settings import Settings
-from trajframe.learn.shards import Shard, Shards, add, shards_in
+from trajframe.learn.shards import Shard, ShardsInUse, add
 from trajframe.nets.critic import Critic
 from trajframe.nets.mlp import Floats
 from trajframe.nets.policy import Policy
-from trajframe.workers.pool import Memory
+from trajframe.workers.state import WorkerState
+
+
+class Reuse(TRPO):
+    """TRPO on the new batch and on those earlier ones, valued afresh, that are still close enough to the policy."""
+
+    def __init__(self, settings: Settings, policy: Policy, *, tries: int) -> None:
+        super().__init__(settings, policy, tries=tries)
+        self.earlier_batches = settings.reuse
+
+    def step(self, policy: Policy, critic: Critic, iteration: Iteration) -> PolicyUpdate:
+        shares = {}
+        for age in range(1, min(self.earlier_batches, iteration.number) + 1):
+            sums = add(iteration.shards.call(_weigh_batch, age, policy, self.settings.ratio_cap))
+            if sums is not None and effective_share(sums) >= self.settings.min_ess:
+                shares[age] = effective_share(sums)
+        iteration.shards.call(_use_batches, list(shares), critic)
+        metrics = {"reused_batches": len(shares), "effective_sample_size": min([1.0, *shares.values()])}
+        return super().step(policy, critic, iteration)._replace(metrics=metrics)
 
 
 def weigh(shard: Shard, ratio_cap: float) -> Floats:
     """Weigh a bound shard's rows by their capped ratio. Returns the count, Σw and Σw²."""
-    log_ratio = shard.current_logprob.astype(np.float64) - shard.logprob
-    shard.weight = np.exp(np.minimum(log_ratio, np.log(ratio_cap)))
+    shard.weight = np.exp(np.minimum(shard.log_ratio, np.log(ratio_cap)))
     return np.array([len(shard), shard.weight.sum(), np.square(shard.weight).sum()])
 
 
@@ -26,50 +46,30 @@ def effective_share(sums: Floats) -> float:
     return float(weights**2 / squares / rows) if squares > 0 else 0.0
 
 
-def recall(shards: Shards, policy: Policy, critic: Critic, settings: Settings) -> dict[str, Any]:
-    """Put back in use, valued afresh, the earlier batches that are still close enough to `policy`."""
-    ages, lowest = [], 1.0
-    for age in range(1, settings.reuse + 1):
-        sums = add(shards.call(_weigh_batch, age, policy, settings.ratio_cap))
-        if sums is not None and effective_share(sums) >= settings.min_ess:
-            ages.append(age)
-            lowest = min(lowest, effective_share(sums))
-    shards.call(_use_batches, ages, critic, settings.lam)
-    return {"reused_batches": len(ages), "effective_sample_size": lowest}
-
-
-def _weigh_batch(memory: Memory, age: int, policy: Policy, ratio_cap: float) -> Floats:
-    batch = [shard for shard in shards_in(memory) if shard.age == age]
-    for shard in batch:
+def _weigh_batch(state: WorkerState, age: int, policy: Policy, ratio_cap: float) -> Floats:
+    shards = [shard for shard in state.require(KeptShards).shards if shard.age == age]
+    for shard in shards:
         shard.bind(policy)
-    return add([weigh(shard, ratio_cap) for shard in batch])
+    return add([weigh(shard, ratio_cap) for shard in shards])
 
 
-def _use_batches(memory: Memory, ages: list[int], critic: Critic, lam: float) -> None:
-    for shard in shards_in(memory):
-        if shard.age in ages:
-            shard.is_used = True
-            revalue(shard, critic, lam)
+def _use_batches(state: WorkerState, ages: list[int], critic: Critic) -> None:
+    earlier = [shard for shard in state.require(KeptShards).shards if shard.age in ages]
+    for shard in earlier:
+        revalue(shard, critic)
+    state.keep(ShardsInUse([*earlier, *state.require(ShardsInUse).shards]))
 
 
-def revalue(shard: Shard, critic: Critic, lam: float) -> None:
+def revalue(shard: BatchShard, critic: Critic) -> None:
     """V-trace targets under `critic`, and advantages that look ahead to them. `Shard.weight` is applied later."""
-    path = shard.trajectory
-    values = critic.values(shard.inputs, path.step).astype(np.float64)
-    finals = critic.values(critic.normalizer(path.final_features), path.step[path.ends] + 1)
-    following = path.next_values(values, np.where(path.terminated[path.ends, None], 0, finals))
-    targets = [
-        arrays.vtrace(
-            path.reward,
-            np.ascontiguousarray(values[:, head]),
-            next_value=np.ascontiguousarray(following[:, head]),
-            log_ratio=shard.current_logprob.astype(np.float64) - shard.logprob,
-            gamma=gamma,
-            lam=lam,
-            **path.boundaries(),
-        )[0]
-        for head, gamma in enumerate(critic.gammas)
-    ]
-    shard.target = np.stack(targets, axis=1)
-    correction = path.next_values(shard.target - values, np.zeros(1))
-    shard.advantage = path.reward[:, None] + np.array(critic.gammas) * (following + lam * correction) - values
+    steps, step, lam = shard.steps, shard.steps.column("step"), shard.estimation.lam
+    values = critic.values(shard.inputs, step).astype(np.float64)
+    finals = critic.values(critic.inputs(steps.final_state), step[steps.final_rows] + 1)
+    following = steps.next_values(values, np.where(steps.terminated[steps.final_rows, None], 0, finals))
+
+    def value_target(reward: Floats, value: Floats, **arguments: Any) -> Floats:
+        return arrays.vtrace(reward, value, log_ratio=shard.log_ratio, **arguments).value_target
+
+    shard.target = shard.estimate(value_target, values, following)
+    correction = steps.next_values(shard.target - values, np.zeros(1))
+    shard.advantage = shard.reward[:, None] + np.array(critic.gammas) * (following + lam * correction) - values

@@ -8,19 +8,34 @@ import math
 
 import numpy as np
 
+from trajframe.learn.algorithms.base import Algorithm, PolicyUpdate
+from trajframe.learn.experience import Iteration
 from trajframe.learn.settings import Settings
-from trajframe.learn.shards import Chunk, Shard, Shards, add
+from trajframe.learn.shards import ForwardPass, Shard, Shards, add, map_chunks
 from trajframe.learn.solvers import Vector, conjugate_gradient, line_search
 from trajframe.learn.surrogate import StepReport, measure, standardize_advantages
+from trajframe.nets.critic import Critic
 from trajframe.nets.mlp import Floats
 from trajframe.nets.model import chunks
 from trajframe.nets.policy import Policy
 
-TRIES = {"trpo": 10, "tnpg": 1}
+LINE_SEARCH_TRIES = 10
+
+
+class TRPO(Algorithm):
+    """With one try in the line search, it is TNPG."""
+
+    def __init__(self, settings: Settings, policy: Policy, *, tries: int = LINE_SEARCH_TRIES) -> None:
+        super().__init__(settings, policy)
+        self.tries = tries
+
+    def step(self, policy: Policy, critic: Critic, iteration: Iteration) -> PolicyUpdate:
+        shards, scale = iteration.shards, iteration.step_scale
+        return PolicyUpdate(*natural_step(policy, shards, self.settings, scale=scale, tries=self.tries))
 
 
 def natural_step(
-    policy: Policy, shards: Shards, settings: Settings, *, scale: float = 1.0
+    policy: Policy, shards: Shards[Shard], settings: Settings, *, scale: float = 1.0, tries: int = LINE_SEARCH_TRIES
 ) -> tuple[Policy, StepReport]:
     """One step on shards that are bound to `policy` and have advantages. `scale` shrinks the trust region."""
     baseline, max_kl = standardize_advantages(shards), settings.max_kl * scale
@@ -50,31 +65,33 @@ def natural_step(
             return math.nan, math.nan
         return measure(shards, parameters, baseline, settings.entropy_bonus)
 
-    search = line_search(gain_and_kl, max_kl=max_kl, tries=TRIES.get(settings.algo, TRIES["trpo"]))
+    search = line_search(gain_and_kl, max_kl=max_kl, tries=tries)
     report = StepReport(search.outcome, search.kl, search.gain, baseline.entropy, search.backtracks)
     return policy.with_parameters(candidate(search.fraction)) if search.fraction else policy, report
 
 
 def surrogate_gradient(shard: Shard, entropy_bonus: float) -> Floats:
-    def of_chunk(chunk: Chunk) -> Floats:
+    def of_chunk(chunk: ForwardPass) -> Floats:
         weights = shard.advantage[chunk.rows].mean(axis=1)
         derivative = chunk.distribution.gradient(shard.actions[chunk.rows], weights, entropy_bonus)
         return shard.policy.backward(chunk.activations, derivative)
 
-    return add(shard.map(of_chunk, shard.chunks))
+    return add(map_chunks(of_chunk, shard.passes))
 
 
 def fisher_product(shard: Shard, vector: Floats) -> Floats:
     policy, direction = shard.policy, shard.policy.with_parameters(vector)
 
-    def of_chunk(chunk: Chunk) -> Floats:
+    def of_chunk(chunk: ForwardPass) -> Floats:
         tangent = policy.network.tangent(chunk.activations, direction.network.layers)
         return policy.backward(chunk.activations, chunk.distribution.fisher_product(tangent, direction.log_std))
 
-    return add(shard.map(of_chunk, shard.fisher_chunks))
+    return add(map_chunks(of_chunk, shard.fisher_passes))
 
 
 def _subsample(shard: Shard, every: int) -> int:
     inputs = np.ascontiguousarray(shard.inputs[::every])
-    shard.fisher_chunks = shard.map(lambda rows: Chunk(rows, *shard.policy.forward(inputs[rows])), chunks(len(inputs)))
+    shard.fisher_passes = map_chunks(
+        lambda rows: ForwardPass(rows, *shard.policy.forward(inputs[rows])), chunks(len(inputs))
+    )
     return len(inputs)
