@@ -20,7 +20,7 @@ from trajframe.kernels.scans import Flags, Floats, frozen, gae_lane, gae_lanes, 
 
 __all__ = ["VTrace", "gae", "geometric_cumsum", "lambda_returns", "nstep_returns", "returns", "td_error", "vtrace"]
 
-Gamma = float | Sequence[float] | ArrayLike
+Discounts = float | Sequence[float] | ArrayLike
 
 
 class VTrace(NamedTuple):
@@ -35,7 +35,7 @@ def gae(
     next_value: ArrayLike,
     terminated: ArrayLike,
     truncated: ArrayLike,
-    gamma: Gamma,
+    gamma: Discounts,
     lam: float,
 ) -> Floats:
     """Generalised advantage estimation (arXiv 1506.02438): A[t] = δ[t] + γ·λ·A[t+1]."""
@@ -56,7 +56,7 @@ def td_error(
     next_value: ArrayLike,
     terminated: ArrayLike,
     truncated: ArrayLike | None = None,
-    gamma: Gamma,
+    gamma: Discounts,
 ) -> Floats:
     """δ[t] = reward[t] + γ·next_value[t] − value[t]. `truncated` changes nothing, and is taken for symmetry."""
     truncated = terminated if truncated is None else truncated
@@ -70,7 +70,7 @@ def lambda_returns(
     next_value: ArrayLike,
     terminated: ArrayLike,
     truncated: ArrayLike,
-    gamma: Gamma,
+    gamma: Discounts,
     lam: float,
 ) -> Floats:
     """The TD(λ) target, `gae` + `value`: what SB3 and CleanRL call "returns"."""
@@ -81,7 +81,12 @@ def lambda_returns(
 
 
 def returns(
-    reward: ArrayLike, *, terminated: ArrayLike, truncated: ArrayLike, gamma: Gamma, next_value: ArrayLike | None = None
+    reward: ArrayLike,
+    *,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    gamma: Discounts,
+    next_value: ArrayLike | None = None,
 ) -> Floats:
     """G[t] = reward[t] + γ·G[t+1]. Given `next_value`, an episode that was cut short bootstraps from it."""
     lanes = _Lanes.of(gamma, reward=reward, **({} if next_value is None else {"next_value": next_value}))
@@ -92,7 +97,7 @@ def returns(
     return lanes.result(_scan(x, lanes.gamma, last))
 
 
-def geometric_cumsum(x: ArrayLike, ratio: Gamma, *, done: ArrayLike | None = None) -> Floats:
+def geometric_cumsum(x: ArrayLike, ratio: Discounts, *, done: ArrayLike | None = None) -> Floats:
     """y[t] = x[t] + ratio·y[t+1], starting afresh at each `done`."""
     lanes = _Lanes.of(ratio, "ratio", x=x)
     last = lanes.flags("done", np.zeros(lanes.shape, np.bool_) if done is None else done)
@@ -100,7 +105,7 @@ def geometric_cumsum(x: ArrayLike, ratio: Gamma, *, done: ArrayLike | None = Non
 
 
 def nstep_returns(
-    reward: ArrayLike, *, next_value: ArrayLike, terminated: ArrayLike, truncated: ArrayLike, n: int, gamma: Gamma
+    reward: ArrayLike, *, next_value: ArrayLike, terminated: ArrayLike, truncated: ArrayLike, n: int, gamma: Discounts
 ) -> Floats:
     """The discounted sum of the next `n` rewards, plus γⁿ·V of the state reached; fewer where the episode ends."""
     n = require_whole("n", n)
@@ -120,7 +125,7 @@ def vtrace(
     terminated: ArrayLike,
     truncated: ArrayLike,
     log_ratio: ArrayLike,
-    gamma: Gamma,
+    gamma: Discounts,
     lam: float = 1.0,
     rho_max: float = 1.0,
     c_max: float = 1.0,
@@ -179,7 +184,7 @@ class _Lanes:
     numbers: dict[str, Floats]
 
     @classmethod
-    def of(cls, gamma: Gamma, gamma_name: str = "gamma", /, **given: ArrayLike) -> "_Lanes":
+    def of(cls, gamma: Discounts, gamma_name: str = "gamma", /, **given: ArrayLike) -> "_Lanes":
         arrays = {name: _numbers(name, numbers) for name, numbers in given.items()}
         first, shape = next((name, array.shape) for name, array in arrays.items())
         if len(shape) not in (1, 2):
@@ -211,7 +216,7 @@ class _Lanes:
     def _width(self) -> int:
         return int(np.prod(self.shape[1:] + self.heads))
 
-    def _discounts(self, name: str, gamma: Gamma) -> Floats:
+    def _discounts(self, name: str, gamma: Discounts) -> Floats:
         if isinstance(gamma, list | tuple):
             return frozen(np.resize(discount_list(name, gamma), (1, self._width)))
         if np.ndim(gamma) == 0:

@@ -14,7 +14,7 @@ import trajframe as tj
 from tests.estimators import reference
 from tests.estimators.reference import each_row, episode, random_run, tables, unit
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*stands in")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(stands in|cut off|final values lie inside)")
 close = partial(assert_allclose, rtol=1e-9, atol=1e-9)
 gammas = st.one_of(unit, st.just("discount"))
 KEY = ["run", "episode", "step"]
@@ -254,7 +254,7 @@ def test_a_missing_final_value_is_stood_in_for_and_counted():
     with pytest.warns(tj.TrajframeWarning, match="2 episodes"):
         assert of(steps, tj.lambda_returns(0.9, 1)) == approx([5.5, 5.5, 1])
     with warnings.catch_warnings(action="error"):
-        steps.select(tj.returns(0.9))
+        steps[[0, 2]].select(tj.returns(0.9))
 
 
 def test_another_value_never_pairs_with_the_stored_final_value():

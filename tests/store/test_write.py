@@ -92,3 +92,32 @@ def test_an_existing_run_is_never_touched(tmp_path):
     with pytest.raises(tj.TrajframeError, match="already exists"):
         tj.write(episode([2]), tmp_path)
     assert tj.read(tmp_path)["reward"].to_list() == [1]
+
+
+@pytest.mark.parametrize("name", ["done", "terminated"])
+def test_a_nan_flag_is_null_and_ends_nothing(tmp_path, name):
+    steps = pl.DataFrame({"episode": 0, "step": [0, 1, 2], "reward": 1, name: [np.nan, np.nan, 1]})
+    stored = tj.read(tj.write(steps, tmp_path))
+    assert stored[name].to_list() == [None, None, True]
+    assert stored.select(tj.returns(1))["returns"].to_list() == [3, 2, 1]
+
+
+def test_a_step_after_done_is_stored_with_a_warning(tmp_path):
+    with pytest.warns(tj.TrajframeWarning, match="run 'a', episode 0, a row is done although"):
+        folder = tj.write(episode([1, 2, 4], done=[False, True, True]), tmp_path)
+    assert tj.read(folder)["done"].to_list() == [False, True, True]
+
+
+def test_the_source_folder_lends_its_provenance_under_a_new_id(tmp_path):
+    space = {"type": "Discrete", "n": 2, "start": 0}
+    for name, gamma in {"a": 0.9, "b": 0.5}.items():
+        tj.write(random_run([2, 3], run=name), tmp_path / "in", info=tj.RunInfo(gamma=gamma, action_space=space))
+    steps = tj.read(tmp_path / "in").filter(episode=1)
+    one = tj.write(steps.filter(run="a"), tmp_path / "one", name="best", info=tmp_path / "in" / "a")
+    both = tj.write(steps.reverse(), tmp_path / "both", info=str(tmp_path / "in"))
+    infos = [run.info for folder in (one, both, tmp_path / "in") for run in stored_runs(folder)]
+    assert [(info.run, info.gamma) for info in infos[:3]] == [("best", 0.9), ("a", 0.9), ("b", 0.5)]
+    assert all(info.action_space == space for info in infos)
+    assert len({info.run_id for info in infos}) == 5
+    with pytest.raises(tj.TrajframeError, match="none have the name 'c'"):
+        tj.write(episode([1], run="c"), tmp_path / "other", info=tmp_path / "in")

@@ -44,7 +44,7 @@ def test_lazy_in_lazy_out_reading_only_what_is_needed(tmp_path):
     steps.sample(fraction=1, shuffle=True, seed=0).write_parquet(tmp_path / "steps.parquet")
     aggregations = {"last": pl.col("value").last(), "discounted": tj.returns(0.9).first()}
     lazy = tj.episodes(pl.scan_parquet(tmp_path / "steps.parquet"), **aggregations)
-    assert "PROJECT 9/14 COLUMNS" in lazy.explain()
+    assert "PROJECT 10/14 COLUMNS" in lazy.explain()
     assert_frame_equal(lazy.collect(), tj.episodes(steps, **aggregations))
     assert tj.episodes(steps[:0]).schema == tj.episodes(steps).schema
 
@@ -69,3 +69,19 @@ def test_missing_keys_are_worked_out(columns, episodes, steps):
     keyed = with_keys(pl.LazyFrame(columns)).collect()
     assert (keyed["episode"].to_list(), keyed["step"].to_list()) == (episodes, steps)
     assert keyed.select("run", "done", "terminated", "truncated").null_count().row(0) == (0, 0, 0, 0)
+
+
+@pytest.mark.parametrize("steps", [[0, 1, 1, 3], [0, 1, 1, 4, 4, 5], [0, None, 2], [0, 0.5, 2]])
+def test_a_repeat_or_a_null_does_not_make_up_for_a_hole(steps):
+    table = pl.DataFrame({"episode": 0, "step": steps, "reward": 1}, strict=False)
+    table = table.with_columns(done=pl.col("step") == pl.max("step"))
+    assert tj.episodes(table)["complete"].to_list() == [False]
+    with pytest.warns(tj.TrajframeWarning, match="1 episode with a hole.*episode 0"):
+        assert tj.describe(table).select("incomplete", "mean_return").row(0) == (1, None)
+
+
+def test_two_logs_that_share_episode_numbers_are_not_taken_for_long_episodes():
+    log = pl.DataFrame({"episode": [0, 0, 1, 1], "reward": 1.0, "done": [False, True] * 2})
+    assert tj.episodes(pl.concat([log, log]))["complete"].to_list() == [False, False]
+    with pytest.warns(tj.TrajframeWarning, match="2 episodes"):
+        tj.describe(pl.concat([log, log]))

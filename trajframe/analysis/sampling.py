@@ -9,11 +9,12 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from trajframe.analysis.inputs import StepsOrSource, pieces, reading, runs_of
+from trajframe.analysis.inputs import StepsOrSource, runs_of
 from trajframe.analysis.reshape import rows_within
-from trajframe.errors import TrajframeError, note, require_whole
-from trajframe.store.catalog import union
-from trajframe.table.boundaries import Frame, require_table, with_keys
+from trajframe.errors import TrajframeError, counted, note, option, require_whole, warn
+from trajframe.formats.sources import Run
+from trajframe.store.catalog import scan_parts, union
+from trajframe.table.boundaries import Frame, continues_episode, require_table, with_keys
 from trajframe.table.episodes import episodes
 from trajframe.table.schema import KEY
 
@@ -81,15 +82,14 @@ class Episodes(Mapping[Any, Frame], Generic[Frame]):
         return f"<{len(self):,} episodes of {len(self._runs):,} runs, by (run, episode)>"
 
 
-def _continues_episode() -> pl.Expr:
-    return pl.all_horizontal(pl.col(name).eq_missing(pl.col(name).shift()) for name in EPISODE_KEY)
+def _shares_with_row_above(names: Iterable[str]) -> pl.Expr:
+    return pl.all_horizontal(pl.col(name).eq_missing(pl.col(name).shift()) for name in names)
 
 
 def _is_grouped(steps: pl.DataFrame) -> bool:
     """Whether each episode is contiguous and in step order."""
-    heads = steps.select(KEY).filter(
-        ~(_continues_episode() & (pl.col("step") > pl.col("step").shift())).fill_null(False)
-    )
+    rises = _shares_with_row_above(EPISODE_KEY) & (pl.col("step") > pl.col("step").shift())
+    heads = steps.select(KEY).filter(~rises.fill_null(False))
     return heads.select(EPISODE_KEY).n_unique() == heads.height if heads.height else True
 
 
@@ -118,7 +118,7 @@ def sample_episodes(steps: Frame, n: int, *, seed: int, complete: bool = False) 
 
 
 def windows(steps: Frame, length: int, *, stride: int = 1) -> Frame:
-    """A row for each stretch of `length` consecutive steps, never across episodes or missing steps, in key order.
+    """A row for each stretch of `length` consecutive steps, in key order, never across an end or a missing step.
 
     `run`, `episode`, `step` and `env` are those of the window's first row. Every other column becomes an Array of
     `length` entries. Windows start every `stride` steps, and an episode that is too short gives none.
@@ -126,8 +126,7 @@ def windows(steps: Frame, length: int, *, stride: int = 1) -> Frame:
     length, stride = require_whole("length", length), require_whole("stride", stride)
     keyed = _keyed(steps, "windows")
     schema = keyed.collect_schema()
-    follows = (_continues_episode() & (pl.col("step") == pl.col("step").shift() + 1)).fill_null(False)
-    starts = pl.struct(follows).map_batches(partial(_starts, length=length, stride=stride), pl.Int64)
+    starts = continues_episode(schema).map_batches(partial(_starts, length=length, stride=stride), pl.Int64)
     rows = starts.map_batches(
         lambda first: pl.Series((first.to_numpy()[:, None] + np.arange(length)).ravel()), pl.Int64
     )
@@ -137,12 +136,23 @@ def windows(steps: Frame, length: int, *, stride: int = 1) -> Frame:
         else pl.nth(place).gather(rows).map_batches(partial(_fold, length=length), pl.Array(dtype, length))
         for place, (name, dtype) in enumerate(schema.items())
     ]
-    return _like(steps, keyed.sort(KEY).select(columns))
+    # A filter that keeps every row, so that a lazy query warns when it runs, and once.
+    checked = keyed.sort(KEY).filter(_shares_with_row_above(KEY).map_batches(_warn_of_repeats, pl.Boolean))
+    return _like(steps, checked.select(columns))
 
 
-def _starts(follows: pl.Series, *, length: int, stride: int) -> pl.Series:
-    heads = np.flatnonzero(~follows.struct[0].to_numpy())
-    counts = np.maximum((np.diff(heads, append=len(follows)) - length) // stride + 1, 0)
+def _warn_of_repeats(repeats: pl.Series) -> pl.Series:
+    if count := int(repeats.sum()):
+        warn(
+            f"the table repeats {counted(count, 'step')}, so a window may mix the copies. "
+            "Drop them, or keep the run column if the table holds several runs; see tj.check."
+        )
+    return repeats | True
+
+
+def _starts(continues: pl.Series, *, length: int, stride: int) -> pl.Series:
+    heads = np.flatnonzero(~continues.to_numpy())
+    counts = np.maximum((np.diff(heads, append=len(continues)) - length) // stride + 1, 0)
     rank = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
     return pl.Series(np.repeat(heads, counts) + stride * rank, dtype=pl.Int64)
 
@@ -169,14 +179,14 @@ def minibatches(
     else:
         scans = [steps] if isinstance(steps, pl.LazyFrame) else _files_in_random_order(steps, generator)
         capacity = buffer_rows or max(rows_within(SHUFFLE_BYTES, scans[0].collect_schema()), size)
-        shuffled = _shuffle(_stream(scans, steps), capacity, size, generator)
+        shuffled = _shuffle((rows for scan in scans for rows in scan.collect_batches()), capacity, size, generator)
     batches = (batch for rows in shuffled for batch in rows.iter_slices(size))
     return (batch for batch in batches if batch.height == size or not drop_last)
 
 
 def _files_in_random_order(source: StepsOrSource, generator: np.random.Generator) -> list[pl.LazyFrame]:
     """Scans of one schema, which is that of `tj.scan(source)`."""
-    files = [(str(run.info.run), piece) for run in runs_of(source) for piece in pieces(run)]
+    files = [(str(run.info.run), piece) for run in runs_of(source) for piece in _files(run)]
     common = pl.LazyFrame(schema=union(files).collect_schema())
     scans = [
         pl.concat([common, scan], how="diagonal_relaxed").select(common.collect_schema().names()) for _, scan in files
@@ -184,10 +194,11 @@ def _files_in_random_order(source: StepsOrSource, generator: np.random.Generator
     return [scans[index] for index in generator.permutation(len(scans))]
 
 
-def _stream(scans: Iterable[pl.LazyFrame], origin: StepsOrSource) -> Iterator[pl.DataFrame]:
-    with reading(origin):
-        for scan in scans:
-            yield from scan.collect_batches()
+def _files(run: Run) -> list[pl.LazyFrame]:
+    """A run's rows file by file, where it has files of its own. Some may be empty."""
+    if run.stored is None or not run.stored.is_own:
+        return [run.steps]
+    return [scan for part in run.stored.parts for scan in scan_parts([part])]
 
 
 def _shuffle(
@@ -204,7 +215,7 @@ def _shuffle(
             if is_first:
                 note(
                     f"minibatches shuffles {capacity:,} rows at a time, and the table has more: a batch draws on the "
-                    "rows read most recently. For a full shuffle, raise buffer_rows or pass a DataFrame."
+                    f"rows read most recently. For a full shuffle, raise {option('buffer_rows')} or pass a DataFrame."
                 )
             # Gathering from one chunk is several times faster than from many.
             buffer, order = pl.concat(held).rechunk(), generator.permutation(capacity)

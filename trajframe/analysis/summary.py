@@ -2,11 +2,14 @@
 
 import polars as pl
 
-from trajframe.analysis.inputs import StepsOrSource, Table, opened, reading, runs_of
+from trajframe.analysis.inputs import StepsOrSource, Table, opened, runs_of
+from trajframe.analysis.progress import last_return, timed_episodes
 from trajframe.analysis.statistics import iqm
+from trajframe.errors import counted, phrase, warn
 from trajframe.formats.names import ColumnNames
+from trajframe.formats.sources import Run
 from trajframe.store.parts import Names
-from trajframe.table.episodes import episodes
+from trajframe.table.boundaries import episode_name, is_broken
 
 LATEST_EPISODES = 100
 ENDINGS = ("terminated", "truncated", "unfinished")
@@ -23,37 +26,44 @@ def describe(
     """A row for each run of a table or a source: its environment, steps, episodes, endings and returns.
 
     `mean_length` and the statistics of returns are of complete episodes; `incomplete` counts those left out.
-    `last_100_return` is the mean of the 100 that ended last. The keywords are those of `tj.scan`.
+    `last_100_return` is the mean of the 100 that ended last, or of all in a `collect` run, whose last are its longest.
+    Episodes with a hole, a repeated step or a step after their end get a warning. The keywords are those of `tj.scan`.
     """
     steps = opened(steps, columns, time_limit)
     if isinstance(steps, Table) and run is None and env is None:
-        # `first` would make `episodes` sort the steps.
-        envs = {"env": pl.col("env").cast(pl.String).max()} if "env" in steps.collect_schema() else {}
-        table = episodes(steps.lazy(), **envs)
-        name = pl.col("env").max() if envs else pl.lit(None, pl.String)
-        return table.group_by("run", maintain_order=True).agg(name.alias("env"), *_statistics()).collect()
-    with reading(steps):
-        return pl.concat(
-            episodes(found.steps)
-            .select(
-                pl.lit(found.info.run, pl.String).alias("run"),
-                pl.lit(found.info.env, pl.String).alias("env"),
-                *_statistics(),
-            )
-            .collect()
-            for found in runs_of(steps, run=run, env=env)
+        summary = _of_table(steps.lazy())
+    else:
+        summary = pl.concat(map(_of_run, runs_of(steps, run=run, env=env)))
+    if len(broken := summary.filter(pl.col("broken") > 0)):
+        warn(
+            f"left out of the returns: {counted(int(broken['broken'].sum()), 'episode')} with a hole, a repeated step, "
+            f"a null key or a step after done, such as {episode_name(*broken.select('run', 'example').row(0))}. "
+            f"See {phrase(python='tj.check', shell='trajframe check')}."
         )
+    return summary.drop("broken", "example")
+
+
+def _of_table(steps: pl.LazyFrame) -> pl.DataFrame:
+    # `first` would make `episodes` sort the steps.
+    env = pl.col("env").cast(pl.String).max() if "env" in steps.collect_schema() else pl.lit(None, pl.String)
+    table = timed_episodes(steps, env=env, is_broken=is_broken())
+    return table.group_by("run", maintain_order=True).agg(pl.max("env"), *_statistics()).collect()
+
+
+def _of_run(run: Run) -> pl.DataFrame:
+    names = pl.lit(run.info.run, pl.String).alias("run"), pl.lit(run.info.env, pl.String).alias("env")
+    return timed_episodes(run.steps, is_broken=is_broken()).select(*names, *_statistics()).collect()
 
 
 def _statistics() -> list[pl.Expr]:
     complete = pl.col("complete")
     earned = pl.col("episode_return").filter(complete)
-    latest = earned.top_k_by([pl.col(name).filter(complete) for name in ("global_step", "episode")], LATEST_EPISODES)
     counts = {
         "steps": pl.col("length").cast(pl.Int64).sum(),
         "episodes": pl.len(),
         **{ending: (pl.col("ending") == ending).sum() for ending in ENDINGS},
         "incomplete": (~complete).sum(),
+        "broken": pl.sum("is_broken"),
     }
     measures = {
         "mean_length": pl.col("length").filter(complete).mean(),
@@ -62,7 +72,8 @@ def _statistics() -> list[pl.Expr]:
         "min_return": earned.nan_min(),
         "iqm_return": iqm(earned),
         "max_return": earned.nan_max(),
-        "last_100_return": latest.mean(),
+        "last_100_return": last_return(LATEST_EPISODES),
+        "example": pl.col("episode").cast(pl.String).filter("is_broken").first(),
     }
     return [count.cast(pl.Int64).alias(name) for name, count in counts.items()] + [
         measure.alias(name) for name, measure in measures.items()

@@ -3,6 +3,7 @@
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -10,8 +11,10 @@ import polars as pl
 import polars.selectors as cs
 
 from trajframe.arrays import discount_list
-from trajframe.errors import TrajframeError, require_between
-from trajframe.table.episode_index import BOUNDARY_COLUMNS
+from trajframe.errors import TrajframeError, option, require_between
+from trajframe.estimators import doubts
+from trajframe.estimators.doubts import Doubt, Doubts
+from trajframe.table.episode_index import BOUNDARY_COLUMNS, EpisodeIndex, Integers, find_episodes
 
 Column: TypeAlias = str | pl.Expr
 Gamma: TypeAlias = float | Sequence[float] | Column
@@ -50,20 +53,41 @@ class Inputs:
     labels: Mapping[str, str]
     boundaries: Mapping[str, pl.Series]
     length: int
+    doubts: Doubts
 
     def __getitem__(self, argument: str) -> pl.Series:
         if argument not in self.given:
-            remedy = _REMEDIES.get(argument, f"Add it, or name another with {argument}=")
-            raise TrajframeError(f"the table has no column {self.labels[argument]!r}. {remedy}.")
+            raise TrajframeError(f"the table has no column {self.labels[argument]!r}. {_how_to_add(argument)}.")
         return self.given[argument]
 
+    @cached_property
+    def index(self) -> EpisodeIndex:
+        index = find_episodes(self.boundaries, self.length)
+        if not self.boundaries.keys() & set(BOUNDARY_COLUMNS):
+            self.doubts.add(doubts.taken_for_one_episode, 1)
+        self._doubt(doubts.done_early, index.source_rows(index.early_ends))
+        return index
 
-_REMEDIES = {
-    "value": "Add one with tj.with_values(steps, critic), or name another with value=",
-    "target_logprob": "Add one with tj.with_logprobs(steps, policy)",
-    "logprob": "V-trace needs the acting policy's log-probabilities: name them with logprob=",
-    "state": "Select it before this expression",
-}
+    def doubt(self, doubt: Doubt, rows: Integers) -> None:
+        """Have the user told of the episodes of these arranged rows, if there are any."""
+        self._doubt(doubt, self.index.source_rows(rows))
+
+    def _doubt(self, doubt: Doubt, rows: Integers) -> None:
+        if len(rows) and "episode" in self.boundaries:
+            keys = [self.boundaries[name].gather(rows) for name in ("run", "episode") if name in self.boundaries]
+            self.doubts.add(doubt, pl.DataFrame(keys))
+        elif len(rows):
+            self.doubts.add(doubt, len(rows))
+
+
+def _how_to_add(argument: str) -> str:
+    another = f"name another with {option(argument)}"
+    return {
+        "value": f"Add one with tj.with_values(steps, critic), or {another}",
+        "target_logprob": "Add one with tj.with_logprobs(steps, policy)",
+        "logprob": f"V-trace needs the acting policy's log-probabilities: add them, or {another}",
+        "state": "Select it before this expression",
+    }.get(argument, f"Add it, or {another}")
 
 
 def is_column(column: Column | None, name: str) -> bool:
@@ -81,14 +105,22 @@ def over_episodes(
     fields = {name: _field(name, column) for name, column in arguments.items() if column is not None}
     labels = {name: column if isinstance(column := arguments[name], str) else name for name in fields}
 
+    met = Doubts()
+
     def run(packed: pl.Series) -> pl.Series:
         columns = {column.name: column for column in packed.struct.unnest()}
         given = {name: columns.pop(f"={name}") for name in fields if f"={name}" in columns}
-        return compute(Inputs(given, labels, columns, len(packed)))
+        try:
+            return compute(Inputs(given, labels, columns, len(packed), met))
+        except BaseException:
+            met.forget()
+            raise
 
     # Unlike a regular expression, `by_name` also finds the grouping keys inside `agg`.
     boundaries = cs.by_name(*BOUNDARY_COLUMNS, *also, require_all=False)
-    return pl.struct(*fields.values(), boundaries).map_batches(run, dtype)
+    result = pl.struct(*fields.values(), boundaries).map_batches(run, dtype)
+    # Inside `over` and `agg`, polars calls `run` for each group, and an elementwise function once, after them all.
+    return result.map_batches(met.tell, pl.self_dtype(), is_elementwise=True)
 
 
 def _field(argument: str, column: object) -> pl.Expr:

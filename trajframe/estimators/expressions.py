@@ -19,14 +19,14 @@ import polars as pl
 from trajframe import arrays
 from trajframe.errors import require_between, require_whole
 from trajframe.estimators.arguments import Column, Discount, Gamma, Inputs, is_column, over_episodes
-from trajframe.estimators.segments import Block, as_column, scan_segments
+from trajframe.estimators.segments import Segments, as_column, doubt_partial_sums, scan_segments
 from trajframe.kernels.scans import Floats, frozen
 from trajframe.kernels.segments import gae_discounts, gae_segments
 
 
 def geometric_cumsum(x: Column, ratio: Gamma) -> pl.Expr:
     """y[t] = x[t] + ratio·y[t+1], over the rest of the episode. The result has `x`'s name."""
-    sums = _estimator(partial(_fill_sums, of="x"), Discount.of(ratio, "ratio"), {"x": x}, needs=("x",))
+    sums = _sums("x", x, Discount.of(ratio, "ratio"))
     return sums.alias(x if isinstance(x, str) else x.meta.output_name())
 
 
@@ -38,9 +38,19 @@ def returns(
     value: Column = "value",
     final_value: Column | None = None,
 ) -> pl.Expr:
-    """`returns`: G[t] = reward[t] + γ·G[t+1], to the episode's last row. `bootstrap` adds γ·V' there."""
-    columns: dict[str, Column | None] = _valued(reward, value, final_value) if bootstrap else {"reward": reward}
-    return _estimator(partial(_fill_sums, of="reward"), Discount.of(gamma), columns, needs=("reward",)).alias("returns")
+    """`returns`: G[t] = reward[t] + γ·G[t+1], to the episode's last row. `bootstrap` adds γ·V' there.
+
+    Without `bootstrap`, it says how many episodes are cut off before their end, since their sums are partial.
+    """
+    if not bootstrap:
+        return _sums("reward", reward, Discount.of(gamma)).alias("returns")
+    fill, columns = partial(_fill_sums, of="reward"), _valued(reward, value, final_value)
+    return _estimator(fill, Discount.of(gamma), columns, needs=("reward",)).alias("returns")
+
+
+def partial_returns(gamma: Gamma, *, reward: Column = "reward") -> pl.Expr:
+    """`returns`, for a caller who expects episodes to be cut off and deals with them."""
+    return _sums("reward", reward, Discount.of(gamma), expects_cuts=True).alias("returns")
 
 
 def td_error(
@@ -64,9 +74,9 @@ def lambda_returns(
     """`lambda_returns`: `gae` + value, which SB3 and CleanRL call "returns"."""
     lam = require_between("lam", lam, 0, 1)
 
-    def fill(block: Block, out: Floats) -> None:
-        _fill_gae(block, out, lam=lam)
-        out += block.columns["value"]
+    def fill(segments: Segments, out: Floats) -> None:
+        _fill_gae(segments, out, lam=lam)
+        out += segments.columns["value"]
 
     return _estimator(fill, Discount.of(gamma), _valued(reward, value, final_value)).alias("lambda_returns")
 
@@ -77,8 +87,8 @@ def nstep_returns(
     """`nstep_returns`: the discounted sum of the next `n` rewards, plus γⁿ·V' of the last; fewer at a segment's end."""
     n = require_whole("n", n)
 
-    def fill(block: Block, out: Floats) -> None:
-        out[:] = arrays.nstep_returns(block.columns["reward"], n=n, **_transitions(block)).reshape(out.shape)
+    def fill(segments: Segments, out: Floats) -> None:
+        out[:] = arrays.nstep_returns(segments.columns["reward"], n=n, **_transitions(segments)).reshape(out.shape)
 
     return _estimator(fill, Discount.of(gamma), _valued(reward, value, final_value)).alias("nstep_returns")
 
@@ -103,10 +113,10 @@ def vtrace(
     discount, lam = Discount.of(gamma), require_between("lam", lam, 0, 1)
     caps = {"rho_max": arrays.require_cap("rho_max", rho_max), "c_max": arrays.require_cap("c_max", c_max)}
 
-    def fill(block: Block, out: Floats) -> None:
-        given = block.columns
+    def fill(segments: Segments, out: Floats) -> None:
+        given = segments.columns
         log_ratio, value = given["target_logprob"] - given["logprob"], _as_heads(given["value"])
-        both = arrays.vtrace(given["reward"], value, log_ratio=log_ratio, lam=lam, **caps, **_transitions(block))
+        both = arrays.vtrace(given["reward"], value, log_ratio=log_ratio, lam=lam, **caps, **_transitions(segments))
         out[:] = np.column_stack(both)
 
     def compute(inputs: Inputs) -> pl.Series:
@@ -126,41 +136,54 @@ def _valued(reward: Column, value: Column, final_value: Column | None) -> dict[s
 
 
 def _estimator(
-    fill: Callable[[Block, Floats], None],
+    fill: Callable[[Segments, Floats], None],
     discount: Discount,
     columns: dict[str, Column | None],
     *,
     needs: tuple[str, ...] = ("reward", "value"),
 ) -> pl.Expr:
     def compute(inputs: Inputs) -> pl.Series:
-        return as_column(scan_segments(inputs, fill, discount, needs=needs, bootstrap="value" in columns), discount)
+        return as_column(scan_segments(inputs, fill, discount, needs=needs), discount)
 
     also = ["iteration"] if "value" in needs else []
     return over_episodes(compute, discount.dtype, columns | {discount.name: discount.column}, also=also)
 
 
-def _fill_gae(block: Block, out: Floats, *, lam: float) -> None:
-    _scan(block.columns["reward"], block.columns["value"], block, lam, out)
+def _sums(argument: str, column: Column, discount: Discount, *, expects_cuts: bool = False) -> pl.Expr:
+    def compute(inputs: Inputs) -> pl.Series:
+        out = scan_segments(inputs, partial(_fill_sums, of=argument), discount, needs=(argument,), bootstrap=False)
+        if not expects_cuts:
+            doubt_partial_sums(inputs)
+        return as_column(out, discount)
+
+    columns = {argument: column, discount.name: discount.column}
+    return over_episodes(compute, discount.dtype, columns, also=[] if expects_cuts else ["final_value"])
 
 
-def _fill_sums(block: Block, out: Floats, *, of: str) -> None:
+def _fill_gae(segments: Segments, out: Floats, *, lam: float) -> None:
+    _scan(segments.columns["reward"], segments.columns["value"], segments, lam, out)
+
+
+def _fill_sums(segments: Segments, out: Floats, *, of: str) -> None:
     """A discounted sum is the advantage, at λ = 1, over a value of zero."""
-    _scan(block.columns[of], frozen(np.zeros((len(out), block.ahead.shape[1]), np.float32)), block, 1.0, out)
+    _scan(segments.columns[of], frozen(np.zeros((len(out), segments.ahead.shape[1]), np.float32)), segments, 1.0, out)
 
 
-def _scan(reward: Floats, value: Floats, block: Block, lam: float, out: Floats) -> None:
-    if block.gamma.size == 1:
-        gae_segments(reward, value.ravel(), block.stops, block.ahead.ravel(), block.gamma.item(), lam, out.ravel())
+def _scan(reward: Floats, value: Floats, segments: Segments, lam: float, out: Floats) -> None:
+    if segments.gamma.size == 1:
+        gae_segments(
+            reward, value.ravel(), segments.stops, segments.ahead.ravel(), segments.gamma.item(), lam, out.ravel()
+        )
     else:
-        gae_discounts(reward, value, block.stops, block.ahead, block.gamma, lam, out)
+        gae_discounts(reward, value, segments.stops, segments.ahead, segments.gamma, lam, out)
 
 
-def _transitions(block: Block) -> dict[str, Any]:
-    """A block in the terms of `tj.arrays`. Each segment counts as truncated, since `ahead` is 0 if it terminated."""
-    next_value = np.roll(block.columns["value"], -1, axis=0).astype(np.float64)
+def _transitions(segments: Segments) -> dict[str, Any]:
+    """`segments` in the terms of `tj.arrays`. Each segment counts as truncated, since `ahead` is 0 if it terminated."""
+    next_value = np.roll(segments.columns["value"], -1, axis=0).astype(np.float64)
     last = np.zeros(len(next_value), np.bool_)
-    next_value[block.stops - 1], last[block.stops - 1] = block.ahead, True
-    gamma = block.gamma[0].tolist() if len(block.gamma) == 1 else block.gamma[:, 0]
+    next_value[segments.stops - 1], last[segments.stops - 1] = segments.ahead, True
+    gamma = segments.gamma[0].tolist() if len(segments.gamma) == 1 else segments.gamma[:, 0]
     return {"next_value": _as_heads(next_value), "terminated": np.zeros_like(last), "truncated": last, "gamma": gamma}
 
 

@@ -8,7 +8,6 @@ import polars as pl
 from trajframe.errors import TrajframeError
 from trajframe.estimators.arguments import Inputs, over_episodes
 from trajframe.table import arrow
-from trajframe.table.episode_index import find_episodes
 
 
 def next_state() -> pl.Expr:
@@ -24,16 +23,16 @@ def _next_states(inputs: Inputs) -> pl.Series:
     states = inputs["state"]
     if not inputs.length:
         return states
-    layout = find_episodes(inputs.boundaries, inputs.length)
-    order = np.arange(inputs.length) if layout.order is None else layout.order.astype(np.int64)
-    source, known = np.roll(order, -1), ~layout.last
+    index = inputs.index
+    order = np.arange(inputs.length) if index.order is None else index.order.astype(np.int64)
+    source, known = np.roll(order, -1), ~index.last
     if "final_state" in inputs.given:
-        finals = inputs["final_state"].gather(order[layout.last_rows])
-        ends = layout.last_rows[finals.is_not_null().to_numpy()]
+        finals = inputs["final_state"].gather(order[index.last_rows])
+        ends = index.last_rows[finals.is_not_null().to_numpy()]
         source[ends], known[ends] = inputs.length + np.arange(len(ends)), True
         if len(ends):
             states = pl.concat([states, as_states(finals.drop_nulls(), states.dtype)])
-    return states.gather(pl.Series(arrow.masked(layout.restore(np.where(known, source, 0)), layout.restore(known))))
+    return states.gather(pl.Series(arrow.masked(index.restore(np.where(known, source, 0)), index.restore(known))))
 
 
 def as_states(finals: pl.Series, dtype: pl.DataType) -> pl.Series:

@@ -9,22 +9,20 @@ import polars as pl
 from numpy.typing import NDArray
 
 from trajframe.arrays import require_discounts
-from trajframe.errors import TrajframeError, warn
+from trajframe.errors import TrajframeError, counted, option, phrase
+from trajframe.estimators import doubts
 from trajframe.estimators.arguments import Discount, Inputs
+from trajframe.estimators.doubts import without_final_value as without_final_value
 from trajframe.kernels.scans import Floats, frozen
 from trajframe.table import arrow
 from trajframe.table.boundaries import NullColumn
 from trajframe.table.chunks import Chunks, flags_at, map_blocks, merge_rows, true_rows
-from trajframe.table.episode_index import EpisodeIndex, Integers, find_episodes
-
-_NULL_REMEDIES = {
-    "value": "Fill it with tj.with_values(steps, critic) or --critic fit, or use tj.returns, which needs none",
-    "logprob": "V-trace needs the acting policy's log-probabilities: keep only the runs that recorded them",
-}
+from trajframe.table.episode_index import Integers
+from trajframe.table.flags import FLAGS
 
 
 @dataclass(frozen=True)
-class Block:
+class Segments:
     """Whole segments. Segment s ends before row stops[s], and ahead[s] is V' on its last row.
 
     `gamma` has a column for each discount, and one row or one for each step. `ahead` and `value` have a column for
@@ -39,14 +37,14 @@ class Block:
 
 def scan_segments(
     inputs: Inputs,
-    fill: Callable[[Block, Floats], None],
+    fill: Callable[[Segments, Floats], None],
     discount: Discount,
     *,
     needs: tuple[str, ...],
     bootstrap: bool = True,
     outputs: int = 1,
 ) -> Floats:
-    """Have `fill(block, out)` compute every block, and return [rows, outputs × discounts] in the table's order.
+    """Have `fill(segments, out)` compute each block, and return [rows, outputs × discounts] in the table's order.
 
     Segments end at batch cuts if the estimator `needs` the value on every row, and else only with their episodes.
     """
@@ -55,12 +53,12 @@ def scan_segments(
         return out
     names = (*needs, *([discount.name] if discount.column is not None else []))
     numbers = {name: _numbers(inputs, name, discount) for name in names}
-    layout = find_episodes(inputs.boundaries, inputs.length)
-    columns = {name: Chunks(layout.arrange(column)) for name, column in numbers.items()}
+    index = inputs.index
+    columns = {name: Chunks(index.arrange(column)) for name, column in numbers.items()}
     if bootstrap:
-        last_rows, ahead = _ends(inputs, layout, discount, cut="value" in needs)
+        last_rows, ahead = _ends(inputs, discount, cut="value" in needs)
     else:
-        last_rows, ahead = layout.last_rows, np.zeros((len(layout.last_rows), 1))
+        last_rows, ahead = index.last_rows, np.zeros((len(index.last_rows), 1))
 
     def work(first: int, stop: int) -> None:
         rows = slice(int(last_rows[first - 1]) + 1 if first else 0, int(last_rows[stop - 1]) + 1)
@@ -69,10 +67,10 @@ def scan_segments(
         if discount.column is not None:
             require_discounts(discount.name, gamma)
         stops = last_rows[first:stop] + (1 - rows.start)
-        fill(Block(given, frozen(gamma), stops, frozen(ahead[first:stop])), out[rows])
+        fill(Segments(given, frozen(gamma), stops, frozen(ahead[first:stop])), out[rows])
 
     map_blocks(work, _block_edges(last_rows, columns[needs[0]].block_edges()), rows=out.size)
-    return layout.restore(out)
+    return index.restore(out)
 
 
 def _block_edges(last_rows: Integers, row_edges: list[int]) -> list[int]:
@@ -90,8 +88,19 @@ def _floats(name: str, numbers: NDArray[Any]) -> Floats:
 def _numbers(inputs: Inputs, argument: str, discount: Discount) -> pl.Series:
     column, label = inputs[argument], inputs.labels[argument]
     if column.has_nulls():
-        raise NullColumn.of(label, column, _NULL_REMEDIES.get(argument, "Fill them, or filter out their episodes"))
+        raise NullColumn.of(label, column, _how_to_fill(argument))
     return _checked(column, label, heads=discount if argument == "value" else None)
+
+
+def _how_to_fill(argument: str) -> str:
+    if argument == "value":
+        return phrase(
+            python="Fill it with tj.with_values(steps, critic), or use tj.returns, which needs none",
+            shell=f"Fill it with {option('critic', 'fit')}, or use {option('estimator', 'returns')}, which needs none",
+        )
+    if argument == "logprob":
+        return "V-trace needs the acting policy's log-probabilities: keep only the runs that recorded them"
+    return "Fill them, or filter out their episodes"
 
 
 def _checked(column: pl.Series, label: str, *, heads: Discount | None) -> pl.Series:
@@ -112,29 +121,31 @@ def _checked(column: pl.Series, label: str, *, heads: Discount | None) -> pl.Ser
     return entries if widths == {1} else column
 
 
-def _ends(inputs: Inputs, layout: EpisodeIndex, discount: Discount, *, cut: bool) -> tuple[Integers, Floats]:
+def _ends(inputs: Inputs, discount: Discount, *, cut: bool) -> tuple[Integers, Floats]:
     """Each segment's last row, and V' there."""
-    final = layout.arrange(inputs.given["final_value"]) if "final_value" in inputs.given else None
+    index = inputs.index
+    final = index.arrange(inputs.given["final_value"]) if "final_value" in inputs.given else None
     if final is None and inputs.labels.get("final_value", "final_value") != "final_value":
         final = inputs["final_value"]
     known = None if final is None else final.is_not_null().rechunk()
-    last_rows = _with_cuts(inputs, layout, known) if cut and known is not None else layout.last_rows
+    last_rows = _with_cuts(inputs, known) if cut and known is not None else index.last_rows
 
-    if layout.terminated.has_nulls() and (ends := layout.terminated.gather(layout.last_rows)).has_nulls():
+    if index.terminated.has_nulls() and (ends := index.terminated.gather(index.last_rows)).has_nulls():
         raise TrajframeError(
-            f"done is null at the end of {ends.null_count():,} episodes, so it is unknown whether they bootstrap. "
-            "Fill done or terminated."
+            f"done is null at the end of {counted(ends.null_count(), 'episode')}, so it is unknown whether to "
+            "bootstrap. Fill done or terminated."
         )
-    going_on = np.flatnonzero(~flags_at(layout.terminated, last_rows))
+    going_on = np.flatnonzero(~flags_at(index.terminated, last_rows))
     has_final = np.zeros(len(going_on), np.bool_) if known is None else flags_at(known, last_rows[going_on])
     found = {}
     if final is not None and has_final.any():
         found["final_value"] = going_on[has_final], final
     if not has_final.all():
-        found["value"] = going_on[~has_final], layout.arrange(inputs["value"])
+        found["value"] = going_on[~has_final], index.arrange(inputs["value"])
     values = {name: _at(inputs, name, column, last_rows[at], discount) for name, (at, column) in found.items()}
     if "value" in found:
-        _warn_of_fallback(len(found["value"][0]), inputs)
+        doubt = doubts.final_value_missing if "final_value" in inputs.labels else doubts.final_value_not_given
+        inputs.doubt(doubt, last_rows[going_on[~has_final]])
 
     heads = _heads(inputs, discount, values)
     ahead = np.zeros((len(last_rows), heads))
@@ -151,41 +162,51 @@ def _heads(inputs: Inputs, discount: Discount, ends: Mapping[str, Floats]) -> in
     if len(set(widths.values())) > 1:
         raise TrajframeError(
             f"{inputs.labels['value']} has {widths['value']} heads, and {inputs.labels['final_value']} has "
-            f"{widths['final_value']}. Give final_value= from the same critic, such as final_value_heads."
+            f"{widths['final_value']}. Give {option('final_value')} from the same critic, such as final_value_heads."
         )
     return max(widths.values(), default=1)
 
 
-def _with_cuts(inputs: Inputs, layout: EpisodeIndex, has_final: pl.Series) -> Integers:
+def _with_cuts(inputs: Inputs, has_final: pl.Series) -> Integers:
     """The episodes' last rows, and those with a final value whose next row has another `iteration`."""
-    inside = int(has_final.sum()) - np.count_nonzero(flags_at(has_final, layout.last_rows))
-    if not inside or "iteration" not in inputs.boundaries:
-        return layout.last_rows
-    rows, iteration = true_rows(has_final[:-1]), layout.arrange(inputs.boundaries["iteration"])
+    index = inputs.index
+    inside = int(has_final.sum()) - np.count_nonzero(flags_at(has_final, index.last_rows))
+    if not inside:
+        return index.last_rows
+    iteration = inputs.boundaries.get("iteration")
+    if iteration is None or iteration.null_count() == inputs.length:
+        # A final value on every row is a column of next values, or a constant, and marks no cuts.
+        if inside < inputs.length - len(index.last_rows):
+            holders = np.searchsorted(index.last_rows, np.setdiff1d(true_rows(has_final), index.last_rows))
+            inputs.doubt(doubts.cuts_unknown, index.last_rows[np.unique(holders)])
+        return index.last_rows
+    rows, iteration = true_rows(has_final[:-1]), index.arrange(iteration)
     changes = (iteration.gather(rows) != iteration.gather(rows + 1)).fill_null(False).to_numpy()
-    return merge_rows(layout.last_rows, rows[changes])
+    return merge_rows(index.last_rows, rows[changes])
+
+
+def doubt_partial_sums(inputs: Inputs) -> None:
+    """Have the user told of episodes whose last row here is not their end. A table without flags cannot tell."""
+    if all(inputs.boundaries[name].null_count() == inputs.length for name in FLAGS if name in inputs.boundaries):
+        return
+    index = inputs.index
+    rows = index.last_rows[~flags_at(index.done, index.last_rows)]
+    has_final = np.zeros(len(rows), np.bool_)
+    if len(rows) and "final_value" in inputs.boundaries:
+        final = inputs.boundaries["final_value"].gather(index.source_rows(rows))
+        has_final = (final.fill_nan(None) if final.dtype.is_float() else final).is_not_null().to_numpy()
+    inputs.doubt(doubts.cut_off_at_final_value, rows[has_final])
+    inputs.doubt(doubts.cut_off, rows[~has_final])
 
 
 def _at(inputs: Inputs, argument: str, column: pl.Series, rows: Integers, discount: Discount) -> Floats:
     entries, label = column.gather(rows), inputs.labels[argument]
     if entries.has_nulls():
         raise TrajframeError(
-            f"{label} is null, and so is the final value, at the end of {entries.null_count():,} episodes that did not "
-            "terminate. Give them one with tj.with_values(steps, critic)."
+            f"{label} is null, and so is the final value, at the end of {counted(entries.null_count(), 'episode')} "
+            f"that did not terminate. {_how_to_fill('value')}."
         )
     return _checked(entries, label, heads=discount).to_numpy().reshape(len(rows), -1)
-
-
-def _warn_of_fallback(count: int, inputs: Inputs) -> None:
-    remedy = "tj.with_values gives the right number where final_state is stored"
-    if "final_value" not in inputs.labels:
-        remedy = "The stored final_value belongs to another critic: pass final_value= too"
-    warn(f"{without_final_value(count)}. {remedy}.")
-
-
-def without_final_value(count: int) -> str:
-    episodes = "1 episode ends" if count == 1 else f"{count:,} episodes end"
-    return f"{episodes} without terminating and without a final value, so the last row's own value stands in"
 
 
 def as_column(out: Floats, discount: Discount) -> pl.Series:

@@ -1,8 +1,8 @@
 """Storing any steps table in the full format."""
 
+import os
 import secrets
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,13 +10,22 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from trajframe.errors import TrajframeError
+from trajframe.errors import TrajframeError, counted, option, warn
 from trajframe.store.files import StrPath
 from trajframe.store.info import RunInfo
-from trajframe.store.writer import FILE_BYTES, RunWriter
+from trajframe.store.parts import source_text, stored_runs
+from trajframe.store.writer import FILE_BYTES, RunWriter, new_runs
 from trajframe.table.assembler import MEMORY_BUDGET
-from trajframe.table.boundaries import FLAGS, require_table, with_keys
-from trajframe.table.episode_index import broken_episode
+from trajframe.table.boundaries import (
+    BrokenEpisode,
+    episode_name,
+    goes_on_after_done,
+    is_consecutive,
+    require_table,
+    tells_episodes,
+    with_keys,
+)
+from trajframe.table.flags import FLAGS, WrongType, flag, holds_numbers
 from trajframe.table.schema import COLUMN_TYPES, KEY, final_type
 from trajframe.table.spaces import flatten_states
 
@@ -24,53 +33,81 @@ _PLACE = "__place"
 
 
 def write(
-    steps: pl.DataFrame | pl.LazyFrame, out: StrPath, *, name: str | None = None, info: RunInfo | None = None
+    steps: pl.DataFrame | pl.LazyFrame, out: StrPath, *, name: str | None = None, info: RunInfo | StrPath | None = None
 ) -> Path:
     """Store `steps` as new runs in the folder `out`. Returns the run's folder, or `out` if there are several runs.
 
     A run is called `name`, else as its `run` column says. Missing keys are worked out, other missing columns are null,
     and extra columns are kept. The rows may come in any order; a lazy table whose episodes are not scattered is stored
-    in bounded memory. `info` is the provenance for the footers. If anything fails, nothing is left in `out`.
+    in bounded memory. If anything fails, nothing is left in `out`.
+
+    `info` is the provenance for the footers: a `RunInfo`, or the folder that the rows were read from, whose γ, spaces
+    and settings are then kept under a new run id. If that folder holds several runs, they are matched by name.
     """
     require_table(steps, "write")
-    if info is not None and not isinstance(info, RunInfo):
-        raise TrajframeError(f"info must be a tj.RunInfo, as in tj.RunInfo(env='CartPole-v1'), not {info!r}.")
-    writers: list[RunWriter] = []
+    sources = _provenance(info)
     try:
-        rows = _in_format(steps.lazy(), info)
+        rows = _in_format(steps.lazy(), sources)
         index = _index(rows)
         runs = index.group_by("run", maintain_order=True).agg(pl.col("env").drop_nulls().first(), pl.max("stop"))
         if name is not None and len(runs) > 1:
-            raise TrajframeError(f"name= names one run, and the table holds {len(runs)}. Filter it, or leave name out.")
+            raise TrajframeError(
+                f"{option('name')} names one run, and the table holds {len(runs)}. Filter it, or leave name out."
+            )
+        infos = []
         for run, env in runs.select("run", "env").rows() or [(None, None)]:
-            own = replace(info, run_id=secrets.token_hex(16)) if info and len(runs) > 1 else info or RunInfo()
+            own = _source_of(run, sources)
             names = (name, run if "run" in steps.collect_schema() else None, own.run)
             chosen = next((candidate for candidate in names if candidate is not None), None)
-            writers.append(RunWriter.create(out, replace(own, env=own.env or env), name=chosen))
-        _store(rows, index, writers, runs["stop"].to_list())
-    except BaseException as error:
-        for writer in writers:
-            shutil.rmtree(writer.folder, ignore_errors=True)
-        if isinstance(error, pl.exceptions.PolarsError | pa.ArrowException):
-            raise TrajframeError(f"cannot store the table: {str(error).strip().splitlines()[0]}") from error
-        raise
+            run_id = own.run_id if own is info and len(runs) <= 1 else secrets.token_hex(16)
+            infos.append(replace(own, run=chosen, run_id=run_id, env=own.env or env))
+        with new_runs(out, infos) as writers:
+            _store(rows, index, writers, runs["stop"].to_list())
+    except (pl.exceptions.PolarsError, pa.ArrowException) as error:
+        raise TrajframeError(f"cannot store the table: {str(error).strip().splitlines()[0]}") from error
     return writers[0].folder if len(writers) == 1 else writers[0].folder.parent
 
 
-def _in_format(steps: pl.LazyFrame, info: RunInfo | None) -> pl.LazyFrame:
+def _provenance(info: RunInfo | StrPath | None) -> list[RunInfo]:
+    if info is None or isinstance(info, RunInfo):
+        return [info or RunInfo()]
+    if not isinstance(info, str | os.PathLike):
+        raise TrajframeError(
+            f"info must be a stored run's folder or a tj.RunInfo, as in tj.RunInfo(env='CartPole-v1'), not {info!r}."
+        )
+    if not (infos := [run.info for run in stored_runs(info) if run.is_own]):
+        raise TrajframeError(f"{source_text(info)} holds no run that trajframe stored. Give info as a tj.RunInfo.")
+    return infos
+
+
+def _source_of(run: str | None, sources: Sequence[RunInfo]) -> RunInfo:
+    matches = sources if len(sources) == 1 else [source for source in sources if source.run == run]
+    if len(matches) != 1:
+        raise TrajframeError(
+            f"info names a folder of {len(sources)} runs, of which {len(matches) or 'none'} have the name {run!r}. "
+            "Give the folder of the one run that the rows came from."
+        )
+    return matches[0]
+
+
+def _in_format(steps: pl.LazyFrame, sources: Sequence[RunInfo]) -> pl.LazyFrame:
     schema = steps.collect_schema()
     for name, dtype in schema.items():
         kind = COLUMN_TYPES.get(name)
         is_number = kind is not None and kind != pa.string()
-        if dtype == pl.Object or (is_number and not (dtype.is_numeric() or dtype in (pl.Boolean, pl.Null))):
-            raise TrajframeError(f"cannot store {name}, which holds {dtype}. Cast or drop it, or use tj.as_steps.")
-    if not {"episode", "step", *FLAGS} & set(schema):
+        if dtype == pl.Object or (is_number and not holds_numbers(dtype)):
+            message = f"cannot store {name}, which holds {dtype}. Cast or drop it, or use tj.as_steps."
+            raise WrongType(message, column=name)
+    if not tells_episodes(schema):
         raise TrajframeError("the table has no done, episode or step column to tell its episodes by. Add one.")
     # Where the table has null for `terminated` or `truncated`, the ending is unknown, and stays so.
     derived = {name: f"{_PLACE}{name}" for name in (*KEY, *FLAGS)}
-    own = {name: pl.col(name).cast(pl.Boolean) for name in FLAGS[1:] if name in schema}
+    own = {name: flag(name, schema[name]) for name in FLAGS[1:] if name in schema}
     steps = with_keys(steps, prefix=_PLACE).with_columns(**(derived | own)).drop(derived.values())
-    spaces = {"state": info and info.observation_space, "action": info and info.action_space}
+    spaces = {
+        "state": any(source.observation_space for source in sources),
+        "action": any(source.action_space for source in sources),
+    }
     arrays = [_as_array(steps, name) for name, space in spaces.items() if schema.get(name) == pl.List and not space]
     env = pl.col("env") if "env" in schema else pl.lit(None)
     return steps.with_columns(pl.col("run").cast(pl.String), env.cast(pl.String).alias("env"), *arrays)
@@ -95,7 +132,8 @@ def _index(rows: pl.LazyFrame) -> pl.DataFrame:
         .agg(
             length=pl.len().cast(pl.Int64),
             first_step=step.min().cast(pl.Int64, strict=False),
-            last_step=step.max().cast(pl.Int64, strict=False),
+            is_consecutive=is_consecutive(),
+            goes_on=goes_on_after_done(),
             first_row=row.min(),
             last_row=row.max(),
             env=pl.col("env").first(),
@@ -105,8 +143,14 @@ def _index(rows: pl.LazyFrame) -> pl.DataFrame:
     )
     if not index["is_whole"].all():
         raise TrajframeError("episode and step must hold whole numbers and no nulls. Mend them, or drop the column.")
-    if len(broken := index.filter(pl.col("last_step") - pl.col("first_step") + 1 != pl.col("length"))):
+    if len(broken := index.filter(~pl.col("is_consecutive"))):
         raise _broken(rows, broken.sort("first_row"))
+    if len(late := index.filter("goes_on").sort("first_row")):
+        warn(
+            f"in {counted(len(late), 'episode')}, such as {episode_name(*late.select('run', 'episode').row(0))}, a row "
+            "is done although the episode goes on. It is stored as it is, and will not count as complete. "
+            "To end an episode at each done row, drop the episode and step columns."
+        )
     is_contiguous = (index["last_row"] - index["first_row"] + 1 == index["length"]).all()
     index = index.sort(pl.min("first_row").over("run"), "first_row" if is_contiguous else "episode")
     return index.select("run", "episode", "env", "length", "first_step", stop=pl.col("length").cum_sum())
@@ -119,7 +163,7 @@ def _broken(rows: pl.LazyFrame, episodes: pl.DataFrame) -> TrajframeError:
     steps = own.select(pl.col("step").cast(pl.Int64).sort()).collect().to_series().to_numpy()
     if not len(faults := np.flatnonzero(np.diff(steps) != 1)):
         return TrajframeError("the lazy table gave other rows each time it was read. Collect it first.")
-    return broken_episode(run, episode, *steps[faults[0] : faults[0] + 2].tolist())
+    return BrokenEpisode.between(run, episode, *steps[faults[0] : faults[0] + 2].tolist())
 
 
 def _store(rows: pl.LazyFrame, index: pl.DataFrame, writers: list[RunWriter], run_stops: list[int]) -> None:

@@ -136,6 +136,26 @@ def continues_episode(schema: pl.Schema) -> pl.Expr:
     return pl.all_horizontal(*same, is_next, ~ends_episode(schema).shift()).fill_null(False)
 
 
+def is_consecutive() -> pl.Expr:
+    """An aggregation: whether an episode has each step from its first to its last exactly once, in any row order."""
+    step = pl.col("step").cast(pl.Float64)
+    # Counting distinct steps would hold every row in memory. These differences of 64-bit hashes stream, and they
+    # cancel out, but for the two ends, only along an unbroken chain of steps.
+    cancels = ((step + 1).hash() - step.hash()).sum() == (step.max() + 1).hash() - step.min().hash()
+    return (cancels & (step.max() - step.min() + 1 == pl.len())).fill_null(False)
+
+
+def goes_on_after_done() -> pl.Expr:
+    """An aggregation of rows `with_keys`: whether an episode has a step after a row that ends it."""
+    ends = ends_episode(dict.fromkeys(FLAGS, pl.Boolean()))
+    return (pl.when(ends).then("step").min() < pl.max("step")).fill_null(False)
+
+
+def is_broken() -> pl.Expr:
+    """An aggregation of rows `with_keys`: whether an episode has a null key, a hole, a repeat or a step too many."""
+    return ~is_consecutive() | goes_on_after_done() | pl.col("episode").is_null().any()
+
+
 def stretches(rows: pl.DataFrame) -> pl.DataFrame:
     """A row for each stretch of steps that continue one another, among one run's `rows` in key order.
 

@@ -3,7 +3,8 @@
 import polars as pl
 
 from trajframe.errors import TrajframeError
-from trajframe.table.boundaries import Frame, require_table, with_keys
+from trajframe.table.boundaries import Frame, is_broken, require_table, with_keys
+from trajframe.table.flags import ends_episode
 
 
 def episodes(steps: Frame, **aggregations: pl.Expr) -> Frame:
@@ -11,8 +12,9 @@ def episodes(steps: Frame, **aggregations: pl.Expr) -> Frame:
 
     The columns are `run`, `episode`, `length`, `episode_return`, `ending` (terminated, truncated or unfinished),
     `complete`, `iteration` and `global_step` (both of the last row) and `first_iteration`; what the table cannot tell
-    is null. An episode is complete if the table holds every step from 0 to a `done` row: filter on that before
-    averaging returns. Each of `aggregations` adds or replaces a column, and sees its episode's rows in step order.
+    is null. An episode is complete if the table holds each step once, from 0 to its only `done` row: filter on that
+    before averaging returns. Each of `aggregations` adds or replaces a column, and sees its episode's rows in step
+    order.
     """
     require_table(steps, "episodes")
     for name, aggregation in aggregations.items():
@@ -32,14 +34,14 @@ def _columns(schema: pl.Schema) -> dict[str, pl.Expr]:
         return pl.col(name).cast(dtype) if name in schema else pl.lit(None, dtype)
 
     step, reward, iteration = pl.col("step"), column("reward", pl.Float64), column("iteration", pl.Int32)
-    terminated, done = pl.col("terminated").any(), pl.any_horizontal("done", "terminated", "truncated").any()
+    terminated, done = pl.col("terminated").any(), ends_episode(schema).any()
     ending = pl.when(terminated).then(pl.lit("terminated")).when(done).then(pl.lit("truncated"))
     return {
         "length": pl.len().cast(pl.Int64),
         # A sum skips nulls, which would pass off part of a return as the whole.
         "episode_return": pl.when(reward.null_count() == 0).then(reward.sum()),
         "ending": ending.otherwise(pl.lit("unfinished")),
-        "complete": done & (step.min() == 0) & (step.max() == pl.len() - 1),
+        "complete": done & (step.min() == 0) & ~is_broken(),
         # Both clocks only rise along an episode.
         "iteration": iteration.max(),
         "global_step": column("global_step", pl.Int64).max(),
