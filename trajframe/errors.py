@@ -7,6 +7,7 @@ import re
 import sys
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from types import FrameType, ModuleType
 
 
@@ -15,6 +16,10 @@ class TrajframeError(Exception):
 
     def __str__(self) -> str:
         return printable(super().__str__())
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle by message and facts, so that a subclass with its own constructor can come back from a worker."""
+        return Exception.__new__, (type(self), *self.args), vars(self)
 
 
 class TrajframeWarning(UserWarning):
@@ -47,6 +52,11 @@ def use_flags(flags: Mapping[str, str]) -> None:
 
 def flags_in_use() -> dict[str, str]:
     return dict(_flags)
+
+
+def argument(keyword: str) -> str:
+    """An argument as the subject of a sentence: `n_steps`, and in a shell `--steps`."""
+    return _flags.get(keyword, keyword)
 
 
 def option(keyword: str, value: object = None) -> str:
@@ -96,18 +106,23 @@ def import_extra(module: str, *, extra: str, purpose: str) -> ModuleType:
         raise TrajframeError(f"{purpose} needs {module}, which is not installed. {install_hint(extra)}") from error
 
 
-def require_whole(name: str, number: object, *, least: int = 1) -> int:
+def require_whole(name: str, number: object, *, least: int = 1, most: int | None = None) -> int:
     """`number` as an int. A float such as 1e6 is accepted if it is whole."""
-    if isinstance(number, numbers.Real) and not isinstance(number, bool):
-        real = float(number)
-        if real.is_integer() and real >= least:
-            return int(number) if isinstance(number, numbers.Integral) else int(real)
-    raise TrajframeError(f"{_flags.get(name, name)} must be a whole number of at least {least}, not {number!r}.")
+    whole = None
+    if isinstance(number, numbers.Integral) and not isinstance(number, bool):
+        whole = int(number)
+    elif isinstance(number, numbers.Real) and not isinstance(number, bool) and float(number).is_integer():
+        whole = int(float(number))
+    if whole is not None and least <= whole <= (sys.float_info.max if most is None else most):
+        return whole
+    bounds = f"of at least {least:,}" if most is None else f"between {least:,} and {most:,}"
+    raise TrajframeError(f"{argument(name)} must be a whole number {bounds}, not {number!r}.")
 
 
 def require_between(name: str, number: object, low: float, high: float = math.inf) -> float:
     """`number` as a finite float in [low, high]."""
-    if isinstance(number, numbers.Real) and math.isfinite(number) and low <= float(number) <= high:
-        return float(number)
+    with suppress(OverflowError):  # an int that no float can hold
+        if isinstance(number, numbers.Real) and math.isfinite(number) and low <= float(number) <= high:
+            return float(number)
     bounds = f"between {low:g} and {high:g}" if math.isfinite(high) else f"of at least {low:g}"
-    raise TrajframeError(f"{_flags.get(name, name)} must be a number {bounds}, not {number!r}.")
+    raise TrajframeError(f"{argument(name)} must be a number {bounds}, not {number!r}.")
