@@ -74,6 +74,35 @@ class Echo(gym.Env):
         )
 
 
+class Fixed(gym.Env):
+    """One step, which begins and ends in `state`, whether that fits the space or not."""
+
+    observation_space, action_space = spaces.Box(0, 9, (2, 3)), spaces.Discrete(2)
+
+    def __init__(self, state):
+        self.state = state
+
+    def reset(self, *, seed=None, options=None):
+        return self.state, {}
+
+    def step(self, action):
+        return self.state, 1.0, True, False, {}
+
+
+class FixedVector(gym.vector.VectorEnv):
+    single_observation_space, single_action_space = Fixed.observation_space, Fixed.action_space
+
+    def __init__(self, num_envs, state, max_episode_steps):
+        self.num_envs, self.states = num_envs, np.stack([state] * num_envs)
+        self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}
+
+    def reset(self, *, seed=None, options=None):
+        return self.states, {}
+
+    def step(self, actions):
+        return self.states, np.ones(self.num_envs), np.ones(self.num_envs, bool), np.zeros(self.num_envs, bool), {}
+
+
 class Match(gym.Env):
     """One step, paid for each entry of the action that repeats the cue."""
 

@@ -1,3 +1,4 @@
+import inspect
 import itertools
 import json
 from functools import partial
@@ -11,10 +12,12 @@ from polars.testing import assert_frame_equal
 
 import trajframe as tj
 from tests.running import assert_sound
-from tests.toy_envs import Counter, Echo
+from tests.toy_envs import Counter, Echo, Fixed, FixedVector
 from trajframe.envs.task import find_task
-from trajframe.rollout import driver as driver
+from trajframe.rollout import driver
 from trajframe.table.space_json import space_from_json, space_to_json
+from trajframe.workers.engines import Engine, Launcher
+from trajframe.workers.pool import InProcess
 
 pytestmark = pytest.mark.filterwarnings("ignore::trajframe.TrajframeNote")
 
@@ -100,6 +103,66 @@ def test_the_seed_decides_the_table_however_the_rounds_fall(env, tmp_path, monke
     assert_frame_equal(run(seed=1, out=tmp_path).collect(), first, check_exact=True)
 
 
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
+@pytest.mark.parametrize("workers", [3, 64])
+def test_the_number_of_workers_never_changes_the_lanes(env, workers, monkeypatch):
+    run = partial(tj.collect, env, "random", n_steps=2000, max_episode_steps=10, name="a")
+    alone = run(workers=1)
+    monkeypatch.setattr(Engine, "run", lambda self, job: job(Launcher(self.workers, lambda *_: InProcess())))
+    with pytest.warns(tj.TrajframeNote, match=r"workers have none.*lanes=\d+ and block_lanes=\d+"):
+        assert_frame_equal(run(workers=workers), alone, check_exact=True)
+
+
+def test_help_shows_the_keywords_and_their_defaults():
+    signature = inspect.signature(tj.collect)
+    assert [signature.parameters[name].default for name in ("seed", "backend", "lanes")] == [0, "process", None]
+    assert "LazyFrame" in signature.return_annotation
+    with pytest.raises(TypeError, match=r"collect\(\) got an unexpected keyword argument 'steps'"):
+        tj.collect("CartPole-v1", steps=5)
+
+
+GRID = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+def fixed(monkeypatch, state, *, vectorized):
+    """An id whose states are `state`, under a Box of shape (2, 3)."""
+    spec = gym.envs.registration.EnvSpec("Fixed-v0", Fixed, max_episode_steps=2, kwargs={"state": state})
+    spec.vector_entry_point = FixedVector if vectorized else None
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    assert find_task(spec.id).is_vectorized == vectorized
+    return spec.id
+
+
+@pytest.mark.parametrize("vectorized", [False, True])
+@pytest.mark.parametrize("state", [GRID.T, GRID.T[None], GRID[0], GRID[0, 0]], ids=lambda state: str(state.shape))
+def test_a_state_of_another_shape_is_refused(monkeypatch, state, vectorized):
+    with pytest.raises(tj.TrajframeError, match=r"state that does not fit Box.*its shape is"):
+        tj.collect(fixed(monkeypatch, state, vectorized=vectorized), "random", n_episodes=4, lanes=4)
+
+
+@pytest.mark.parametrize("vectorized", [False, True])
+@pytest.mark.parametrize("state", [GRID, GRID.ravel(), GRID[None]], ids=lambda state: str(state.shape))
+def test_a_state_that_is_flat_or_has_a_spare_axis_keeps_its_entries(monkeypatch, state, vectorized):
+    steps = tj.collect(fixed(monkeypatch, state, vectorized=vectorized), "random", n_episodes=4, lanes=4)
+    assert steps["state"].to_list() == [GRID.tolist()] * 4
+
+
+@pytest.mark.parametrize(
+    ("space", "action"),
+    [
+        (spaces.Box(0, 9, (2, 3)), GRID.T),
+        (spaces.Dict(arm=spaces.Box(0, 9, (2, 3))), {"arm": GRID.T}),
+        (spaces.Sequence(spaces.Box(0, 9, (2, 3))), (GRID.T,)),
+        (spaces.Discrete(2), 0.5),
+        (spaces.Discrete(2), 10**30),
+    ],
+    ids=str,
+)
+def test_an_action_that_would_be_stored_as_another_is_refused(space, action):
+    with pytest.raises(tj.TrajframeError, match="the policy gave an action that does not fit"):
+        tj.collect(lambda: Echo(spaces.Discrete(2), space), lambda _: action, n_episodes=1)
+
+
 def test_the_environment_gets_a_clipped_action_and_the_table_the_sample():
     space = spaces.Box(-1, 1, (1,))
     policy = tj.Policy.new(space, space, initial_std=3)
@@ -124,7 +187,7 @@ def test_a_network_serves_every_numeric_space(states, actions, tmp_path):
 
 @pytest.mark.parametrize("space", SHAPELESS, ids=str)
 def test_the_random_policy_serves_the_spaces_that_a_network_cannot(space, tmp_path):
-    with pytest.raises(tj.TrajframeError, match="--policy random"):
+    with pytest.raises(tj.TrajframeError, match=r"policy.*random"):
         tj.collect(lambda: Echo(space, space))
     run = partial(tj.collect, lambda: Echo(space, space), "random", n_episodes=3, name="a")
     steps = run(out=tmp_path).collect()
@@ -212,6 +275,13 @@ def test_a_retired_id_maps_to_todays_with_a_note(old, new):
         ({"n_steps": 0}, "at least 1"),
         ({"n_steps": 5, "n_episodes": 5}, "not both"),
         ({"seed": -1}, "seed"),
+        ({"n_episodes": 1e30}, "Lower n_episodes="),
+        ({"n_steps": 1e30}, "Lower n_steps="),
+        ({"lanes": 1e9}, "at most 1,048,576 lanes"),
+        ({"lanes": 1e6, "vectorize": False}, "at most 65,536 lanes"),
+        ({"lanes": 1e6, "block_lanes": 1}, "Raise block_lanes="),
+        ({"critic": "a/run"}, "must be a Critic"),
+        ({"shared_disk": True, "out": None}, "shared_disk=True needs out="),
         ({"policy": "nowhere"}, "nothing is at"),
         ({"policy": tj.Policy.new(spaces.Box(0, 1, (4,)), spaces.Discrete(3))}, r"made for Discrete\(3\)"),
         ({"backend": "threads"}, "no backend"),

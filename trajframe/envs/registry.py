@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from trajframe.errors import TrajframeError, install_hint, note
+from trajframe.errors import TrajframeError, install_hint, note, option
 
 _ATARI_RAM = re.compile(r"(?P<game>.+)-ram(?P<variant>NoFrameskip|Deterministic)?(?P<version>-v\d+)")
 _VERSIONED = re.compile(r"(?P<name>.+?)(?:-v(?P<version>\d+))?")
@@ -24,7 +24,9 @@ def find_spec(env_id: str, *, is_stored: bool = False) -> tuple[EnvSpec, dict[st
     `module:Id` imports the module first, unless the id `is_stored`: one read from a file never names code to load.
     """
     if is_stored and (":" in env_id or env_id.startswith("GymV")):
-        raise TrajframeError(f"the stored environment {env_id!r} would import code. To allow that, pass it as --env.")
+        raise TrajframeError(
+            f"the stored environment {env_id!r} would import code. To allow that, pass it as {option('env')}."
+        )
     module, _, name = env_id.rpartition(":")
     if module:
         _import(module)
@@ -47,7 +49,9 @@ def _import(module: str) -> None:
     try:
         importlib.import_module(module)
     except Exception as error:
-        raise TrajframeError(f"cannot import {module!r} for --env: {type(error).__name__}: {error}") from error
+        raise TrajframeError(
+            f"cannot import {module!r} for the environment: {type(error).__name__}: {error}"
+        ) from error
 
 
 def _register_atari() -> bool:
@@ -77,11 +81,11 @@ def _lookup(env_id: str) -> EnvSpec | None:
 def _unknown(env_id: str, *, has_atari: bool, is_stored: bool) -> TrajframeError:
     by_lower = {known.lower(): known for known in gymnasium.registry}
     if is_stored:
-        remedy = f"If it is your own, pass --env module:{env_id} again."
+        remedy = f"If it is your own, pass {option('env', 'module:' + env_id)} again."
     elif close := difflib.get_close_matches(env_id.lower(), by_lower, n=1, cutoff=0.75):
         remedy = f"Did you mean {by_lower[close[0]]!r}?"
     else:
-        remedy = "For your own, pass --env module:Id, where the module registers it."
+        remedy = f"For your own, pass {option('env', 'module:Id')}, where the module registers it."
     if not has_atari and re.search(r"^ALE/|-ram|NoFrameskip|-v[045]$", env_id) and "Did you" not in remedy:
         remedy += f" Atari games need an extra. {install_hint('atari')}"
     return TrajframeError(f"no environment named {env_id!r}. {remedy}")

@@ -18,7 +18,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.wrappers import TimeLimit
 
 from trajframe.envs.registry import find_spec
-from trajframe.errors import TrajframeError, install_hint, note, require_whole
+from trajframe.errors import TrajframeError, install_hint, note, option, require_whole
 from trajframe.table.space_json import space_to_json
 from trajframe.table.spaces import NUMERIC, Space, arrow_type, leaves, parts
 
@@ -40,9 +40,9 @@ class Task:
     action_space: Space
     is_vectorized: bool = False
 
-    def make(self, **more_args: Any) -> Env:
+    def make(self) -> Env:
         if isinstance(self.source, EnvSpec):
-            return _make(self.id, replace(self.source, max_episode_steps=self.time_limit), self.env_args | more_args)
+            return _make(self.id, replace(self.source, max_episode_steps=self.time_limit), self.env_args)
         return TimeLimit(_make(self.id, self.source, {}), self.time_limit)
 
     def make_vector(self, lanes: int) -> "VectorEnv[Any, Any, Any]":
@@ -114,14 +114,15 @@ def find_task(
     else:
         raise TrajframeError(
             "env must be an id such as 'CartPole-v1', or a function that makes a new environment each time it is "
-            "called. env_args go with an id only."
+            f"called. Only an id takes {option('env_args')}."
         )
     with closing(_make(name, source, args)) as probe:
         name = probe.spec.id if probe.spec else type(probe.unwrapped).__name__
         own_limit = own_time_limit(probe)
         if limit is None and own_limit is None:
             note(
-                f"{name} has no time limit. Episodes are cut at {DEFAULT_TIME_LIMIT:,} steps: see --max-episode-steps."
+                f"{name} has no time limit. Episodes are cut at {DEFAULT_TIME_LIMIT:,} steps: "
+                f"see {option('max_episode_steps')}."
             )
         if limit and own_limit and not isinstance(env, str):  # a function's own limit cannot be lifted
             limit = min(limit, own_limit)
@@ -144,7 +145,7 @@ def restore_task(
 ) -> Task:
     """The task that a checkpoint was trained on, or the one given. The same id keeps its stored arguments and limit."""
     if env is None and not (stored and stored["is_registered"]):
-        raise TrajframeError("this policy does not record how to make its environment. Pass --env.")
+        raise TrajframeError(f"this policy does not record how to make its environment. Pass {option('env')}.")
     if stored and isinstance(env, str) and find_spec(env)[0].id != stored["id"]:
         stored = None
     if stored is None:

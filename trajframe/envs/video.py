@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,11 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
+from trajframe.envs.lanes import SeparateLanes, actions_to_give
 from trajframe.envs.task import Env, Task, environment_error
-from trajframe.errors import TrajframeError, import_extra, install_hint
+from trajframe.errors import TrajframeError, import_extra, install_hint, option
 from trajframe.nets.policy import Policy
-from trajframe.store.files import StrPath, atomic_file, writing
-from trajframe.table.spaces import stack
+from trajframe.store.files import StrPath, atomic_file, user_path, writing
 
 Frame = NDArray[np.uint8]
 # Viewers slow down a GIF whose frames are shorter than 20 ms, and a GIF is built in memory.
@@ -24,17 +25,20 @@ _GIF_RATE, _GIF_FRAMES = 25, 1000
 
 
 def record_video(task: Task, policy: Policy, path: StrPath, *, seed: int, deterministic: bool) -> None:
-    path = Path(path).expanduser()
+    path = user_path(path)
     if path.suffix.lower() not in (".mp4", ".gif"):
-        raise TrajframeError(f"--video takes a name that ends in .mp4 or .gif, not {path.name!r}.")
+        raise TrajframeError(f"{option('video')} takes a name that ends in .mp4 or .gif, not {path.name!r}.")
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     if "mujoco" in str(getattr(task.source, "entry_point", "")):
         _choose_offscreen_gl()
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-    with closing(task.make(render_mode="rgb_array")) as env, atomic_file(path, replace=True) as temporary:
-        frames, rate = _frames(task, env, policy, seed, deterministic), env.metadata.get("render_fps") or 30
+    task = replace(task, env_args=task.env_args | {"render_mode": "rgb_array"}, is_vectorized=False)
+    rng = np.random.default_rng([seed, *b"video"])
+    lanes = SeparateLanes(task, [int(rng.integers(2**31))])
+    with closing(lanes), atomic_file(path, replace=True) as temporary:
+        frames, rate = _frames(task, lanes, policy, rng, deterministic), lanes.envs[0].metadata.get("render_fps") or 30
         (_write_gif if path.suffix.lower() == ".gif" else _write_mp4)(temporary, frames, rate)
 
 
@@ -51,20 +55,17 @@ def _choose_offscreen_gl() -> None:
     raise TrajframeError("MuJoCo needs EGL or OSMesa to draw with no display. On Debian: apt-get install libosmesa6")
 
 
-def _frames(task: Task, env: Env, policy: Policy, seed: int, deterministic: bool) -> Iterator[Frame]:
-    rng, space, done = np.random.default_rng([seed, *b"video"]), task.action_space, False
-    observation, _ = env.reset(seed=int(rng.integers(2**31)))
-    yield _render(task, env)
+def _frames(
+    task: Task, lanes: SeparateLanes, policy: Policy, rng: np.random.Generator, deterministic: bool
+) -> Iterator[Frame]:
+    state, valid = lanes.observe(np.ones(1, np.bool_))
+    yield _render(task, lanes.envs[0])
+    done = False
     while not done:
-        action = policy.act(stack(task.observation_space, [observation]), seed=rng, deterministic=deterministic)[0]
-        try:
-            observation, _, terminated, truncated, _ = env.step(
-                np.clip(action, space.low, space.high) if isinstance(space, gymnasium.spaces.Box) else action
-            )
-        except Exception as error:
-            raise environment_error(task.id, "in step", error) from error
-        done = terminated or truncated
-        yield _render(task, env)
+        action = policy.act(state, seed=rng, deterministic=deterministic)
+        state, _, terminated, truncated, _ = lanes.step(actions_to_give(task, action), valid)
+        done = terminated[0] or truncated[0]
+        yield _render(task, lanes.envs[0])
 
 
 def _render(task: Task, env: Env) -> Frame:

@@ -2,22 +2,21 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trajframe.envs.task import Task
-from trajframe.errors import TrajframeError, note, warn
-from trajframe.nets.mlp import Floats
+from trajframe.errors import TrajframeError, counted, note, option, warn
 from trajframe.rollout.actor import Actor
-from trajframe.rollout.block import BlockOrder
-from trajframe.rollout.lane_plan import LanePlan
-from trajframe.rollout.segment import Integers, Report, Segment
-from trajframe.rollout.storage import Clocks, DriverStorage, Progress, SharedRun, close_on_workers, store_on_worker
-from trajframe.rollout.worker import Setup, close_blocks, roll_blocks
+from trajframe.rollout.block import BlockReport
+from trajframe.rollout.plan import SEPARATE_BLOCK_LANES, EpisodeCount, RolloutPlan
+from trajframe.rollout.storage import Clocks, Storage
+from trajframe.rollout.worker import WorkerPlan, close_blocks, roll_blocks
+from trajframe.table.batch import StepBatch
 from trajframe.workers.engines import Launcher
 from trajframe.workers.interrupts import deferred_interrupts
 from trajframe.workers.pool import MOST_LOSSES_IN_A_ROW, Lost, Pool, Result
@@ -30,32 +29,21 @@ BLOCK_ROUND_BYTES = 8 * 2**20
 SECONDS_THAT_PAY, STEP_SECONDS_THAT_PAY = 5.0, 20e-6
 
 
-@dataclass(frozen=True)
-class Plan:
-    """With `steps` or `episodes` the lanes stop after that many, in whole episodes; with neither they go on."""
-
-    task: Task
-    layout: LanePlan
-    seed: tuple[int, ...]
-    steps: int | None = None
-    episodes: int | None = None
-    info_keys: tuple[str, ...] = ()
-    first_step: int = 0
-    workers_keep_rows: bool = False
-
-    @property
-    def is_endless(self) -> bool:
-        return self.steps is None and self.episodes is None
+Plan = RolloutPlan
 
 
 class Round(NamedTuple):
-    """The episodes are those that ended, in order. `segments` are those that reached the driver."""
+    """The episodes are those that ended, in order. `batches` are those that reached the driver."""
 
     rows: int
-    episode_returns: Floats
-    episode_lengths: Integers
-    segments: list[Segment]
+    episode_returns: NDArray[np.float64]
+    episode_lengths: NDArray[np.int64]
+    batches: list[StepBatch]
     has_lost_worker: bool
+
+    @property
+    def segments(self) -> list[StepBatch]:
+        return self.batches
 
 
 class WorkerLost(Exception):
@@ -63,13 +51,13 @@ class WorkerLost(Exception):
 
 
 class Driver:
-    def __init__(
-        self, pool: Pool, plan: Plan, storage: DriverStorage | SharedRun | None, check_interrupt: Callable[[], None]
-    ) -> None:
+    """Worker w of the pool's n has blocks w, w + n, … A worker that dies is replaced."""
+
+    def __init__(self, pool: Pool, plan: RolloutPlan, storage: Storage, check_interrupt: Callable[[], None]) -> None:
         self.pool, self.plan, self._storage, self.check_interrupt = pool, plan, storage, check_interrupt
         self.global_step = plan.first_step
-        self._lanes = plan.layout.blocks
-        self._progress = [Progress(0, 0)] * len(self._lanes)
+        self._lanes = plan.lanes.blocks
+        self._stored = [EpisodeCount()] * len(self._lanes)
         self._unfinished = set(range(len(self._lanes)))
         self._new = set(range(pool.size))
         self._losses, self._losses_in_a_row = [0] * pool.size, [0] * pool.size
@@ -80,18 +68,18 @@ class Driver:
         return not self._unfinished
 
     @property
-    def safe(self) -> Progress:
+    def stored(self) -> EpisodeCount:
         """The whole episodes that are stored, or will be."""
-        return Progress(*map(sum, zip(*self._progress, strict=True)))
+        return EpisodeCount(*map(sum, zip(*self._stored, strict=True)))
 
     def roll(self, actor: Actor, *, iteration: int = 0, most_rows: int | None = None) -> Round:
         """One round, which passes `most_rows` by less than a step of each lane. Storing it may lag behind."""
         self.check_interrupt()
-        ticks = min(self._ticks, math.ceil(most_rows / self.plan.layout.lanes)) if most_rows else self._ticks
-        setups = [self._setup(worker) if worker in self._new else None for worker in range(self.pool.size)]
+        ticks = min(self._ticks, math.ceil(most_rows / self.plan.lanes.lanes)) if most_rows else self._ticks
+        plans = [self._worker_plan(worker) if worker in self._new else None for worker in range(self.pool.size)]
         self._new.clear()
         start = time.perf_counter()
-        answers = self.pool.call(roll_blocks, [(setup, actor, ticks) for setup in setups])
+        answers = self.pool.call(roll_blocks, [(plan, actor, ticks) for plan in plans])
         self._pace(ticks, time.perf_counter() - start)
         reports = [report for answer in answers if not isinstance(answer, Lost) for report in answer]
         reports.sort(key=lambda report: report.block)
@@ -107,59 +95,48 @@ class Driver:
             rows,
             _joined([report.episode_returns for report in reports])[order],
             _joined([report.episode_lengths for report in reports])[order],
-            [report.segment for report in reports if report.segment is not None],
+            [report.batch for report in reports if report.batch is not None],
             bool(self._new),
         )
 
     def call(self, function: Callable[..., Result], *arguments: Any) -> list[Result]:
-        """`function(memory, *arguments)` on every worker. Raises `WorkerLost` if one dies."""
+        """`function(state, *arguments)` on every worker. Raises `WorkerLost` if one dies."""
         answers = self.pool.call(function, [arguments] * self.pool.size)
         if self._replace_lost(answers):
             raise WorkerLost
         return [answer for answer in answers if not isinstance(answer, Lost)]
 
     def close(self, status: str) -> None:
-        keep_open = self.plan.is_endless or status != "finished"
-        if isinstance(self._storage, DriverStorage):
-            self._storage.close(status, keep_open=keep_open)
-        elif self._storage is not None:
-            close_on_workers(self.pool, status, keep_open=keep_open)
+        self._storage.close(self.pool, status, keep_open=self.plan.is_endless or status != "finished")
         with suppress(Exception):  # the rows are stored, and an environment that cannot close must not hide that
             self.pool.call(close_blocks, [()] * self.pool.size)
 
     def _blocks_of(self, worker: int) -> range:
         return range(worker, len(self._lanes), self.pool.size)
 
-    def _setup(self, worker: int) -> Setup:
-        plan, orders = self.plan, []
-        for block in self._blocks_of(worker):
-            lanes, made = self._lanes[block], self._progress[block]
-            steps = episodes = None
-            if plan.steps is not None:
-                steps = math.ceil(plan.steps * len(lanes) / plan.layout.lanes) - made.steps
-            if plan.episodes is not None:
-                episodes = sum(len(range(lane, plan.episodes, plan.layout.lanes)) for lane in lanes) - made.episodes
-            # A replacement gets other seeds, or it would repeat the episodes that are stored already.
-            orders.append(BlockOrder(block, lanes, (*plan.seed, block, self._losses[worker]), steps, episodes))
-        sends_rows = isinstance(self._storage, DriverStorage)
-        return Setup(plan.task, orders, plan.info_keys, plan.workers_keep_rows, sends_rows)
+    def _worker_plan(self, worker: int) -> WorkerPlan:
+        blocks = [
+            self.plan.for_block(block, self._lanes[block], stored=self._stored[block], losses=self._losses[worker])
+            for block in self._blocks_of(worker)
+        ]
+        return WorkerPlan(self.plan, blocks, sends_rows=self._storage.needs_rows)
 
     def _pace(self, ticks: int, seconds: float) -> None:
-        fitting = BLOCK_ROUND_BYTES // (self.plan.layout.block_lanes * self.plan.task.row_bytes)
+        fitting = BLOCK_ROUND_BYTES // (self.plan.lanes.block_lanes * self.plan.task.row_bytes)
         if ticks == self._ticks or seconds > ROUND_SECONDS:
             self._ticks = max(1, min(int(ticks * ROUND_SECONDS / max(seconds, 1e-6)), 8 * ticks, fitting))
 
-    def _count(self, reports: list[Report]) -> None:
+    def _count(self, reports: list[BlockReport]) -> None:
         for report in reports:
-            episodes, steps = self._progress[report.block]
+            episodes, steps = self._stored[report.block]
             lengths = report.episode_lengths
-            self._progress[report.block] = Progress(episodes + len(lengths), steps + int(lengths.sum()))
+            self._stored[report.block] = EpisodeCount(episodes + len(lengths), steps + int(lengths.sum()))
             if len(lengths):
                 self._losses_in_a_row[report.block % self.pool.size] = 0
             if report.is_finished:
                 self._unfinished.discard(report.block)
 
-    def _store(self, reports: list[Report], iteration: int) -> int:
+    def _store(self, reports: list[BlockReport], iteration: int) -> int:
         """Set the run's clock, which counts by tick, then by block, then by lane; and return the number of rows."""
         counts = np.zeros((max((len(report.rows_by_tick) for report in reports), default=0), len(reports)), np.int64)
         for column, report in enumerate(reports):
@@ -167,14 +144,10 @@ class Driver:
         firsts = self.global_step + np.cumsum(counts).reshape(counts.shape) - counts
         clocks: Clocks = {report.block: firsts[: len(report.rows_by_tick), i] for i, report in enumerate(reports)}
         self.global_step += int(counts.sum())
-        if isinstance(self._storage, DriverStorage):
-            self._storage.add(reports, clocks, iteration)
-        elif self._storage is not None:
-            own = [{b: clocks[b] for b in self._blocks_of(worker) if b in clocks} for worker in range(self.pool.size)]
-            self._replace_lost(self.pool.call(store_on_worker, [(self._storage, each, iteration) for each in own]))
+        self._replace_lost(self._storage.add(self.pool, reports, clocks, iteration))
         return int(counts.sum())
 
-    def _replace_lost(self, answers: list[Any]) -> bool:
+    def _replace_lost(self, answers: Sequence[object]) -> bool:
         lost = {worker: answer for worker, answer in enumerate(answers) if isinstance(answer, Lost)}
         for worker, loss in lost.items():
             self._losses[worker] += 1
@@ -182,20 +155,19 @@ class Driver:
             if self._losses_in_a_row[worker] >= MOST_LOSSES_IN_A_ROW:
                 raise TrajframeError(
                     f"worker {worker} died {MOST_LOSSES_IN_A_ROW} times without finishing an episode ({loss.reason}). "
-                    "To see why, try --workers 1."
+                    f"To see why, try {option('workers', 1)}."
                 )
             warn(f"worker {worker} died ({loss.reason}). Another takes its place, with new episodes.")
             self._new.add(worker)
             for block in self._blocks_of(worker):
                 self._unfinished.add(block)
-                if isinstance(self._storage, DriverStorage):
-                    self._storage.sink.abandon(self._lanes[block], keep=self.plan.is_endless)
-                elif self._storage is not None:
-                    self._progress[block] = self._storage.survey(block)[0]
+                self._stored[block] = self._storage.recover(
+                    block, self._lanes[block], self._stored[block], keep_open=self.plan.is_endless
+                )
         return bool(lost)
 
 
-def _joined(arrays: list[Any]) -> Any:
+def _joined(arrays: list[NDArray[Any]]) -> NDArray[Any]:
     return np.concatenate(arrays) if arrays else np.empty(0, np.int64)
 
 
@@ -209,12 +181,12 @@ def require_same_parameters(own: str | None, theirs: list[str | None]) -> None:
 
 @contextmanager
 def launch(
-    launcher: Launcher, plan: Plan, open_storage: Callable[[], DriverStorage | SharedRun | None], *, expected_steps: int
+    launcher: Launcher, plan: RolloutPlan, open_storage: Callable[[], Storage], *, expected_steps: int
 ) -> Iterator[Driver]:
     """A driver whose rows are stored however the job ends: finished, interrupted or failed."""
-    blocks = len(plan.layout.blocks)
+    blocks = len(plan.lanes.blocks)
     if launcher.size is not None and launcher.size > blocks:
-        note(f"the lanes make only {blocks} block(s), so some workers have none. See --lanes and --block-lanes.")
+        _note_idle_workers(plan, blocks, launcher.size)
     with ExitStack() as stack:
         stack.enter_context(one_blas_thread())
         pool = stack.enter_context(launcher.start(most=blocks, pays=lambda: _workers_pay(plan.task, expected_steps)))
@@ -230,6 +202,14 @@ def launch(
                 driver.close("failed")
             raise
         driver.close("finished")
+
+
+def _note_idle_workers(plan: RolloutPlan, blocks: int, workers: int) -> None:
+    lanes = max(plan.lanes.lanes, workers * SEPARATE_BLOCK_LANES)
+    note(
+        f"the lanes make only {counted(blocks, 'block')}, so some of the {workers:,} workers have none. To use them "
+        f"all, give {option('lanes', lanes)} and {option('block_lanes', lanes // workers)}, which changes the rows."
+    )
 
 
 def _workers_pay(task: Task, steps: int) -> bool:

@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 
 from trajframe.envs.task import EnvSource, restore_task
-from trajframe.errors import TrajframeError, require_whole
+from trajframe.errors import TrajframeError, option, require_whole
 from trajframe.nets.policy import Policy
 from trajframe.rollout.actor import Actor, load_actor
-from trajframe.rollout.driver import Plan, Round, launch
-from trajframe.rollout.lane_plan import LanePlan
+from trajframe.rollout.driver import Round, launch
+from trajframe.rollout.plan import LanePlan, RolloutPlan
+from trajframe.rollout.storage import DriverStorage
 from trajframe.store.files import StrPath
+from trajframe.store.sink import InMemory
 from trajframe.workers.engines import Engine, Launcher
 
-MOST_LANES = 20
+_LANES = 20
 
 
 def evaluate(
@@ -36,23 +38,27 @@ def evaluate(
     names an .mp4 or .gif to record one further episode in. Returns env, episodes, stochastic, mean_return, std_return,
     min_return, max_return, mean_length and each episode's return as `returns`.
     """
-    episodes, seed = require_whole("episodes", n_episodes), require_whole("seed", seed, least=0)
+    episodes, seed = require_whole("n_episodes", n_episodes), require_whole("seed", seed, least=0)
     if isinstance(policy, Policy) and iteration is not None:
-        raise TrajframeError("iteration chooses among a run's checkpoints. Pass the run's folder, not a Policy.")
+        raise TrajframeError(
+            f"{option('iteration')} chooses among a run's checkpoints. Pass the run's folder, not a Policy."
+        )
     actor, stored = (Actor(policy), None) if isinstance(policy, Policy) else load_actor(policy, iteration)
     actor = replace(actor, critic=None, deterministic=not stochastic)
     task = restore_task(stored, env, env_args, max_episode_steps)
     actor.require_fit(task)
+    lanes = min(episodes, _LANES)
+    plan = RolloutPlan(task, LanePlan(lanes, lanes), (seed, *b"evaluate"), episodes=episodes)
     if video is not None and isinstance(actor.policy, Policy):
         from trajframe.envs.video import record_video
 
         record_video(task, actor.policy, video, seed=seed, deterministic=not stochastic)
-    lanes = min(episodes, MOST_LANES)
-    plan = Plan(task, LanePlan(lanes, lanes), (seed, *b"evaluate"), episodes=episodes)
 
     def job(launcher: Launcher) -> list[Round]:
         rounds = []
-        with launch(launcher, plan, lambda: None, expected_steps=0) as driver:
+        with launch(
+            launcher, plan, lambda: DriverStorage(InMemory(), task, (), store_every=0), expected_steps=0
+        ) as driver:
             while not driver.is_finished:
                 rounds.append(driver.roll(actor))
         return rounds

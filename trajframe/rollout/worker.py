@@ -1,61 +1,70 @@
 """The worker's side of a rollout: its blocks, and the calls that the driver makes on them."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from trajframe.envs.lanes import SeparateLanes
-from trajframe.envs.task import Task
-from trajframe.errors import TrajframeError
+from trajframe.errors import TrajframeError, option
 from trajframe.rollout.actor import Actor
-from trajframe.rollout.block import Block, BlockOrder
-from trajframe.rollout.segment import Report, Segment
-from trajframe.workers.pool import Memory
+from trajframe.rollout.block import Block, BlockReport
+from trajframe.rollout.plan import BlockPlan, RolloutPlan
+from trajframe.table.batch import StepBatch
+from trajframe.workers.state import WorkerState
 
 
 @dataclass(frozen=True)
-class Setup:
-    """What a new worker needs. It `keeps_rows` to learn from them, and `sends_rows` unless it stores them itself."""
+class WorkerPlan:
+    """What a new worker needs. It `sends_rows` to the driver unless it stores them itself."""
 
-    task: Task
-    orders: list[BlockOrder]
-    info_keys: tuple[str, ...]
-    keeps_rows: bool
+    rollout: RolloutPlan
+    blocks: list[BlockPlan]
     sends_rows: bool
 
 
-@dataclass
 class RolloutWorker:
-    setup: Setup
-    blocks: list[Block]
-    kept: dict[int, list[Segment]] = field(default_factory=dict)
-    latest: list[Report] = field(default_factory=list)
+    """`latest` are the last round's reports, with their rows. `kept` has each block's batches, for a learner."""
+
+    def __init__(self, plan: WorkerPlan) -> None:
+        self.plan = plan
+        self.blocks = [Block(plan.rollout.task, block, plan.rollout.info_keys) for block in plan.blocks]
+        self.latest: list[BlockReport] = []
+        self.kept: dict[int, list[StepBatch]] = {}
+
+    def require_distinct(self) -> None:
+        envs = [env for block in self.blocks if isinstance(block.lanes, SeparateLanes) for env in block.lanes.envs]
+        if len({id(env.unwrapped) for env in envs}) < len(envs):
+            raise TrajframeError(
+                f"the env function returned the same environment twice. Make a new one, or pass {option('lanes', 1)}."
+            )
 
 
-def worker_in(memory: Memory) -> RolloutWorker:
-    worker: RolloutWorker = memory["worker"]
-    return worker
-
-
-def roll_blocks(memory: Memory, setup: Setup | None, actor: Actor, ticks: int) -> list[Report]:
-    if setup is not None:
-        memory["worker"] = RolloutWorker(setup, [Block(setup.task, order, setup.info_keys) for order in setup.orders])
-        _require_distinct(worker_in(memory))
-    worker = worker_in(memory)
+def roll_blocks(state: WorkerState, plan: WorkerPlan | None, actor: Actor, ticks: int) -> list[BlockReport]:
+    """One round of this worker's blocks. `plan` comes with the first."""
+    if plan is not None:
+        state.keep(RolloutWorker(plan)).require_distinct()
+    worker = state["worker"] = state.require(RolloutWorker)
     worker.latest = []
     for block in worker.blocks:
         # After a failure the other blocks report no ticks, so that the error is not kept waiting.
         has_failed = any(report.failure for report in worker.latest)
         worker.latest.append(report := block.roll(actor, 0 if has_failed else ticks))
-        if worker.setup.keeps_rows and report.segment is not None:
-            worker.kept.setdefault(report.block, []).append(report.segment)
-    return [report if worker.setup.sends_rows else replace(report, segment=None) for report in worker.latest]
+        if worker.plan.rollout.workers_keep_rows and report.batch is not None:
+            worker.kept.setdefault(report.block, []).append(report.batch)
+    return [report if worker.plan.sends_rows else replace(report, batch=None, infos=[]) for report in worker.latest]
 
 
-def close_blocks(memory: Memory) -> None:
-    for block in worker_in(memory).blocks if "worker" in memory else ():
-        block.lanes.close()
+def take_kept_batches(state: WorkerState) -> dict[int, list[StepBatch]]:
+    """Each block's batches since the last call. A worker that has just replaced a dead one has none."""
+    if (worker := state.find(RolloutWorker)) is None:
+        return {}
+    kept, worker.kept = worker.kept, {}
+    return kept
 
 
-def _require_distinct(worker: RolloutWorker) -> None:
-    envs = [env for block in worker.blocks if isinstance(block.lanes, SeparateLanes) for env in block.lanes.envs]
-    if len({id(env.unwrapped) for env in envs}) < len(envs):
-        raise TrajframeError("the env function returned the same environment twice. Make a new one, or pass lanes=1.")
+def worker_in(state: WorkerState) -> RolloutWorker:
+    return state.require(RolloutWorker)
+
+
+def close_blocks(state: WorkerState) -> None:
+    if (worker := state.take(RolloutWorker)) is not None:
+        for block in worker.blocks:
+            block.lanes.close()

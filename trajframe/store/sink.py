@@ -26,7 +26,7 @@ class Destination(Protocol):
     def close(self, status: str) -> None: ...
 
 
-class Memory:
+class InMemory:
     """A destination that keeps the episodes."""
 
     is_due = False
@@ -38,7 +38,7 @@ class Memory:
         self.tables.append(episodes)
 
     def close(self, status: str) -> None:
-        self.status = status
+        pass
 
 
 class Sink:

@@ -49,6 +49,9 @@ class StepBatch:
     annotations: dict[str, NDArray[Any]] = field(default_factory=dict)
     extras: dict[str, pa.Array] = field(default_factory=dict)
 
+    values = property(lambda self: self.value_heads)
+    final_values = property(lambda self: self.final_value_heads)
+
     def __len__(self) -> int:
         return len(self.lane)
 
@@ -88,13 +91,17 @@ class StepBatch:
         final_rows = np.flatnonzero(self.ends[kept])
         return self._take(np.flatnonzero(kept), final_rows)
 
+    @property
+    def _known_fields(self) -> list[str]:
+        return [name for name in (*_ROW_FIELDS, *FINAL_COLUMNS) if getattr(self, name) is not None]
+
     def _take(self, rows: NDArray[np.int64], final_rows: NDArray[np.int64]) -> "StepBatch":
         """The batch of `rows`, in which the new `final_rows` keep their final columns."""
         finals = np.searchsorted(self.final_rows, rows[final_rows])
         entries = dict.fromkeys(_ROW_FIELDS, rows) | dict.fromkeys(FINAL_COLUMNS, finals)
         return replace(
             self,
-            **{name: spaces.take(x, entries[name]) for name in entries if (x := getattr(self, name)) is not None},
+            **{name: spaces.take(getattr(self, name), entries[name]) for name in self._known_fields},
             final_rows=final_rows,
             annotations={name: values[rows] for name, values in self.annotations.items()},
             extras={name: values.take(arrow.from_numpy(rows)) for name, values in self.extras.items()},
@@ -128,9 +135,8 @@ def join_lanes(batches: Sequence[StepBatch]) -> StepBatch:
     row that a later batch continues are dropped, as they are from the stored table.
     """
     starts = np.cumsum([0, *map(len, batches[:-1])])
-    known = [name for name in (*_ROW_FIELDS, *FINAL_COLUMNS) if getattr(batches[0], name) is not None]
     joined = StepBatch(
-        **{name: spaces.concatenate([getattr(batch, name) for batch in batches]) for name in known},
+        **{name: spaces.concatenate([getattr(batch, name) for batch in batches]) for name in batches[0]._known_fields},
         final_rows=np.concatenate([batch.final_rows + start for batch, start in zip(batches, starts, strict=True)]),
         annotations=spaces.concatenate([batch.annotations for batch in batches]),
     )

@@ -6,6 +6,7 @@ shape (Text, Sequence, Graph, OneOf) are held as plain Python data in an object 
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -48,6 +49,9 @@ def map_batches(function: Callable[..., Any], *batches: SpaceValues) -> SpaceVal
 
 
 def take(batch: SpaceValues, rows: Any) -> SpaceValues:
+    """The rows that a slice, a mask or an array of positions chooses."""
+    if isinstance(rows, np.ndarray) and rows.dtype.kind == "i":  # several times as fast as indexing
+        return map_batches(lambda array: array.take(rows, axis=0), batch)
     return map_batches(lambda array: array[rows], batch)
 
 
@@ -72,6 +76,31 @@ def empty(space: Space, length: int) -> SpaceValues:
     return np.empty(length, object)
 
 
+def conform(space: Space, values: Any, leading: tuple[int, ...] = ()) -> NDArray[Any]:
+    """Values of a numeric space in its stored dtype and its shape, after the `leading` axes. They may not be a copy.
+
+    Axes of length 1 may come and go, and either a value or the space may be flat. Raises ValueError for any other
+    shape, in which the entries would change places, and for numbers that a space of whole numbers cannot hold.
+    """
+    given, shape, dtype = np.asarray(values), (*leading, *(space.shape or ())), stored_dtype(space)
+    if given.shape != shape:
+        axes, outer, inner = (
+            [size for size in each if size != 1] for each in (given.shape, leading, shape[len(leading) :])
+        )
+        own = axes[len(outer) :]
+        keeps_places = axes[: len(outer)] == outer and (own == inner or 1 in (len(own), len(inner)))
+        if not keeps_places or given.size != math.prod(shape):
+            raise ValueError(f"its shape is {given.shape}, not {shape}")
+        given = given.reshape(shape)
+    if given.dtype == dtype:
+        return given
+    with suppress(TypeError, ValueError, OverflowError), np.errstate(invalid="ignore"):
+        stored = given.astype(dtype)
+        if dtype.kind == "f" or np.array_equal(stored, given):
+            return stored
+    raise ValueError(f"{np.array2string(given, threshold=8)} cannot be held as {dtype}")
+
+
 def put(space: Space, batch: SpaceValues, row: int, value: Any) -> None:
     """Copy one value into a batch. Raises ValueError, TypeError or LookupError if it does not fit."""
     if type(value) is np.ndarray and value.shape == space.shape and value.dtype == batch.dtype:
@@ -80,11 +109,7 @@ def put(space: Space, batch: SpaceValues, row: int, value: Any) -> None:
         for key, part in inner.items():
             put(part, batch[key], row, value[key])
     elif isinstance(space, NUMERIC):
-        given = np.asarray(value).reshape(space.shape or ())
-        with np.errstate(invalid="ignore"):
-            batch[row] = given
-        if batch.dtype.kind != "f" and not np.array_equal(batch[row], given):
-            raise ValueError(f"{given} cannot be held as {batch.dtype}")
+        batch[row] = conform(space, value)
     else:
         batch[row] = _plain(space, value)
 
@@ -101,7 +126,7 @@ def _plain(space: Space, value: Any) -> Any:
     if (inner := parts(space)) is not None:
         return {str(key): _plain(part, value[key]) for key, part in inner.items()}
     if isinstance(space, NUMERIC):
-        return np.asarray(value, stored_dtype(space)).tolist()
+        return conform(space, value).tolist()
     if isinstance(space, spaces.Sequence):
         items = iterate(space.stacked_feature_space, value) if space.stack else value
         return [_plain(space.feature_space, item) for item in items]
