@@ -2,6 +2,7 @@ from functools import partial
 
 import gymnasium as gym
 import numpy as np
+import polars as pl
 import pytest
 from gymnasium import spaces
 
@@ -80,3 +81,17 @@ def test_demonstrations_that_do_not_fit_are_refused(demonstrations, tmp_path, en
     with pytest.raises(tj.TrajframeError, match=message):
         tj.imitate(spoil(demonstrations), env, out=tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("rename", "columns"),
+    [
+        (lambda steps: steps.rename({"state": "seen", "action": "move"}), {"state": "seen", "action": "move"}),
+        (lambda steps: steps.with_columns(move="action", action=1 - pl.col("action")).lazy(), {"action": "move"}),
+        (lambda steps: steps.rename({"state": "obs"}), None),
+    ],
+)
+def test_a_table_is_read_under_the_column_names_given(demonstrations, tmp_path, rename, columns):
+    clone = partial(tj.imitate, env="CartPole-v1", n_episodes=2, n_iterations=1, epochs=1, batch_steps=64, out=tmp_path)
+    renamed = clone(rename(demonstrations), columns=columns)
+    assert tj.Policy.load(renamed).digest() == tj.Policy.load(clone(demonstrations)).digest()

@@ -1,3 +1,4 @@
+import shutil
 import signal
 
 import pytest
@@ -64,3 +65,35 @@ def test_a_stopped_run_resumes_above_all_that_it_stored(tmp_path, stop):
         assert steps[column][before.height :].min() > before[column].max()
     assert tj.metrics(run)["iteration"].diff().min() >= 1
     assert tj.runs(run)["status"].item() == "finished"
+
+
+@pytest.fixture(scope="module")
+def light_run(tmp_path_factory):
+    options = {"env_args": {"g": 2.0}, "max_episode_steps": 20, "tags": {"size": (1, 2)}, "batch_steps": 64}
+    return tj.train("Pendulum-v1", n_iterations=1, out=tmp_path_factory.mktemp("runs"), **options)
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ({"env_args": {"g": 1.0}}, "env_args"),
+        ({"env_args": {"render_mode": "rgb_array"}}, "env_args"),
+        ({"env_args": {"max_episode_steps": 7}}, "max_episode_steps"),
+        ({"max_episode_steps": 7}, "max_episode_steps"),
+        ({"seed": 1}, "seed"),
+        ({"tags": {"size": 3}}, "tags"),
+        ({"group": "other"}, "group"),
+    ],
+    ids=str,
+)
+def test_a_resumed_run_refuses_another_task_or_label(light_run, change, name):
+    with pytest.raises(tj.TrajframeError, match=f"keeps its {name}"):
+        tj.train(resume=light_run, n_iterations=2, **change)
+    assert tj.metrics(light_run).height == 1
+
+
+def test_a_resumed_run_may_be_given_its_own_arguments_again(light_run, tmp_path):
+    run = shutil.copytree(light_run, tmp_path / light_run.name)
+    same = {"env_args": {"g": 2}, "max_episode_steps": 20, "tags": {"size": (1, 2)}, "batch_steps": 64, "seed": 0}
+    tj.train("Pendulum-v1", resume=run, n_iterations=2, **same)
+    assert tj.metrics(run).height == 2

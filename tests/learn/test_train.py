@@ -1,3 +1,6 @@
+import inspect
+import pydoc
+from dataclasses import fields
 from functools import partial
 
 import numpy as np
@@ -167,6 +170,13 @@ def test_every_tuned_entry_is_valid():
         ({"lam": float("nan")}, "lam must be"),
         ({"maxkl": 1}, "Did you mean 'max_kl'"),
         ({"hidden": "64,x"}, "hidden"),
+        ({"hidden": (10**6, 10**6)}, "too large"),
+        ({"critic_hidden": (10**5, 10**5)}, "too large"),
+        ({"hidden": 10**7}, "too large"),
+        ({"batch_steps": 10**12, "n_iterations": 1}, "batch_steps must be"),
+        ({"gamma_heads": 10**9}, "gamma_heads must be"),
+        ({"critic_epochs": 10**12}, "critic_epochs must be"),
+        ({"initial_std": 1e300}, "initial_std must be"),
         ({"algo": "sac"}, "algo must be"),
         ({"algo": "gail"}, "imitate"),
         ({"algo": "ppo", "reuse": 1}, "reuse= works with"),
@@ -176,3 +186,25 @@ def test_a_bad_setting_is_named_and_leaves_no_run(tmp_path, options, message):
     with pytest.raises(tj.TrajframeError, match=message):
         tj.train("CartPole-v1", out=tmp_path, **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_batch_or_a_reuse_longer_than_the_run_costs_nothing(tmp_path):
+    run = tj.train("CartPole-v1", n_steps=64, batch_steps=10**12, reuse=10**12, out=tmp_path)
+    assert tj.metrics(run)["global_step", "reused_batches"].rows() == [(64, 0)]
+
+
+@pytest.mark.parametrize("verb", ["train", "imitate"])
+def test_help_shows_each_setting_with_its_default_and_meaning(verb):
+    function = getattr(tj, verb)
+    parameters, page = inspect.signature(function).parameters, pydoc.plain(pydoc.render_doc(function))
+    assert {"env_args", "workers", "progress"} <= set(parameters)
+    assert all(each.kind is not each.VAR_KEYWORD for each in parameters.values())
+    for setting in fields(settings.Settings)[verb == "imitate" :]:  # its first, algo, is imitate's method
+        assert parameters[setting.name].default == setting.default
+        assert setting.metadata["help"] in page
+
+
+def test_none_leaves_a_setting_to_its_tuned_value(tmp_path):
+    nothing = {setting.name: None for setting in fields(settings.Settings)}
+    run = tj.train("Pendulum-v1", out=tmp_path, **nothing | {"n_steps": 64})
+    assert tj.runs(run)["gamma"].item() == 0.95

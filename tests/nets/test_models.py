@@ -94,3 +94,27 @@ def test_states_of_the_wrong_shape_are_never_broadcast(states):
         policy.logprob(states, np.zeros((1, 2)))
     with pytest.raises(tj.TrajframeError, match="step="):
         tj.Critic.new(STATES, time_limit=5)(states)
+
+
+def test_a_flipped_bit_in_a_checkpoint_is_refused_or_harmless(tmp_path):
+    policy = tj.Policy.new(spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (2,)), hidden=(40, 40))
+    sound = policy.save(path := tmp_path / "policy.npz").read_bytes()
+    headers = [at + offset for at in range(len(sound)) if sound.startswith(b"\x93NUMPY", at) for offset in range(80)]
+    refused = 0
+    for at in [*headers, *range(sound.index(b"PK\x01\x02"), len(sound)), *range(0, len(sound), 97)]:
+        path.write_bytes(sound[:at] + bytes([sound[at] ^ 1 << at % 8]) + sound[at + 1 :])
+        try:
+            assert tj.Policy.load(path).digest() == policy.digest()
+        except tj.TrajframeError as error:
+            assert str(path) in str(error)
+            refused += 1
+    assert refused > len(headers)
+
+
+def test_an_absurd_network_is_refused_before_it_is_made():
+    with pytest.raises(tj.TrajframeError, match="too large"):
+        tj.Policy.new(spaces.Discrete(2), spaces.Discrete(2), hidden=(10**6, 10**6))
+    with pytest.raises(tj.TrajframeError, match="too large"):
+        tj.Critic.new(spaces.Discrete(2), hidden=(10**12,))
+    with pytest.raises(tj.TrajframeError, match="head_gain must be"):
+        tj.Policy.new(spaces.Discrete(2), spaces.Discrete(2), head_gain=float("nan"))
