@@ -12,7 +12,7 @@ from trajframe.learn.shards import Shard, Shards, ShardsInUse
 from trajframe.nets.features import encode
 from trajframe.nets.mlp import MLP, Floats
 from trajframe.nets.policy import Policy
-from trajframe.rollout.worker import worker_in
+from trajframe.rollout.worker import take_kept_batches
 from trajframe.table.batch import StepBatch, join_lanes
 from trajframe.workers.state import WorkerState
 
@@ -99,7 +99,7 @@ def receive_batch(
     state: WorkerState, steps: Sequence[StepBatch] | None, policy: Policy, estimation: Estimation, earlier_batches: int
 ) -> None:
     """Put a new batch in use: one shard of `steps` or, with None, one for each block whose steps this worker kept."""
-    blocks = _take_kept(state) if steps is None else {0: list(steps)}
+    blocks = take_kept_batches(state) if steps is None else {0: list(steps)}
     kept = state.find_or_make(KeptShards)
     state.take(ShardsInUse)  # so that rows which have expired are freed before the new ones are laid out
     kept.shards = [shard for shard in kept.shards if shard.age < earlier_batches]
@@ -108,13 +108,6 @@ def receive_batch(
     new = [BatchShard(join_lanes(own), block, policy, estimation) for block, own in sorted(blocks.items()) if own]
     kept.shards += new
     state.keep(ShardsInUse(new))
-
-
-def _take_kept(state):
-    kept = worker_in(state).kept if "worker" in state else {}
-    groups = dict(kept)
-    kept.clear()
-    return groups
 
 
 class BatchSums(NamedTuple):

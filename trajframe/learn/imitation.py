@@ -62,7 +62,7 @@ def imitate(
 
     def job(launcher: Launcher) -> Path:
         task = find_task(env, env_args, max_episode_steps, vectorize=given.get("vectorize", True))
-        settled = settle(task, given, tuned=tuned, shared_disk=shared_disk, workers=launcher.size)
+        settled = settle(task, given, tuned=tuned, shared_disk=shared_disk)
         steps, origin = _read(source, columns)
         demonstrations = _encode(_first_episodes(steps, limit), task)
         del steps  # training holds the encoded rows alone

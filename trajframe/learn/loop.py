@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,15 +16,13 @@ from trajframe.learn.experience import BatchShard
 from trajframe.learn.learner import Learner, Metrics
 from trajframe.learn.shards import Shards
 from trajframe.nets.checkpoint import LATEST, checkpoint_name, save_checkpoint
-from trajframe.rollout.driver import Driver, Plan, Round, WorkerLost, launch
-from trajframe.rollout.lane_plan import LanePlan
-from trajframe.rollout.storage import DriverStorage, SharedRun
+from trajframe.rollout.driver import Driver, Round, WorkerLost, launch
+from trajframe.rollout.plan import LanePlan, RolloutPlan
+from trajframe.rollout.storage import open_storage
 from trajframe.store.files import TRAIN_FOLDER
 from trajframe.store.info import RunInfo
 from trajframe.store.metrics_log import append_metrics
 from trajframe.store.parts import Position
-from trajframe.store.writer import RunWriter
-from trajframe.table.assembler import Assembler
 from trajframe.workers.engines import Launcher
 from trajframe.workers.interrupts import keeping
 
@@ -85,27 +84,27 @@ def run_training(
 ) -> Path:
     """Start the workers, and train until the run is finished. Its steps are stored from `position` on."""
     folder, settings = training.folder, training.learner.settings
-    layout = LanePlan(settings.lanes or 1, settings.block_lanes or 1)
-    plan = Plan(
+    plan = RolloutPlan(
         training.task,
-        layout,
+        LanePlan(settings.lanes or 1, settings.block_lanes or 1),
         (training.learner.seed, *b"train", position.iteration),
         first_step=position.global_step,
         workers_keep_rows=bool(settings.data_parallel) or shared_disk,
     )
-
-    def open_storage() -> DriverStorage | SharedRun:
-        if shared_disk:
-            blocks, every = len(layout.blocks), settings.store_every
-            return SharedRun(folder.resolve(), training.info, blocks, position.part, position.episode, every)
-        writer = RunWriter(folder, training.info, first_part=position.part)
-        assembler = Assembler(first_episode=position.episode)
-        return DriverStorage(writer, plan.task, (), assembler=assembler, store_every=settings.store_every)
-
+    storage = partial(
+        open_storage,
+        plan,
+        folder,
+        training.info,
+        shared_disk=shared_disk,
+        first_part=position.part,
+        first_episode=position.episode,
+        store_every=settings.store_every,
+    )
     steps = settings.n_steps or (settings.n_iterations or 0) * settings.batch_steps
     with (
         keeping(lambda: folder),
-        launch(launcher, plan, open_storage, expected_steps=steps - plan.first_step) as driver,
+        launch(launcher, plan, storage, expected_steps=steps - plan.first_step) as driver,
     ):
         _loop(training, driver, progress)
     return folder
@@ -139,7 +138,7 @@ def _iterate(training: Training, driver: Driver, shards: Shards[BatchShard]) -> 
     start = time.perf_counter()
     rounds = _collect_batch(training, driver)
     collected = time.perf_counter()
-    steps = None if driver.plan.workers_keep_rows else [segment for each in rounds for segment in each.segments]
+    steps = None if driver.plan.workers_keep_rows else [batch for each in rounds for batch in each.batches]
     try:
         training.learner.receive(shards, steps)
         if any(each.has_lost_worker for each in rounds):

@@ -10,7 +10,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trajframe.errors import TrajframeError, option, phrase, require_between, require_whole
+from trajframe.errors import TrajframeError, argument, option, require_between, require_whole
 
 ALGORITHMS = ("trpo", "tnpg", "ppo")
 IMITATION_METHODS = ("bc", "gail")
@@ -19,11 +19,6 @@ MOST_BATCH_ROWS = 10**8
 Sizes = tuple[int, ...]
 Check = Callable[[str, Any], Any]
 Verb = TypeVar("Verb", bound=Callable[..., Path])
-
-
-def argument(keyword: str) -> str:
-    """As the subject of a message: the bare keyword in Python, and its flag in a shell."""
-    return phrase(python=keyword, shell=option(keyword))
 
 
 def _one_of(*allowed: object) -> Check:
@@ -40,12 +35,7 @@ def _between(low: float, high: float = math.inf) -> Check:
 
 
 def _up_to(most: int, *, least: int = 1) -> Check:
-    def check(name: str, value: object) -> int:
-        whole = require_whole(name, value, least=least)
-        require_between(name, whole, least, most)
-        return whole
-
-    return check
+    return partial(require_whole, least=least, most=most)
 
 
 def _sizes(name: str, value: object) -> Sizes:
@@ -175,5 +165,5 @@ def choose_settings(given: Mapping[str, Any], task: str | None) -> Settings:
     elif "n_steps" not in given and "target_return" in given:
         chosen["n_steps"] = max(chosen["n_steps"], DEFAULT_STEPS)
     settings = Settings(**(chosen | dict(given)))
-    require_between("batch_steps", settings.batch_rows, 1, MOST_BATCH_ROWS)
+    require_whole("batch_steps", settings.batch_rows, most=MOST_BATCH_ROWS)
     return settings

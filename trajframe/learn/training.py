@@ -8,20 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from trajframe.envs.task import EnvSource, Task, find_task, restore_task
-from trajframe.errors import TrajframeError, note, option, phrase, require_whole
+from trajframe.errors import TrajframeError, argument, note, option, phrase, require_whole
 from trajframe.learn.algorithms.cloning import Demonstrations
 from trajframe.learn.learner import Learner
 from trajframe.learn.loop import OnIteration, Training, run_training
-from trajframe.learn.settings import (
-    IMITATION_METHODS,
-    Settings,
-    argument,
-    choose_settings,
-    given_settings,
-    takes_settings,
-)
+from trajframe.learn.settings import IMITATION_METHODS, Settings, choose_settings, given_settings, takes_settings
 from trajframe.nets.checkpoint import Section, find_checkpoint, kept_iterations, load_checkpoint, save_checkpoint
-from trajframe.rollout.lane_plan import SEPARATE_BLOCK_LANES, plan_lanes
+from trajframe.rollout.plan import SEPARATE_BLOCK_LANES, plan_lanes
 from trajframe.store.files import TRAIN_FOLDER, StrPath, claim_run_folder, locked, user_path
 from trajframe.store.info import RunInfo, library_versions
 from trajframe.store.metrics_log import mend_metrics
@@ -85,13 +78,13 @@ def train(
                 f"give {argument('env')} and {option('out')} to start a run, or {option('resume')} to continue one."
             )
         task = find_task(env, env_args, max_episode_steps, vectorize=given.get("vectorize", True))
-        settled = settle(task, given, tuned=tuned, shared_disk=shared_disk, workers=launcher.size)
+        settled = settle(task, given, tuned=tuned, shared_disk=shared_disk)
         return start_run(launcher, task, settled, labels, out, shared_disk=shared_disk, progress=progress)
 
     return Engine(workers, backend, address).run(job)
 
 
-def settle(task: Task, given: Mapping[str, Any], *, tuned: bool, shared_disk: bool, workers: int | None) -> Settings:
+def settle(task: Task, given: Mapping[str, Any], *, tuned: bool, shared_disk: bool) -> Settings:
     """The settings with nothing left open, as the run records them."""
     tuning_key = "atari-ram" if task.env_args.get("obs_type") == "ram" else task.id
     settings = choose_settings(given, tuning_key if tuned else None)
@@ -101,7 +94,6 @@ def settle(task: Task, given: Mapping[str, Any], *, tuned: bool, shared_disk: bo
         block_lanes=settings.block_lanes,
         usual=settings.lanes or (32 if task.is_vectorized else 2 * SEPARATE_BLOCK_LANES),
         most=settings.batch_steps // SHORTEST_LANE,
-        workers=workers,
     )
     is_large = settings.batch_steps >= DATA_PARALLEL_STEPS and len(lanes.blocks) > 1
     if shared_disk and settings.data_parallel is False:

@@ -43,6 +43,7 @@ class Critic(Model):
         """Several values of `gamma` give a head each."""
         given = [] if gamma is None else gamma if isinstance(gamma, Sequence) else [gamma]
         gammas = tuple(sorted(require_between("gamma", each, 0, 1) for each in given))
+        time_limit = None if time_limit is None else require_whole("time_limit", time_limit)
         normalizer, heads = Normalizer.new(observation_space), max(len(gammas), 1)
         rng = np.random.default_rng([require_whole("seed", seed, least=0), *b"critic"])
         sizes = [len(normalizer.mean) + (time_limit is not None), *hidden, heads]

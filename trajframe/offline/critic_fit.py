@@ -9,9 +9,9 @@ import polars as pl
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from trajframe.errors import TrajframeError, require_between, require_whole, warn
+from trajframe.errors import TrajframeError, require_whole, warn
 from trajframe.estimators.arguments import Discount
-from trajframe.estimators.expressions import returns
+from trajframe.estimators.expressions import partial_returns
 from trajframe.estimators.next_states import as_states
 from trajframe.learn.critic_update import squared_error_gradient
 from trajframe.nets.adam import Adam
@@ -52,8 +52,7 @@ def fit_critic(
     out. A large table is sampled by episode, in bounded memory. With `time_limit`, the critic also reads the step.
     """
     require_table(steps, "fit_critic")
-    discount, updates = Discount.of(gamma), require_whole("updates", updates)
-    require_between("updates", updates, 1, MOST_UPDATES)
+    discount, updates = Discount.of(gamma), require_whole("updates", updates, most=MOST_UPDATES)
     if discount.column is not None:
         raise TrajframeError("a critic belongs to fixed discounts. Give gamma as a number or a list.")
     schema = steps.collect_schema()
@@ -63,8 +62,7 @@ def fit_critic(
     if "state" not in states or rows.head(1).collect().is_empty():
         raise TrajframeError("fit_critic needs steps with states, and the table has none.")
     space = observation_space or _space_of(rows, [pl.col(name) for name in states], schema["state"])
-    limit = None if time_limit is None else require_whole("time_limit", time_limit)
-    critic = Critic.new(space, seed=seed, gamma=discount.numbers, hidden=hidden, time_limit=limit)
+    critic = Critic.new(space, seed=seed, gamma=discount.numbers, hidden=hidden, time_limit=time_limit)
     with one_blas_thread():
         critic, examples = _examples(_sample(rows, len(critic.normalizer.mean), seed), critic)
         return _fit(critic, examples, updates, np.random.default_rng([seed, *b"fit"]))
@@ -119,7 +117,7 @@ def _examples(table: pl.DataFrame, critic: Critic) -> tuple[Critic, _Examples]:
     weight = (
         goes_on[episode, None] * np.array(critic.gammas) ** (last_rows[episode] + 1 - np.arange(len(table)))[:, None]
     )
-    sums = table.select(returns(critic.gammas)).to_series().to_numpy()
+    sums = table.select(partial_returns(critic.gammas)).to_series().to_numpy()
 
     features = encode(space, as_batch(space, table["state"], "state"))
     # Where the final state is unknown the last one stands in, as in the estimators.

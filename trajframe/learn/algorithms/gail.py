@@ -81,12 +81,10 @@ class GAIL(Cloning):
 
     def _fit_discriminator(self, iteration: Iteration) -> float:
         """One pass over the batch, against as many demonstrated steps. Returns the share that it told apart."""
-        settings, seed = self.settings, iteration.seed_for(RandomStream.DISCRIMINATOR)
+        settings, rows, seed = self.settings, iteration.sums.rows, iteration.seed_for(RandomStream.DISCRIMINATOR)
         rng, parameters = np.random.default_rng(seed), self.discriminator.network.parameters.copy()
         discriminator, right = self.discriminator.with_parameters(parameters), 0
-        for minibatch in minibatch_schedule(
-            seed, epochs=1, parts=settings.discriminator_steps, rows=iteration.sums.rows
-        ):
+        for minibatch in minibatch_schedule(seed, epochs=1, parts=settings.discriminator_steps, rows=rows):
             own_gradient, own_right, count = iteration.shards.sum(_policy_side, discriminator, minibatch)
             if count:
                 inputs = discriminator.inputs(*self.demonstrations.sample(count, rng))
@@ -95,7 +93,7 @@ class GAIL(Cloning):
                 self.discriminator_adam.descend(parameters, gradient, settings.discriminator_learning_rate)
                 right += own_right + expert_right
         self.discriminator = discriminator
-        return right / (2 * iteration.sums.rows)
+        return right / (2 * rows)
 
     def to_sections(self) -> dict[str, Section]:
         return super().to_sections() | {

@@ -16,13 +16,14 @@ MAX_GRADIENT_NORM = 0.5
 
 
 class PPO(Algorithm):
+    """Several passes over each batch. A result that is not finite leaves the policy as it was."""
+
     def step(self, policy: Policy, critic: Critic, iteration: Iteration) -> PolicyUpdate:
         settings, shards = self.settings, iteration.shards
         baseline, parameters = standardize_advantages(shards), policy.parameters
         seed = iteration.seed_for(RandomStream.PPO)
-        for minibatch in minibatch_schedule(
-            seed, epochs=settings.epochs, parts=settings.minibatches, rows=baseline.rows
-        ):
+        schedule = minibatch_schedule(seed, epochs=settings.epochs, parts=settings.minibatches, rows=baseline.rows)
+        for minibatch in schedule:
             total, rows = shards.sum(_gradient, parameters, minibatch, settings.clip, settings.entropy_bonus)
             if rows:
                 gradient = total.astype(np.float32) / -rows
