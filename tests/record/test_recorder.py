@@ -1,4 +1,5 @@
 import copy
+import inspect
 import subprocess
 import sys
 import time
@@ -13,7 +14,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import trajframe as tj
 from trajframe.formats.sources import open_runs
-from trajframe.record import recording as recorder_tape
+from trajframe.record import recording
 from trajframe.store import writer
 
 MODES = list(AutoresetMode)
@@ -245,6 +246,39 @@ def test_every_kind_of_space_is_stored(tmp_path, space, mode):
     assert steps.select(tj.next_state()).to_series().to_list() == steps["action"].to_list()
 
 
+class Transposing(gym.Env):
+    observation_space = action_space = spaces.Box(0, 9, (2, 3))
+
+    def __init__(self, wrong_from):
+        self.wrong_from = wrong_from
+
+    def reset(self, *, seed=None, options=None):
+        self.count = -1
+        return self.step(None)[0], {}
+
+    def step(self, action):
+        self.count += 1
+        return np.zeros((3, 2) if self.count >= self.wrong_from else (2, 3), np.float32), 0, False, False, {}
+
+
+@pytest.mark.parametrize(
+    ("wrong_from", "action_shape", "name"),
+    [(0, (2, 3), "observation"), (2, (2, 3), "observation"), (9, (3, 2), "action")],
+)
+def test_a_transposed_value_is_refused(tmp_path, wrong_from, action_shape, name):
+    refusal = pytest.raises(tj.TrajframeError, match=rf"cannot record an {name}.*\(3, 2\)")
+    with refusal, tj.Recorder(Transposing(wrong_from), tmp_path) as env:
+        env.reset()
+        for _ in range(4):
+            env.step(np.zeros(action_shape, np.float32))
+
+
+def test_the_signatures_show_their_keywords():
+    assert list(inspect.signature(tj.Recorder).parameters)[:3] == ["env", "out", "info"]
+    assert inspect.signature(tj.Recorder).parameters["gamma"].default is None
+    assert inspect.signature(tj.SB3Recorder).parameters["info"].default == ()
+
+
 def test_wrapping_outside_a_normaliser_warns(tmp_path):
     normalised = [
         lambda: gym.wrappers.NormalizeReward(Counter()),
@@ -257,7 +291,7 @@ def test_wrapping_outside_a_normaliser_warns(tmp_path):
 
 
 def test_finished_episodes_are_published_while_the_loop_is_busy_elsewhere(tmp_path, monkeypatch):
-    monkeypatch.setattr(recorder_tape, "BATCH_SECONDS", 0.02)
+    monkeypatch.setattr(recording, "BATCH_SECONDS", 0.02)
     monkeypatch.setattr(writer, "FILE_SECONDS", 0.02)
     with tj.Recorder(Counter(), tmp_path) as env:
         env.reset()

@@ -15,8 +15,8 @@ from numpy import ndarray
 
 from trajframe.envs.task import own_time_limit
 from trajframe.errors import TrajframeError, require_between, warn
-from trajframe.record.columns import Step, host, snapshot, unpacked, with_finals
 from trajframe.record.recording import Recording, environment_id, status_after, warn_of_altering_wrappers
+from trajframe.record.steps import RecordedStep, host, snapshot, unpacked, with_finals
 from trajframe.store.files import StrPath
 from trajframe.store.info import RunInfo
 from trajframe.table import spaces
@@ -25,7 +25,17 @@ from trajframe.table.spaces import NUMERIC, Space, SpaceValues
 _VECTOR_ARGS = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers", "max_episode_steps")
 
 
-class Recorder:
+class _SingleOrVector:
+    # In a class of its own, since `help` would show the signature of a `__new__` beside `__init__` in place of that.
+    def __new__(cls, env: Any, *_: Any, **__: Any) -> Self:
+        """Make a wrapper of the environment's own kind."""
+        if not isinstance(env, gymnasium.Env | VectorEnv):
+            advice = " For Stable-Baselines3, use tj.SB3Recorder." if hasattr(env, "step_wait") else ""
+            raise TrajframeError(f"Recorder wraps a Gymnasium environment, not {type(env).__name__}.{advice}")
+        return object.__new__(VectorRecorder if isinstance(env, VectorEnv) else SingleRecorder)  # type: ignore[return-value]
+
+
+class Recorder(_SingleOrVector):
     """Wrap a single or vector environment, and store its steps as a new run in the folder `out`.
 
     Nothing that the caller sees changes. `info` names keys of the steps' info to keep as columns; `gamma` is the
@@ -35,12 +45,6 @@ class Recorder:
 
     env: Any
     _state: SpaceValues = None
-
-    def __new__(cls, env: Any, *_: Any, **__: Any) -> Self:
-        if not isinstance(env, gymnasium.Env | VectorEnv):
-            advice = " For Stable-Baselines3, use tj.SB3Recorder." if hasattr(env, "step_wait") else ""
-            raise TrajframeError(f"Recorder wraps a Gymnasium environment, not {type(env).__name__}.{advice}")
-        return object.__new__(VectorRecorder if isinstance(env, VectorEnv) else SingleRecorder)  # type: ignore[return-value]
 
     def __init__(
         self,
@@ -169,9 +173,7 @@ class SingleRecorder(Recorder, gymnasium.Wrapper[Any, Any, Any, Any]):  # type: 
             recording.cut()
         if self._state is None:
             recording.begin(self._copy_state(observation), seed)
-            self._dtypes = [
-                isinstance(space, Box) and space.dtype for space in (recording.state_space, recording.action_space)
-            ]
+            self._dtypes = [_vector_dtype(space) for space in (recording.state_space, recording.action_space)]
         is_plain = type(observation) is ndarray and observation.dtype is self._dtypes[0]
         self._state, self._has_ended = observation.tobytes() if is_plain else self._copy_state(observation), False
         return observation, info
@@ -190,17 +192,20 @@ class SingleRecorder(Recorder, gymnasium.Wrapper[Any, Any, Any, Any]):  # type: 
         is_real = not self._has_ended or self._went_on_unreset()
         terminated, truncated = bool(terminated), bool(truncated)
         self._has_ended = terminated or truncated
-        infos = [recording.infos.pick(info)] if recording.infos.keys else None
+        infos = [recording.infos.pick(info)] if recording.infos.keys else ()
         reward = reward if isinstance(reward, float) else _number(reward)
-        recording.add(
-            (state, given, reward, terminated, truncated, after, recording.iteration, None, infos, is_real, False)
-        )
+        recording.add(RecordedStep(state, given, reward, terminated, truncated, after, infos, is_real))
         return result
 
     def _went_on_unreset(self) -> bool:
         if not self._resets_on_next_step:
             warn("step() was called after an episode's end, with no reset(). It is recorded as a new episode's first.")
         return not self._resets_on_next_step
+
+
+def _vector_dtype(space: Space) -> np.dtype[Any] | None:
+    """Only a vector is kept as its bytes, which would hide that a matrix was transposed."""
+    return space.dtype if isinstance(space, Box) and len(space.shape) == 1 else None
 
 
 def _number(reward: Any) -> float:
@@ -240,7 +245,7 @@ class VectorRecorder(Recorder, VectorWrapper):  # type: ignore[override]
         self._next_state = with_finals(
             recording.state_space, self._state, {lane: _final_state(f) for lane, f in finals.items()}
         )
-        infos = None
+        infos = []
         if keys := {name for key in recording.infos.keys for name in (key, key.partition(".")[0])}:
             own = [
                 finals[lane].get("final_info") or {} if lane in finals else _of_lane(info, lane, keys)
@@ -248,11 +253,7 @@ class VectorRecorder(Recorder, VectorWrapper):  # type: ignore[override]
             ]
             infos = [recording.infos.pick(each) for each in own]
         reward = np.array(host(rewards), np.float64)
-        recording.add(
-            Step(
-                state, given, reward, terminated, truncated, self._next_state, recording.iteration, None, infos, is_real
-            )
-        )
+        recording.add(RecordedStep(state, given, reward, terminated, truncated, self._next_state, infos, is_real))
         return result
 
 

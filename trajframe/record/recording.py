@@ -5,51 +5,30 @@ import copy
 import re
 import sys
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from trajframe.envs.infos import InfoColumns
 from trajframe.envs.task import as_given
 from trajframe.errors import TrajframeError, require_whole, warn
-from trajframe.record.columns import ESTIMATES, STEP_OFFSET, Step, StepColumns, host, joined
+from trajframe.record.steps import ESTIMATES, LaneFlags, RecordedStep, host, joined, to_batch
 from trajframe.store.files import StrPath
 from trajframe.store.info import RunInfo
 from trajframe.store.sink import Sink
 from trajframe.store.writer import RunWriter
-from trajframe.table import arrow
+from trajframe.table.assembler import Assembler
+from trajframe.table.batch import StepBatch
 from trajframe.table.schema import COLUMNS
 from trajframe.table.space_json import space_to_json
 from trajframe.table.spaces import Space, SpaceValues, arrow_type, leaves
 
 BATCH_BYTES = 2 * 2**20
 BATCH_SECONDS = 2.0
-
-
-class _Episodes:
-    """Gives the writer episodes whose `done` and `step` no longer serve the assembler."""
-
-    def __init__(self, writer: RunWriter) -> None:
-        self._writer = writer
-
-    @property
-    def is_due(self) -> bool:
-        return self._writer.is_due
-
-    def add(self, episodes: pa.Table, *, split: tuple[int, ...] = ()) -> None:
-        columns = dict(zip(episodes.column_names, episodes.columns, strict=True))
-        columns["done"] = arrow.from_numpy(arrow.to_numpy(columns["terminated"]) | arrow.to_numpy(columns["truncated"]))
-        if (offset := columns.pop(STEP_OFFSET, None)) is not None:
-            columns["step"] = arrow.from_numpy(arrow.to_numpy(columns["step"]) + arrow.to_numpy(offset.is_valid()))
-        self._writer.add(pa.table(columns), split=split)
-
-    def close(self, status: str) -> None:
-        self._writer.close(status)
 
 
 class Recording:
@@ -64,18 +43,23 @@ class Recording:
         name: str | None,
         lanes: int | None,
         info_keys: Iterable[str],
-        clock: int = 0,
+        first_global_step: int = 0,
+        midway_lanes: Collection[int] = (),
     ) -> None:
-        """`lanes` is None for a single environment, whose annotations have no axis of lanes."""
+        """`lanes` is None for a single environment, whose annotations have no axis of lanes.
+
+        `midway_lanes` are those whose episodes are already under way.
+        """
         self.state_space, self.action_space = spaces
         arrow_type(self.state_space), arrow_type(self.action_space)  # refuses a space that cannot be stored
         self.infos, self.iteration = InfoColumns(info_keys), 0
-        self.notes: dict[str, Any] | None = None
-        self._lanes, self._clock = lanes, clock
+        self._next_annotations: dict[str, Any] | None = None
+        self._annotated_columns: dict[str, InfoColumns] = {}
+        self._lanes, self._global_step, self._midway_lanes = lanes, first_global_step, midway_lanes
         self._writer = RunWriter.create(out, replace(info, action_space=space_to_json(self.action_space)), name=name)
         self.path: Path = self._writer.folder
         self._writer.folder = self.path.absolute()  # the caller may change its working folder
-        self._steps: list[tuple[Any, ...]] = []
+        self._steps: list[RecordedStep] = []
         self._batch_steps = 1
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._sink: Sink | None = None
@@ -98,63 +82,63 @@ class Recording:
         if known.seed is None and isinstance(seed, int | np.integer):
             known = replace(known, seed=int(seed))
         self._writer.info = replace(known, observation_space=space_to_json(self.state_space))
-        self._columns = StepColumns(self.state_space, self.action_space, self._lanes or 1, self.infos, self._clock)
-        self._sink = Sink(_Episodes(self._writer))
+        assembler = Assembler(midway_lanes=self._midway_lanes)
+        self._sink = Sink(self._writer, (self.state_space, self.action_space), assembler=assembler)
         self._at_exit.cancel()
         self._at_exit = self._close_at_exit()  # this may be a fork of the process that made the recorder
         threading.Thread(target=self._hand_on_in_time, name="trajframe-recorder", daemon=True).start()
 
-    def add(self, step: tuple[Any, ...]) -> None:
-        """`step` has the fields of a Step. A plain tuple will do, as making one takes a tenth of the time."""
-        if self.notes is not None:
-            step, self.notes = _annotated(step, self.notes), None
+    def add(self, step: RecordedStep) -> None:
+        step.iteration = self.iteration
+        if self._next_annotations is not None:
+            step.annotate(self._next_annotations)
+            self._next_annotations = None
         self._steps.append(step)
         if len(self._steps) > self._batch_steps:
             self._hand_on()
 
-    def cut(self, lanes: Any = True) -> None:
-        """The open episodes of `lanes`, a mask, go no further."""
+    def cut(self, lanes: LaneFlags = True) -> None:
+        """The open episodes of `lanes` go no further."""
         with self._lock:
             if self._steps:
-                latest = Step(*self._steps[-1])
-                self._steps[-1] = latest._replace(is_cut=latest.is_cut | lanes)
+                self._steps[-1].cut = self._steps[-1].cut | lanes
 
     def annotate(self, columns: Mapping[str, Any]) -> None:
         self._is_annotated = True
-        notes = self._checked(columns)
-        self.iteration = notes.pop("iteration", self.iteration)
-        self.notes = notes if self.notes is None else self.notes | notes
+        checked = self._checked(columns)
+        self.iteration = checked.pop("iteration", self.iteration)
+        self._next_annotations = checked if self._next_annotations is None else self._next_annotations | checked
 
     def annotate_last(self, columns: Mapping[str, Any]) -> None:
-        notes = self._checked(columns)
+        checked = self._checked(columns)
         with self._lock:
             self._is_annotated = True
             if not self._steps:
                 raise TrajframeError("annotate_last has no step to annotate. Call it straight after step().")
-            self.iteration = notes.get("iteration", self.iteration)
-            self._steps[-1] = _annotated(self._steps[-1], notes)
+            self.iteration = checked.get("iteration", self.iteration)
+            self._steps[-1].annotate(checked)
 
     def check_action(self, action: SpaceValues) -> None:
         joined(self.action_space, [action], self._lanes or 1, "the annotated action")
 
     def _checked(self, columns: Mapping[str, Any]) -> dict[str, Any]:
-        notes = {}
+        checked = {}
         for name, value in columns.items():
             if value is None:
                 continue
             if name in ESTIMATES:
-                notes[name] = value if type(value) is float else self._estimate(name, host(value))
+                checked[name] = value if type(value) is float else self._estimate(name, host(value))
             elif name == "action":
-                notes[name] = value
+                checked[name] = value
             elif name == "iteration":
-                notes[name] = require_whole(name, value, least=self.iteration)
+                checked[name] = require_whole(name, value, least=self.iteration)
             elif name in COLUMNS or name in self.infos.keys:
                 raise TrajframeError(
                     f"the recorder fills in {name} itself. Annotate under another name, such as my_{name}."
                 )
             else:
-                notes[name] = self._per_lane(name, host(value))
-        return notes
+                checked[name] = self._per_lane(name, host(value))
+        return checked
 
     def _estimate(self, name: str, value: Any) -> Any:
         lanes = self._lanes or 1
@@ -189,16 +173,31 @@ class Recording:
             # Only by position: the caller's thread may be appending.
             del self._steps[: len(ready)]
             if ready and self._sink is not None:
-                self._sink.add(lambda: self._columns.rows(ready))
+                self._sink.add(lambda: [self._batch(ready)])
             elif ready and self._closed.is_set():
                 warn("the recorder was closed, so later steps are not stored. Wrap the environment again.")
+
+    def _batch(self, steps: list[RecordedStep]) -> StepBatch:
+        """On the sink's thread, and in the order of the steps."""
+        lanes = self._lanes or 1
+        extras = self.infos.columns([row for step in steps for row in step.infos]) if self.infos.keys else {}
+        absent = [None] * lanes
+        for name in dict.fromkeys(name for step in steps if step.annotations for name in step.annotations):
+            if name not in ESTIMATES:
+                values = [(value,) for step in steps for value in (step.annotations or {}).get(name, absent)]
+                extras |= self._annotated_columns.setdefault(name, InfoColumns([name])).columns(values)
+        batch = to_batch(
+            steps, self.state_space, self.action_space, lanes=lanes, first_global_step=self._global_step, extras=extras
+        )
+        self._global_step += len(batch)
+        return batch
 
     def _hand_on_in_time(self) -> None:
         """So that finished episodes reach the disk while the caller is busy elsewhere."""
         waited = None
         while not self._closed.wait(BATCH_SECONDS):
             latest = self._steps[-1] if self._steps else None
-            is_over = latest is not None and latest is waited and _ends_every_lane(Step(*latest))
+            is_over = latest is not None and latest is waited and np.all(latest.terminated | latest.truncated)
             try:
                 self._hand_on(settled=latest if is_over and not self._is_annotated else None)
             except Exception:  # the sink raises it again, on the caller's thread
@@ -220,16 +219,6 @@ class Recording:
         sink.close(status)
         if self._writer.folder.exists():
             self.infos.warn_of_unseen()
-
-
-def _annotated(fields: tuple[Any, ...], notes: dict[str, Any]) -> Step:
-    step = Step(*fields)
-    own = {name: notes.pop(name) for name in ("action", "iteration") if name in notes}
-    return step._replace(**own, notes=notes if step.notes is None else step.notes | notes)
-
-
-def _ends_every_lane(step: Step) -> bool:
-    return bool(np.all(step.terminated | step.truncated))
 
 
 def status_after(error: BaseException | None) -> str:

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError, import_extra
-from trajframe.record.columns import STEP_OFFSET, Step, host, snapshot, with_finals
 from trajframe.record.recording import Recording, environment_id, warn_of_altering_wrappers
+from trajframe.record.steps import RecordedStep, host, snapshot, with_finals
 from trajframe.store.files import StrPath
 from trajframe.store.info import RunInfo
 
@@ -77,6 +77,7 @@ class _Callback:
         self._runs += 1
         name = self._name if self._name is None or self._runs == 1 else f"{self._name}-{self._runs}"
         self._is_on_policy = hasattr(model, "rollout_buffer")
+        began = model._last_episode_starts if self._is_on_policy else model.num_timesteps == 0
         self._recording = Recording(
             self._out,
             self._provenance(env),
@@ -84,12 +85,11 @@ class _Callback:
             name=name,
             lanes=env.num_envs,
             info_keys=self._info_keys,
-            clock=model.num_timesteps,
+            first_global_step=model.num_timesteps,
+            midway_lanes=np.flatnonzero(~np.broadcast_to(np.array(began, bool), env.num_envs)).tolist(),
         )
         self._recording.begin(self._state)
         self._tap, self.path = _Tap(env), self._recording.path
-        began = model._last_episode_starts if self._is_on_policy else model.num_timesteps == 0
-        self._is_headless = ~np.broadcast_to(np.array(began, bool), env.num_envs)
 
     def _provenance(self, env: Any) -> RunInfo:
         model = self.model
@@ -117,24 +117,16 @@ class _Callback:
         truncated = done & [bool(info.get("TimeLimit.truncated")) for info in now["infos"]]
         if self._is_on_policy:
             self._annotate(recording, truncated)
-        if self._is_headless.any():
-            recording.annotate({STEP_OFFSET: [True if lane else None for lane in self._is_headless]})
-            self._is_headless &= ~done
-        infos = [recording.infos.pick(info) for info in now["infos"]] if recording.infos.keys else None
-        action = np.array(now["actions"])
-        recording.add(
-            Step(
-                self._state,
-                action,
-                tap.reward,
-                done & ~truncated,
-                truncated,
-                tap.next_state,
-                recording.iteration,
-                None,
-                infos,
-            )
+        step = RecordedStep(
+            state=self._state,
+            action=np.array(now["actions"]),
+            reward=tap.reward,
+            terminated=done & ~truncated,
+            truncated=truncated,
+            next_state=tap.next_state,
+            infos=[recording.infos.pick(info) for info in now["infos"]] if recording.infos.keys else (),
         )
+        recording.add(step)
         self._state, self._done = tap.state, done
         return True
 
