@@ -1,13 +1,18 @@
+import inspect
 import json
+import os
+import pty
 import signal
 import subprocess
 import sys
 
 import pytest
 import typer
+from typer.main import get_command
 
 import trajframe as tj
-from tests.running import COUNTER, WITH_TOY_ENVS, assert_sound, background, wait_until
+from tests.running import COUNTER, WITH_TOY_ENVS, assert_sound, background, run_in_this_process, wait_until
+from trajframe.cli.app import COMMANDS, app
 from trajframe.cli.options import count
 
 
@@ -28,6 +33,43 @@ def test_every_public_name_resolves_to_its_object():
         assert getattr(tj, name).__name__.rpartition(".")[2] == name
 
 
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_commands_options_are_its_functions_keywords_and_their_help_has_its_defaults(name):
+    function = {"advantages": tj.recompute, "plot": tj.plot.save, "suite": tj.run_suite}.get(name) or getattr(tj, name)
+    keywords = inspect.signature(function).parameters
+    for option in get_command(app).commands[name].params:
+        if option.required or option.name == "as_json":
+            continue
+        default = keywords[option.name].default
+        assert option.default is None
+        if default is not None and default is not False and default != ():
+            shown = ",".join(map(str, default)) if isinstance(default, tuple) else default
+            assert f"Default: {shown}." in option.help
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("describe", "odd.csv"),
+        ("describe", "odd.csv", "--run", "absent"),
+        ("describe", "header.csv"),
+        ("check", "odd.csv"),
+        ("suite", "suite.txt", "--dry-run"),
+        ("convert", "plain.csv", "--out", "\x1b[2Jruns"),
+    ],
+    ids=lambda arguments: "-".join(arguments[:2]),
+)
+def test_no_control_code_reaches_the_terminal(tmp_path, monkeypatch, arguments):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "odd.csv").write_text("run,obs,action,reward,done\n\x1b[2Jx,1,0,inf,1\n")
+    (tmp_path / "header.csv").write_text("\x1b[2Jx,b\n1,2\n")
+    (tmp_path / "plain.csv").write_text("obs,action,reward,done\n1,0,1,1\n")
+    (tmp_path / "suite.txt").write_text("trajframe train --env '\x1b[2Jx' --name odd\n")
+    result = run_in_this_process(arguments)
+    assert "[2J" in result.stdout + result.stderr
+    assert "\x1b" not in result.stdout + result.stderr
+
+
 def test_json_is_one_document_that_tells_the_truth(cli, tmp_path):
     trained = json.loads(cli("train", "--env", "CartPole-v1", "--steps", "4k", "--out", "runs", "--json").stdout)
     assert trained["steps"] == tj.read(tmp_path / trained["path"]).height
@@ -45,6 +87,9 @@ def test_json_is_one_document_that_tells_the_truth(cli, tmp_path):
         (("collect", "--env", "Cartpole-v1", "--out", "runs"), "Did you mean 'CartPole-v1'?"),
         (("train", "--env", "CartPole-v1", "--out", "runs", "--gamma", "nan"), "gamma must be"),
         (("collect", "--env", COUNTER, "--env-arg", "at={1:'raise'}", "--out", "runs"), "the simulator diverged"),
+        (("collect", "--env", "CartPole-v1", "--out", "runs", "--tag", "a"), "--tag takes KEY=VALUE"),
+        (("collect", "--env", "CartPole-v1", "--out", "runs", "--address", "a"), "Add --backend ray."),
+        (("train", "--env", "CartPole-v1", "--out", "runs", "--steps", "0"), "--steps must be"),
         (("evaluate", "."), "no trained policy"),
     ],
 )
@@ -68,6 +113,21 @@ def test_counts_are_read_as_people_type_them():
             count(text)
 
 
+def test_closing_the_terminal_stores_what_was_collected(tmp_path):
+    terminal, device = pty.openpty()
+    with background(
+        "collect", "--env", "CartPole-v1", "--steps", "1e9", "--lanes", 2, "--out", tmp_path, stderr=device
+    ) as process:
+        os.close(device)
+        wait_until(lambda: b"episodes" in os.read(terminal, 2**16))
+        os.close(terminal)
+        process.send_signal(signal.SIGHUP)
+        assert process.wait(60) == 128 + signal.SIGHUP
+    assert tj.runs(tmp_path)["status"].to_list() == ["interrupted"]
+    assert_sound(tj.read(tmp_path))
+
+
+@pytest.mark.slow
 def test_collectors_that_share_a_folder_each_leave_a_readable_run_however_they_are_stopped(tmp_path):
     command = ("collect", "--env", "CartPole-v1", "--steps", "1e9", "--lanes", 2, "--out", tmp_path)
     with background(*command) as first, background(*command) as second, background(*command) as third:

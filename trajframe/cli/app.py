@@ -12,6 +12,7 @@ import typer
 from typer.core import TyperGroup
 
 import trajframe
+from trajframe.cli.output import print_result, print_status
 from trajframe.errors import TrajframeError, TrajframeNote, TrajframeWarning, use_flags
 
 COMMANDS = ("collect", "train", "evaluate", "advantages", "describe", "check", "plot", "convert", "imitate", "suite")
@@ -23,7 +24,7 @@ for _name in COMMANDS:
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"trajframe {trajframe.__version__}")
+        print_result(f"trajframe {trajframe.__version__}")
         raise typer.Exit
 
 
@@ -50,7 +51,7 @@ def _show_warnings_as_lines() -> None:
             show_others(message, category, filename, lineno)
         elif str(message) not in said:
             said.add(str(message))
-            print(f"{'note' if issubclass(category, TrajframeNote) else 'warning'}: {message}", file=sys.stderr)
+            print_status(f"{'note' if issubclass(category, TrajframeNote) else 'warning'}: {message}")
 
     warnings.showwarning = show  # type: ignore[assignment]
 
@@ -63,7 +64,7 @@ def run(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="trajframe")
     except TrajframeError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print_status(f"error: {error}")
         sys.exit(2)
 
 

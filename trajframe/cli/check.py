@@ -2,42 +2,35 @@
 
 from pathlib import Path
 from textwrap import fill
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
-from trajframe.cli.describe import printable
-from trajframe.cli.options import Columns, EnvArgs, Json, Source, TimeLimit, pairs, typed_pairs
-from trajframe.cli.output import print_json
+from trajframe.cli import options
+from trajframe.cli.options import Option, SourceArgument, passes_on
+from trajframe.cli.output import print_json, print_result
+from trajframe.errors import counted, printable
 
 
-def command(
-    source: Source,
-    policy: Annotated[
-        Path | None, typer.Option(metavar="RUN_OR_FILE", help="Check that the logprobs are this policy's.")
-    ] = None,
-    env: Annotated[
-        str | None, typer.Option(metavar="ID", help="Take the spaces and time limit from this environment.")
-    ] = None,
-    env_args: EnvArgs = None,
-    time_limit: TimeLimit = None,
-    columns: Columns = None,
-    json: Json = False,
-) -> None:
+@passes_on(
+    policy=Option(Path, "Check that the logprobs are this policy's.", metavar="RUN_OR_FILE"),
+    env=Option(str, "Take the spaces and time limit from this environment.", metavar="ID"),
+    env_args=options.ENV_ARGS,
+    **options.READING,
+)
+def command(source: SourceArgument, *, as_json: bool, **keywords: Any) -> None:
     """Find faults in rollouts, ours or anyone's. Exits with 1 if any is an error."""
-    from trajframe.analysis.check.linter import check
+    from trajframe import check
 
-    arguments, named = typed_pairs("--env-arg", env_args), pairs("--column", columns)
-    findings = check(
-        source, policy=policy, env=env, env_args=arguments, time_limit=time_limit, columns=named
-    ).to_dicts()
+    findings = check(source, **keywords).to_dicts()
     severities = [finding["severity"] for finding in findings]
-    if json:
+    if as_json:
         print_json(findings)
     else:
+        for finding in findings:
+            print_result(_paragraph(finding), "")
         counts = {name: severities.count(name) for name in ("error", "warning")}
-        verdict = ", ".join(f"{count or 'no'} {name}{'' if count == 1 else 's'}" for name, count in counts.items())
-        print(*map(_paragraph, findings), verdict, sep="\n\n")
+        print_result(", ".join(counted(number, name) if number else f"no {name}s" for name, number in counts.items()))
     if "error" in severities:
         raise typer.Exit(1)
 

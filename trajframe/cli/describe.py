@@ -1,15 +1,11 @@
 """`trajframe describe`."""
 
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from trajframe.cli.options import Columns, Json, Source, TimeLimit, pairs
-from trajframe.cli.output import print_json
-
-Runs = Annotated[list[str] | None, typer.Option("--run", metavar="NAME", help="Only this run; repeatable.")]
-Envs = Annotated[list[str] | None, typer.Option("--env", metavar="ID", help="Only this environment; repeatable.")]
-
+from trajframe.cli import options
+from trajframe.cli.options import SourceArgument, passes_on
+from trajframe.cli.output import print_json, print_result
+from trajframe.errors import printable
 
 # Two tables, since one that held all this beside a run's name would not fit in 80 columns.
 _COUNTS = {name: name for name in ("steps", "episodes", "terminated", "truncated", "unfinished")}
@@ -23,29 +19,18 @@ _RETURNS = {
 }
 
 
-def command(
-    source: Source,
-    run: Runs = None,
-    env: Envs = None,
-    columns: Columns = None,
-    time_limit: TimeLimit = None,
-    json: Json = False,
-) -> None:
+@passes_on(**options.CHOOSING, **options.READING)
+def command(source: SourceArgument, *, as_json: bool, **keywords: Any) -> None:
     """Summarise each run: its steps, episodes, endings and returns."""
-    from trajframe.analysis.summary import describe
+    from trajframe import describe
 
-    rows = describe(source, run=run, env=env, columns=pairs("--column", columns), time_limit=time_limit).to_dicts()
-    if json:
+    rows = describe(source, **keywords).to_dicts()
+    if as_json:
         print_json(rows)
         return
-    print(_table("run", _COUNTS, rows), _table("episode return", _RETURNS, rows), sep="\n\n")
+    print_result(_table("run", _COUNTS, rows), "", _table("episode return", _RETURNS, rows), "")
     left_out = sum(row["incomplete"] for row in rows)
-    print(f"\nReturns are of complete episodes; {left_out:,} incomplete left out.")
-
-
-def printable(text: object) -> str:
-    """A name from a file, without the control characters that a terminal would obey."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(text))
+    print_result(f"Returns are of complete episodes; {left_out:,} incomplete left out.")
 
 
 def _table(corner: str, columns: dict[str, str], rows: list[dict[str, Any]], width: int = 80) -> str:
@@ -54,7 +39,7 @@ def _table(corner: str, columns: dict[str, str], rows: list[dict[str, Any]], wid
 
     cells = {row["run"]: [_number(row[name]) for name in columns.values()] for row in rows}
     widths = [max(map(len, column)) + 2 for column in zip(columns, *cells.values(), strict=True)]
-    first = min(max(len(corner), *(cell_len(printable(name)) + 2 for name in cells)), width - sum(widths))
+    first = min(max(len(corner), *(cell_len(printable(str(name))) + 2 for name in cells)), width - sum(widths))
 
     def line(name: str, texts: list[str]) -> str:
         lead = name + " " * (first - cell_len(name)) if cell_len(name) <= first else f"{name}\n{'':{first}}"
@@ -62,8 +47,8 @@ def _table(corner: str, columns: dict[str, str], rows: list[dict[str, Any]], wid
 
     lines = [line(corner, list(columns))]
     for env in dict.fromkeys(row["env"] for row in rows):
-        lines.append(printable(env or "unknown environment"))
-        lines += [line(f"  {printable(row['run'])}", cells[row["run"]]) for row in rows if row["env"] == env]
+        lines.append(env or "unknown environment")
+        lines += [line(f"  {printable(str(row['run']))}", cells[row["run"]]) for row in rows if row["env"] == env]
     return "\n".join(lines)
 
 

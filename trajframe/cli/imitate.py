@@ -1,27 +1,21 @@
 """`trajframe imitate`."""
 
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+from trajframe.cli import options
+from trajframe.cli.options import Option, RequiredEnv, RequiredOut, SourceArgument, passes_on
+from trajframe.cli.train import train_and_report, training_options
 
-from trajframe.cli import options as o
-from trajframe.cli.settings import run_and_report, with_training_flags
 
-
-@with_training_flags(without=("algo", "clip", "reuse", "ratio_cap", "min_ess"))
-def command(
-    source: o.Source,
-    env: o.Env,
-    out: o.Out,
-    method: Annotated[str, typer.Option(metavar="bc|gail", help="Behaviour cloning, or GAIL.")] = "bc",
-    n_episodes: Annotated[int | None, typer.Option("--episodes", help="Use only the first N demonstrations.")] = None,
-    columns: o.Columns = None,
-    **flags: Any,
-) -> None:
+@passes_on(
+    method=Option(str, "Behaviour cloning, or GAIL. Default: bc.", metavar="bc|gail"),
+    n_episodes=Option(int, "Use only the first N demonstrations.", "--episodes"),
+    columns=options.COLUMNS,
+    **training_options(without=("algo", "clip", "reuse", "ratio_cap", "min_ess")),
+)
+def command(source: SourceArgument, env: RequiredEnv, out: RequiredOut, *, as_json: bool, **keywords: Any) -> None:
     """Learn a policy from demonstrations. `trajframe train --resume` continues such a run."""
-    from trajframe.learn.imitation import imitate
+    from trajframe import imitate
 
-    named = o.pairs("--column", columns) or None
-    job = partial(imitate, source, env, out=out, method=method, n_episodes=n_episodes, columns=named)
-    run_and_report("imitate", job, flags)
+    train_and_report("imitate", partial(imitate, source, env, out=out), keywords, as_json=as_json)

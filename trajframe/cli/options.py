@@ -1,38 +1,60 @@
-"""Options that several commands share."""
+"""How a command's options become its function's keywords, and the options that several commands share."""
 
 import ast
+import functools
+import inspect
 import re
+from collections.abc import Callable
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 import typer
 
-from trajframe.errors import TrajframeError
+from trajframe.errors import TrajframeError, option
 
-Source = Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Folders, files or globs of rollouts.")]
-Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder that holds runs.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
-Seed = Annotated[int, typer.Option(help="The same seed and arguments give the same result.")]
-Name = Annotated[str | None, typer.Option(help="The run's name. Default: <env>-s<seed>-<random hex>.")]
-Group = Annotated[str | None, typer.Option(help="A label for runs that differ only by seed.")]
-Tags = Annotated[list[str] | None, typer.Option("--tag", metavar="KEY=VALUE", help="A label for the run; repeatable.")]
-Workers = Annotated[int | None, typer.Option(help="Worker count. Default: the cores, where that pays.")]
-Backend = Annotated[str, typer.Option(metavar="process|ray|mpi", help="What runs the workers.")]
-Address = Annotated[str | None, typer.Option(help="A Ray cluster to join.")]
-SharedDisk = Annotated[bool, typer.Option("--shared-disk", help="Workers write their own files into --out.")]
-Env = Annotated[str, typer.Option(metavar="ID", help="A Gymnasium id, or module:Id for your own environment.")]
-EnvArgs = Annotated[
-    list[str] | None, typer.Option("--env-arg", metavar="KEY=VALUE", help="An argument for gymnasium.make; repeatable.")
-]
-MaxEpisodeSteps = Annotated[int | None, typer.Option(help="The time limit. Default: the environment's, else 10,000.")]
-Lanes = Annotated[int | None, typer.Option(help="Environments stepped side by side.")]
-BlockLanes = Annotated[int | None, typer.Option(help="Lanes in a block. A worker takes whole blocks.")]
-Columns = Annotated[
-    list[str] | None,
-    typer.Option("--column", metavar="STANDARD=THEIRS", help="Which of a file's columns is which; repeatable."),
-]
-TimeLimit = Annotated[int | None, typer.Option(help="In a file that does not say: episodes this long were truncated.")]
+Command: TypeAlias = Callable[..., None]
+
+
+class Option:
+    """A keyword on the command line. It has no default: one that is not given is left to the function's signature.
+
+    Its flag is the keyword's own name, unless `flags` gives another. `convert(keyword, given)` makes the function's
+    argument of what was given, and `parser` reads one value's text in place of `kind`.
+    """
+
+    def __init__(
+        self,
+        kind: Any,
+        help: str,
+        *flags: str,
+        metavar: str | None = None,
+        parser: Callable[[str], object] | None = None,
+        convert: Callable[[str, Any], object] = lambda _, given: given,
+    ) -> None:
+        self.annotation = Annotated[kind | None, typer.Option(*flags, help=help, metavar=metavar, parser=parser)]
+        self.convert = convert
+
+
+def passes_on(**options: Option) -> Callable[[Command], Command]:
+    """Give a command `options`, and `--json`. Those that the user gives arrive in its `**keywords`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command, assigned=("__name__", "__doc__"))
+        def with_keywords(**values: object) -> None:
+            given = {name: value for name in options if (value := values.pop(name)) is not None}
+            command(**values, **{name: options[name].convert(name, value) for name, value in given.items()})
+
+        keyword = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
+        own = [
+            each for each in inspect.signature(command).parameters.values() if each.kind is each.POSITIONAL_OR_KEYWORD
+        ]
+        added = [keyword(name, default=None, annotation=each.annotation) for name, each in options.items()]
+        as_json = keyword("as_json", default=False, annotation=_JsonFlag)
+        vars(with_keywords)["__signature__"] = inspect.Signature([*own, *added, as_json])
+        return with_keywords
+
+    return decorate
 
 
 def count(text: str) -> int:
@@ -48,25 +70,64 @@ def count(text: str) -> int:
     raise typer.BadParameter(f"{text!r} is not a whole number such as 50000, 200k or 1e6.")
 
 
-def pairs(option: str, entries: list[str] | None) -> dict[str, str]:
+def _pairs(keyword: str, entries: list[str]) -> dict[str, str]:
     """Repeated KEY=VALUE options as a dict of text."""
     parsed = {}
-    for entry in entries or ():
+    for entry in entries:
         key, equals, value = entry.partition("=")
         if not key or not equals:
-            raise TrajframeError(f"{option} takes KEY=VALUE, not {entry!r}.")
+            raise TrajframeError(f"{option(keyword)} takes KEY=VALUE, not {entry!r}.")
         parsed[key] = value
     return parsed
 
 
-def typed_pairs(option: str, entries: list[str] | None) -> dict[str, Any]:
-    """Like `pairs`, with numbers, true, false, none, lists and tuples read as such."""
-    return {key: _literal(text) for key, text in pairs(option, entries).items()}
+def _typed_pairs(keyword: str, entries: list[str]) -> dict[str, object]:
+    """Like `_pairs`, with numbers, true, false, none, lists and tuples read as such."""
+    return {key: _literal(text) for key, text in _pairs(keyword, entries).items()}
 
 
-def _literal(text: str) -> Any:
+def _literal(text: str) -> object:
     words = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf"), "-inf": float("-inf")}
     try:
         return words[text.lower()] if text.lower() in words else ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return text
+
+
+SourceArgument = Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Folders, files or globs of rollouts.")]
+RequiredOut = Annotated[Path, typer.Option(metavar="DIR", help="The folder that holds runs.")]
+RequiredEnv = Annotated[str, typer.Option(metavar="ID", help="A Gymnasium id, or module:Id for your own environment.")]
+_JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+
+OUT = Option(Path, "The folder that holds runs.", metavar="DIR")
+SEED = Option(int, "The same seed and arguments give the same result. Default: 0.")
+ENV_ARGS = Option(
+    list[str], "An argument for gymnasium.make; repeatable.", "--env-arg", metavar="KEY=VALUE", convert=_typed_pairs
+)
+COLUMNS = Option(
+    list[str], "Which of a file's columns is which; repeatable.", "--column", metavar="STANDARD=THEIRS", convert=_pairs
+)
+SHARED_DISK = Option(bool, "Workers write their own files into --out.", "--shared-disk")
+
+MAKING = {
+    "env_args": ENV_ARGS,
+    "max_episode_steps": Option(int, "The time limit. Default: the environment's, else 10,000."),
+}
+READING = {
+    "columns": COLUMNS,
+    "time_limit": Option(int, "In a file that does not say: episodes this long were truncated."),
+}
+CHOOSING = {
+    "run": Option(list[str], "Only this run; repeatable.", metavar="NAME"),
+    "env": Option(list[str], "Only this environment's runs; repeatable.", metavar="ID"),
+}
+LABELS = {
+    "name": Option(str, "The run's name. Default: <env>-s<seed>-<random hex>."),
+    "group": Option(str, "A label for runs that differ only by seed."),
+    "tags": Option(list[str], "A label for the run; repeatable.", "--tag", metavar="KEY=VALUE", convert=_pairs),
+}
+WORKERS = {
+    "workers": Option(int, "Worker count. Default: the cores, where that pays."),
+    "backend": Option(str, "What runs the workers. Default: process.", metavar="process|ray|mpi"),
+    "address": Option(str, "A Ray cluster to join."),
+}

@@ -1,23 +1,34 @@
-"""Results on stdout, progress on stderr."""
+"""Results on stdout, progress on stderr. Commands print through here, so no file's control codes get past."""
 
 import json
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
-from typing import Any
 
-Update = Callable[[float, float | None, str], None]
+from trajframe.errors import printable
+from trajframe.workers.interrupts import Interrupted
+
+ShowProgress = Callable[[float, float | None, str], None]
 
 
-def print_json(document: Any) -> None:
+def print_result(*lines: object) -> None:
+    print(*(printable(str(line)) for line in lines), sep="\n")
+
+
+def print_status(line: str) -> None:
+    with suppress(OSError):  # the terminal has closed, and the job still has its work to store
+        print(printable(line), file=sys.stderr, flush=True)
+
+
+def print_json(document: object) -> None:
     """Strict JSON: a number that is not finite becomes null."""
     text = json.dumps(document, default=str)
     print(json.dumps(json.loads(text, parse_constant=lambda _: None)))
 
 
-def is_speaker(backend: str) -> bool:
+def should_print(backend: str | None) -> bool:
     """Under MPI every rank runs the command, and only the first prints."""
     if backend != "mpi":
         return True
@@ -27,22 +38,22 @@ def is_speaker(backend: str) -> bool:
 
 
 @contextmanager
-def stopping_politely() -> Iterator[None]:
-    """Say what an interrupted job kept, and exit with the signal's usual status."""
-    from trajframe.workers.interrupts import Interrupted
-
+def stopping_politely(advice: str = "") -> Iterator[None]:
+    """Say what an interrupted job kept, or else give `advice`, and exit with the signal's usual status."""
     try:
         # What an environment prints must not end up among the results.
         with redirect_stdout(sys.stderr):
             yield
-    except Interrupted as stopped:
-        kept = f" What was collected is in {stopped.kept}" if Path(str(stopped.kept)).is_dir() else ""
-        print(f"Interrupted.{kept}", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        stopped = interrupt if isinstance(interrupt, Interrupted) else Interrupted()
+        if isinstance(stopped.kept, Path) and stopped.kept.is_dir():
+            advice = f"What was collected is in {stopped.kept}"
+        print_status(f"Interrupted. {advice}".rstrip())
         sys.exit(128 + stopped.signal_number)
 
 
 @contextmanager
-def progress(label: str) -> Iterator[Update]:
+def progress(label: str) -> Iterator[ShowProgress]:
     """Yield `update(done, total, detail)`: a live bar on a terminal, else a line every few seconds."""
     if not sys.stderr.isatty():
         yield _line_printer(label)
@@ -57,12 +68,17 @@ def progress(label: str) -> Iterator[Update]:
         TimeElapsedColumn(),
         TextColumn("{task.fields[detail]}", markup=False),
     )
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False, transient=True) as bar:
-        task = bar.add_task(label, total=None, detail="")
-        yield lambda done, total, detail: bar.update(task, completed=done, total=total, detail=detail)
+    bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False, transient=True)
+    task = bar.add_task(label, total=None, detail="")
+    bar.start()
+    try:
+        yield lambda done, total, detail: bar.update(task, completed=done, total=total, detail=printable(detail))
+    finally:
+        with suppress(OSError):  # as in `print_status`
+            bar.stop()
 
 
-def _line_printer(label: str) -> Update:
+def _line_printer(label: str) -> ShowProgress:
     due = 0.0
 
     def update(done: float, total: float | None, detail: str) -> None:
@@ -70,6 +86,6 @@ def _line_printer(label: str) -> Update:
         if time.monotonic() >= due:
             due = time.monotonic() + 3
             share = f" {min(done / total, 1):4.0%}" if total else ""
-            print(f"{label}{share}  {detail}", file=sys.stderr, flush=True)
+            print_status(f"{label}{share}  {detail}")
 
     return update

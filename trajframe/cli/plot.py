@@ -1,37 +1,36 @@
 """`trajframe plot`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from trajframe.cli.describe import Envs, Runs
-from trajframe.cli.options import Columns, Json, Source, TimeLimit, pairs
-from trajframe.cli.output import print_json
+from trajframe.cli import options
+from trajframe.cli.options import Option, SourceArgument, passes_on
+from trajframe.cli.output import print_json, print_result
 
 _CHARTS = "learning-curve (the default for an image), diagnostics, returns, value, visitation or episode."
 
 
+@passes_on(
+    chart=Option(str, _CHARTS, metavar="NAME"),
+    by=Option(str, "What runs are grouped by: run, algo, a tag, ... Default: group.", metavar="KEY"),
+    episode=Option(int, "The episode to draw. Default: the latest complete one."),
+    **options.CHOOSING,
+    **options.READING,
+)
 def command(
-    source: Source,
+    source: SourceArgument,
     out: Annotated[Path, typer.Option(metavar="FILE", help="A .png or .svg for one chart; a .html for all of them.")],
-    chart: Annotated[str | None, typer.Option(metavar="NAME", help=_CHARTS)] = None,
-    by: Annotated[str, typer.Option(metavar="KEY", help="What runs are grouped by: run, algo, a tag, ...")] = "group",
-    run: Runs = None,
-    env: Envs = None,
-    episode: Annotated[int | None, typer.Option(help="The episode to draw. Default: the latest complete one.")] = None,
-    columns: Columns = None,
-    time_limit: TimeLimit = None,
-    json: Json = False,
+    *,
+    as_json: bool,
+    **keywords: Any,
 ) -> None:
     """Draw a chart, or write a report that opens offline."""
     from trajframe.plot import save
 
-    named = pairs("--column", columns)
-    path = save(
-        source, out, chart=chart, by=by, run=run, env=env, episode=episode, columns=named, time_limit=time_limit
-    )
-    if json:
+    path = save(source, out, **keywords)
+    if as_json:
         print_json({"out": path})
     else:
-        print(path)
+        print_result(path)
