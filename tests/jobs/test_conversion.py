@@ -137,7 +137,7 @@ def test_a_refusal_leaves_nothing_and_replaces_nothing(tmp_path, monkeypatch):
     for out, options, message in [
         (log, {}, "already exists"),
         ("a.parquet", {}, "folder"),
-        ("a", {"to": "xml"}, "Choose --to"),
+        ("a", {"to": "xml"}, "Choose to="),
     ]:
         with pytest.raises(tj.TrajframeError, match=message):
             tj.convert(log, tmp_path / out, **options)

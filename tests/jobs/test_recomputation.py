@@ -11,9 +11,8 @@ from polars.testing import assert_frame_equal
 
 import trajframe as tj
 from tests.estimators.reference import random_run
-from trajframe.jobs.recompute import files as recomputation_files
-from trajframe.jobs.recompute import pieces as recomputation_pieces
-from trajframe.store import write, writer
+from trajframe.jobs.recompute import pieces
+from trajframe.store import reading, write, writer
 from trajframe.store.parts import stored_runs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*biased")
@@ -106,7 +105,7 @@ def test_episodes_that_span_files_get_the_right_numbers(tmp_path, monkeypatch, c
     whole = tj.write(random_run([5, 700, 30, 1, 90], batch=300), tmp_path / "whole", info=INFO)
     steps, source = tj.read(whole), tmp_path / "source"
     source.mkdir()
-    monkeypatch.setattr(recomputation_pieces, "FILE_BYTES", 20_000 if cutter == "one large file" else 2**30)
+    monkeypatch.setattr(reading, "RANGE_BYTES", 20_000 if cutter == "one large file" else 2**30)
     size = len(steps) if cutter == "one large file" else 150
     for index, part in enumerate(steps.sample(fraction=1, shuffle=cutter == "shuffled", seed=0).iter_slices(size)):
         if cutter == "pyarrow":  # copies the footer, which then denies that any episode is split
@@ -132,16 +131,16 @@ def test_a_missing_file_inside_an_episode_is_a_hole(tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"normalize": True}])
 def test_the_same_call_finishes_an_interrupted_job(runs, tmp_path, monkeypatch, options):
-    splice = recomputation_files.splice
+    copy_part = pieces.copy_part
 
-    def fail_at_the_third(source, columns, path, footer):
+    def fail_at_the_third(source, path, *others):
         if path.name == "part-000002.parquet":
             path.with_name(".left.tmp").write_text("half a file")
             raise KeyboardInterrupt
-        splice(source, columns, path, footer)
+        copy_part(source, path, *others)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(recomputation_files, "splice", fail_at_the_third)
+        patch.setattr(pieces, "copy_part", fail_at_the_third)
         tj.recompute(runs, tmp_path / "out", **options)
     assert tj.runs(tmp_path / "out")["status"].to_list() == ["unfinished"]
     with pytest.raises(tj.TrajframeError, match=r"computed with lam 0\.8, not lam 0\.5"):
@@ -190,7 +189,7 @@ def test_no_output_resolves_into_the_input(runs, tmp_path):
 )
 def test_an_unsuited_critic_is_warned_of(tmp_path, critic, options, message):
     source = tj.write(random_run([3]), tmp_path / "runs", info=replace(INFO, critic=critic))
-    with pytest.warns(tj.TrajframeWarning, match=f"{message}.*--critic fit"):
+    with pytest.warns(tj.TrajframeWarning, match=f"{message}.*critic='fit'"):
         tj.recompute(source, tmp_path / "out", **options)
 
 
@@ -199,7 +198,7 @@ def test_missing_final_values_are_counted_once_for_the_run(runs, tmp_path):
         pl.read_parquet(file).drop("final_value").write_parquet(file)
     steps = tj.read(runs)
     with pytest.warns(tj.TrajframeWarning, match=f"^a: {steps['truncated'].sum()} episodes") as caught:
-        found = tj.read(tj.recompute(runs, tmp_path / "out"))
+        found = tj.read(tj.recompute(runs, tmp_path / "out", gamma=0.99))
         assert len(caught) == 1
         assert_allclose(found["advantage"], steps.select(tj.gae(0.99, 0.95)).to_series())
 
@@ -207,9 +206,10 @@ def test_missing_final_values_are_counted_once_for_the_run(runs, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "'b' has no value. Add --critic fit"),
+        ({}, "'b' has no value. Add critic='fit'"),
         ({"reward": "typo"}, "has no typo"),
-        ({"estimator": "vtrace"}, "--policy"),
+        ({"estimator": "vtrace"}, "with policy="),
+        ({"reward": "state"}, "state does not hold one number"),
         ({"estimator": "magic"}, "Choose from"),
         ({"estimator": "gae", "policy": "somewhere"}, "is for V-trace"),
         ({"critic": len}, "with_values"),

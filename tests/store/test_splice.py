@@ -1,3 +1,6 @@
+from functools import reduce
+from operator import getitem
+
 import duckdb
 import numpy as np
 import polars as pl
@@ -8,10 +11,10 @@ from polars.testing import assert_frame_equal
 
 import trajframe as tj
 from tests.estimators.reference import random_run
-from trajframe.store import thrift
+from trajframe.store import splice, thrift
 from trajframe.store.info import Footer
 from trajframe.store.parts import open_part, read_part
-from trajframe.store.splice import can_splice, splice
+from trajframe.store.splice import copy_part
 
 FOOTER = Footer(tj.RunInfo(run="a"), "finished")
 STEPS = random_run([700, 300]).with_columns(
@@ -25,12 +28,12 @@ COLUMNS = STEPS.select(value=pl.col("reward") + 1, several=pl.concat_arr("reward
     "options",
     [{}, {"row_group_size": 60}, {"write_page_index": True, "data_page_size": 200, "write_page_checksum": True}],
 )
-def test_every_reader_sees_what_a_rewrite_would_give(tmp_path, options):
+def test_every_reader_sees_what_a_rewrite_would_give(tmp_path, monkeypatch, options):
     source, path = tmp_path / "source.parquet", tmp_path / "spliced.parquet"
     pq.write_table(STEPS.to_arrow(), source, **options)
-    assert can_splice(source)
-    splice(source, COLUMNS.to_arrow(), path, FOOTER)
-    expected = STEPS.with_columns(COLUMNS)
+    monkeypatch.delattr(splice, "write_part")
+    copy_part(source, path, FOOTER, COLUMNS.to_arrow(), drop=["logprob"])
+    expected = STEPS.with_columns(COLUMNS).drop("logprob")
     assert_frame_equal(pl.read_parquet(path), expected)
     assert_frame_equal(pl.DataFrame(read_part(path)), expected)
     assert_frame_equal(pl.scan_parquet(path).filter(episode=1).collect(), expected.filter(episode=1))
@@ -53,13 +56,56 @@ def test_damage_is_not_copied(tmp_path):
     data[start + 500] ^= 1
     source.write_bytes(data)
     with pytest.raises(tj.TrajframeError, match=r"source\.parquet: it is damaged"):
-        splice(source, COLUMNS.to_arrow(), tmp_path / "spliced.parquet", FOOTER)
+        copy_part(source, tmp_path / "spliced.parquet", FOOTER, COLUMNS.to_arrow())
     assert list(tmp_path.iterdir()) == [source]
 
 
-def test_empty_files_and_other_layouts_are_left_to_a_rewrite(tmp_path):
-    pq.write_table(STEPS[:0].to_arrow(), tmp_path / "empty")
-    times = pa.table({"time": pa.array([0], pa.timestamp("ns"))})
-    pq.write_table(times, tmp_path / "old", use_deprecated_int96_timestamps=True)
-    assert not can_splice(tmp_path / "empty")
-    assert not can_splice(tmp_path / "old")
+def description(path):
+    data = path.read_bytes()
+    start = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+    return data[:start], thrift.Reader(data[start:-8]).struct()
+
+
+def copied_plainly(source, monkeypatch):
+    """Whether the file was decoded and written again. Either way, the copy has the right rows."""
+    rewritten, write_part, rows = [], splice.write_part, read_part(source)
+    monkeypatch.setattr(splice, "write_part", lambda *arguments: rewritten.append(write_part(*arguments)))
+    added, path = pa.array(np.arange(len(rows))), source.with_name("copy.parquet")
+    copy_part(source, path, FOOTER, pa.table({"added": added}))
+    assert_frame_equal(pl.read_parquet(path), pl.DataFrame(rows.append_column("added", added)))
+    assert sorted(source.parent.iterdir()) == [path, source]
+    return bool(rewritten)
+
+
+def test_our_own_files_are_spliced(tmp_path, monkeypatch):
+    assert not copied_plainly(tj.write(STEPS, tmp_path) / "part-000000.parquet", monkeypatch)
+
+
+@pytest.mark.parametrize("table", [STEPS[:0].to_arrow(), pa.table({"time": pa.array([0], pa.timestamp("ns"))})])
+def test_empty_files_and_other_layouts_are_rewritten(tmp_path, monkeypatch, table):
+    pq.write_table(table, tmp_path / "source", use_deprecated_int96_timestamps=True)
+    assert copied_plainly(tmp_path / "source", monkeypatch)
+
+
+@pytest.mark.parametrize("route", [[], [4, 0], [4, 0, 1, 2], [4, 0, 1, 2, 3], [4, 0, 1, 2, 3, 12]])
+def test_a_file_with_an_unknown_field_is_rewritten(tmp_path, monkeypatch, route):
+    source = tmp_path / "source"
+    pq.write_table(STEPS.to_arrow(), source)
+    pages, fields = description(source)
+    struct = reduce(getitem, route, fields)
+    struct[40], struct.kinds[40] = 1234, 6
+    encoded = thrift.encode(fields)
+    source.write_bytes(pages + encoded + len(encoded).to_bytes(4, "little") + b"PAR1")
+    assert copied_plainly(source, monkeypatch)
+
+
+def test_a_splice_that_does_not_read_back_is_not_published(tmp_path, monkeypatch):
+    pq.write_table(STEPS.to_arrow(), tmp_path / "source")
+    move = splice._move
+
+    def misplace(chunk, stream, file):
+        move(chunk, stream, file)
+        chunk[3][9] += 1
+
+    monkeypatch.setattr(splice, "_move", misplace)
+    assert copied_plainly(tmp_path / "source", monkeypatch)

@@ -1,22 +1,18 @@
 """Storing any source as runs, or exporting it for another tool."""
 
-import os
 import secrets
-import shutil
 from collections.abc import Mapping
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trajframe.errors import TrajframeError
-from trajframe.formats.exports.contents import contents
+from trajframe.errors import TrajframeError, option
 from trajframe.formats.names import ColumnNames
 from trajframe.formats.sources import Run, open_runs
-from trajframe.store.files import StrPath, writing
+from trajframe.store.files import StrPath, exists, user_path, writing
 from trajframe.store.info import RunInfo
 from trajframe.store.parts import Names, Source
-from trajframe.store.writer import RunWriter
+from trajframe.store.writer import new_runs
 
 TARGETS = ("parquet", "csv", "npz", "minari")
 
@@ -61,46 +57,53 @@ def run_conversion(
     name: str | None,
     group: str | None,
     tags: Mapping[str, Any] | None,
-    **choice: Any,
+    columns: ColumnNames | None,
+    time_limit: int | None,
+    run: Names,
+    env: Names,
 ) -> Conversion:
     """`convert`, with an account of what it wrote."""
-    path = Path(out).expanduser()
-    to = target_of(path, to)
+    path = user_path(out)
+    to = _target(path, to)
     if to != "parquet" and (name or group or tags):
-        raise TrajframeError("--name, --group and --tag label a stored run. Leave them out of an export.")
-    if to != "parquet" and os.path.lexists(path):
-        raise TrajframeError(f"{path} already exists. Choose another --out.")
-    found = open_runs(source, **choice)
+        labels = f"{option('name')}, {option('group')} and {option('tags')}"
+        raise TrajframeError(f"{labels} label a stored run. Leave them out of an export.")
+    if to != "parquet" and exists(path):
+        raise TrajframeError(f"{path} already exists. Choose another {option('out')}.")
+    found = open_runs(source, run=run, env=env, columns=columns, time_limit=time_limit)
     if to != "parquet":
-        held = contents(found)
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        getattr(import_module(f"trajframe.formats.{to}_export"), f"export_{to}")(held, path)
-        return Conversion(path, to, [str(each.info.run) for each in found], held.steps, held.episodes)
+        return _export(found, path, to)
     if name is not None and len(found) > 1:
-        raise TrajframeError(f"--name names one run, and the source holds {len(found)}. Choose one with --run.")
-    options = {key: choice[key] for key in ("columns", "time_limit") if choice[key]}
-    return _store(found, [_derived(each.info, options, group, tags or {}) for each in found], path, name)
+        raise TrajframeError(
+            f"{option('name')} names one run, and the source holds {len(found)}. Choose one with {option('run')}."
+        )
+    options = {key: value for key, value in {"columns": columns, "time_limit": time_limit}.items() if value}
+    return _store(found, [_derived(each.info, options, name, group, tags or {}) for each in found], path)
 
 
-def target_of(out: Path, to: str | None) -> str:
+def _target(out: Path, to: str | None) -> str:
     suffix = out.suffix.lower().lstrip(".")
     if to is not None and to not in TARGETS:
-        raise TrajframeError(f"cannot convert to {to!r}. Choose --to {'|'.join(TARGETS)}.")
+        raise TrajframeError(f"cannot convert to {to!r}. Choose {option('to')} from {', '.join(TARGETS)}.")
     to = to or (suffix if suffix in TARGETS else "parquet")
     if to == "parquet" and suffix in (*TARGETS, "tsv", "json", "jsonl", "hdf5", "h5", "arrow", "xlsx"):
         raise TrajframeError(
-            f"--out {out} names a file, but runs are stored in a folder. Give one, or export to .csv or .npz."
+            f"{option('out', str(out))} names a file, but runs are stored in a folder. "
+            "Give one, or export to .csv or .npz."
         )
     if to in ("csv", "npz") and suffix != to:
-        raise TrajframeError(f"--to {to} writes one file. Give its name, as in --out {out / f'steps.{to}'}.")
+        example = option("out", str(out / f"steps.{to}"))
+        raise TrajframeError(f"{option('to', to)} writes one file. Give its name, as in {example}.")
     return to
 
 
-def _derived(info: RunInfo, options: dict[str, Any], group: str | None, tags: Mapping[str, Any]) -> RunInfo:
+def _derived(
+    info: RunInfo, options: Mapping[str, object], name: str | None, group: str | None, tags: Mapping[str, Any]
+) -> RunInfo:
     entry = {"command": "convert", "source_run": info.run, **options}
     return replace(
         info,
+        run=info.run if name is None else name,
         run_id=secrets.token_hex(16),
         group=group or info.group,
         tags={**info.tags, **tags},
@@ -109,21 +112,26 @@ def _derived(info: RunInfo, options: dict[str, Any], group: str | None, tags: Ma
     )
 
 
-def _store(runs: list[Run], infos: list[RunInfo], out: Path, name: str | None) -> Conversion:
-    writers: list[RunWriter] = []
+def _store(runs: list[Run], infos: list[RunInfo], out: Path) -> Conversion:
     steps = episodes = 0
-    try:
-        writers.extend(RunWriter.create(out, info, name=info.run if name is None else name) for info in infos)
+    with new_runs(out, infos) as writers:
         for run, writer in zip(runs, writers, strict=True):
             for batch in run.batches():
                 writer.add(batch)
                 steps, episodes = steps + batch.num_rows, episodes + len(batch["episode"].unique())
-            writer.close()
-            if not writer.folder.exists():
-                raise TrajframeError(f"{run.info.run} holds no steps.")
-    except BaseException:
-        for writer in writers:
-            shutil.rmtree(writer.folder, ignore_errors=True)
-        raise
+            writer.close(run.stored.status_of_copy if run.stored else "finished")
     path = writers[0].folder if len(writers) == 1 else out
     return Conversion(path, "parquet", [writer.folder.name for writer in writers], steps, episodes)
+
+
+def _export(runs: list[Run], path: Path, to: str) -> Conversion:
+    from trajframe.formats.exports.contents import contents
+    from trajframe.formats.exports.csv import export_csv
+    from trajframe.formats.exports.minari import export_minari
+    from trajframe.formats.exports.npz import export_npz
+
+    held = contents(runs)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    {"csv": export_csv, "npz": export_npz, "minari": export_minari}[to](held, path)
+    return Conversion(path, to, [str(each.info.run) for each in runs], held.steps, held.episodes)

@@ -1,21 +1,19 @@
-"""Stored runs as polars tables: their steps, their provenance and their training metrics."""
+"""Stored runs as polars tables: their provenance and their training metrics."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from itertools import groupby
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
 import polars as pl
 import pyarrow as pa
-from polars.io.plugins import register_io_source
 
-from trajframe.errors import TrajframeError, option, phrase, warn
-from trajframe.store.files import METRICS_FILE, TRAIN_FOLDER, DamagedFile
+from trajframe.errors import TrajframeError, phrase
+from trajframe.store.files import METRICS_FILE, TRAIN_FOLDER
 from trajframe.store.info import RunInfo
 from trajframe.store.metrics_log import read_metrics
-from trajframe.store.pages import verify_columns
-from trajframe.store.parts import Part, Source, StoredRun, expand, natural_key, open_parquet, source_text, stored_runs
+from trajframe.store.parts import Source, StoredRun, expand, natural_key, source_text, stored_runs
+from trajframe.store.reading import scan_parts as scan_parts
+from trajframe.store.reading import scan_runs as scan_runs
+from trajframe.store.reading import union as union
 
 RUNS_SCHEMA = pl.Schema(
     {
@@ -30,91 +28,6 @@ RUNS_SCHEMA = pl.Schema(
         "status": pl.String(),
     }
 )
-
-
-def scan_parts(parts: Sequence[Part], *, verify: bool = True) -> list[pl.LazyFrame]:
-    """A scan for each stretch of files that share a schema.
-
-    With `verify`, a query checks the pages of the columns that it reads, and raises `DamagedFile` for any fault.
-    Without it these are polars' own scans, which a user can save or send to another process.
-    """
-    stretches = [list(alike) for _, alike in groupby(parts, key=lambda part: part.schema)]
-    return [_VerifiedFiles(alike).scan() if verify else _plain_scan(alike) for alike in stretches]
-
-
-def scan_runs(runs: Sequence[StoredRun], *, verify: bool = True) -> list[tuple[str, pl.LazyFrame]]:
-    """Scans that together hold exactly the rows of `runs`, each with its run's name."""
-    return [
-        (run.name, scan if run.is_own else scan.filter(pl.col("run").cast(pl.String) == run.name))
-        for run in runs
-        for scan in scan_parts(run.parts, verify=verify)
-    ]
-
-
-def _plain_scan(parts: Sequence[Part]) -> pl.LazyFrame:
-    scan = pl.scan_parquet([part.path.absolute() for part in parts], glob=False, hive_partitioning=False)
-    with _decoding(parts[0]):
-        scan.collect_schema()
-    return scan
-
-
-@contextmanager
-def _decoding(part: Part) -> Iterator[None]:
-    try:
-        yield
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
-        raise DamagedFile(part.path, error) from error
-
-
-class _VerifiedFiles:
-    """A source for polars' queries that reads one file at a time, and verifies each column of it once."""
-
-    def __init__(self, parts: Sequence[Part]) -> None:
-        self._parts = parts
-        self._schema = _plain_scan(parts).collect_schema()
-        self._verified: dict[Path, set[str]] = {part.path: set() for part in parts}
-
-    def scan(self) -> pl.LazyFrame:
-        return register_io_source(self._read, schema=self._schema, is_pure=True)
-
-    def _read(
-        self, columns: list[str] | None, predicate: pl.Expr | None, most_rows: int | None, _batch_rows: int | None
-    ) -> Iterator[pl.DataFrame]:
-        names = self._schema.names() if columns is None else columns
-        for part in self._parts:
-            self._verify(part, names)
-            scan = pl.scan_parquet(part.path.absolute(), glob=False, hive_partitioning=False, n_rows=most_rows)
-            with _decoding(part):
-                rows = scan.select(names).collect()
-            yield rows if predicate is None else rows.filter(predicate)
-            if most_rows is not None and (most_rows := most_rows - part.rows) <= 0:
-                return
-
-    def _verify(self, part: Part, columns: Sequence[str]) -> None:
-        if unseen := set(columns) - self._verified[part.path]:
-            with open_parquet(part.path) as file:
-                verify_columns(part.path, file.metadata, unseen)
-            self._verified[part.path] |= unseen
-
-
-def union(scans: Sequence[tuple[str, pl.LazyFrame]]) -> pl.LazyFrame:
-    """Named scans one after another, with the union of their columns.
-
-    A column whose type differs between them is left out, with a warning that names the runs.
-    """
-    owners: dict[str, dict[pl.DataType, str]] = {}
-    for run, scan in scans:
-        for name, dtype in scan.collect_schema().items():
-            if dtype != pl.Null:
-                owners.setdefault(name, {}).setdefault(dtype, run)
-    if clashes := [name for name, types in owners.items() if len(types) > 1]:
-        example = "; ".join(f"{dtype} in {run}" for dtype, run in owners[clashes[0]].items())
-        warn(
-            f"left out {', '.join(clashes)}, as the runs disagree on the type ({clashes[0]} is {example}). "
-            f"To get every column, choose runs with {option('env')} or {option('run')}."
-        )
-    frames = [scan.drop(clashes, strict=False) if clashes else scan for _, scan in scans]
-    return frames[0] if len(frames) == 1 else pl.concat(frames, how="diagonal_relaxed")
 
 
 def count_steps(run: StoredRun) -> int:

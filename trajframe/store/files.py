@@ -18,15 +18,11 @@ StrPath = str | os.PathLike[str]
 
 
 class PathError(TrajframeError):
-    """Something is wrong with the file or folder `path`."""
+    """Something is wrong with the file or folder `path`. The message is the `problem` and then its `remedy`."""
 
-    def __init__(self, path: Path, message: str) -> None:
-        super().__init__(message)
-        self.path = path
-
-    def __reduce__(self) -> tuple[object, ...]:
-        # Workers send their errors pickled, and each subclass has a constructor of its own.
-        return Exception.__new__, (type(self), *self.args), vars(self)
+    def __init__(self, path: Path, problem: str, remedy: str) -> None:
+        super().__init__(f"{problem}. {remedy}.")
+        self.path, self.problem, self.remedy = path, problem, remedy
 
 
 class DamagedFile(PathError):
@@ -34,13 +30,13 @@ class DamagedFile(PathError):
 
     def __init__(self, path: Path, cause: str | BaseException) -> None:
         self.cause = str(cause).strip().partition("\n")[0].rstrip(".")
-        message = f"cannot read {path}: it is damaged or not Parquet ({self.cause}). Restore it or move it away."
-        super().__init__(path, message)
+        problem = f"cannot read {path}: it is damaged or not Parquet ({self.cause})"
+        super().__init__(path, problem, "Restore it or move it away")
 
 
 class RunExists(PathError):
     def __init__(self, path: Path) -> None:
-        super().__init__(path, f"the run {path} already exists. Choose another {option('name')} or {option('out')}.")
+        super().__init__(path, f"the run {path} already exists", f"Choose another {option('name')} or {option('out')}")
 
 
 def user_path(path: StrPath) -> Path:
@@ -51,16 +47,21 @@ def user_path(path: StrPath) -> Path:
     try:
         expanded.stat()
     except ValueError:
-        raise PathError(expanded, f"{str(expanded)!r} cannot be a path. Check how it is spelt.") from None
+        raise PathError(expanded, f"{str(expanded)!r} cannot be a path", "Check how it is spelt") from None
     except OSError as error:
         if error.errno in (errno.ELOOP, errno.ENAMETOOLONG, errno.EACCES):
-            raise PathError(expanded, f"cannot reach {expanded}: {error.strerror}. Give another path.") from None
+            raise PathError(expanded, f"cannot reach {expanded}: {error.strerror}", "Give another path") from None
     return expanded
 
 
 def real_path(path: Path) -> Path:
     """`path` with its links followed. Unlike `Path.resolve`, it does not raise where they form a loop."""
     return Path(os.path.realpath(path))
+
+
+def exists(path: Path) -> bool:
+    """Whether the name is taken, be it by a link to nothing."""
+    return os.path.lexists(path)
 
 
 @contextmanager
@@ -73,8 +74,8 @@ def writing(path: StrPath) -> Iterator[None]:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         other = phrase(python="another place", shell=f"another {option('out')}")
         remedy = f"Free some space, or choose {other}" if full else f"Choose {other}"
-        message = f"cannot write {path}: {cause}. {remedy}; what was already stored is intact."
-        raise PathError(Path(path), message) from error
+        problem = f"cannot write {path}: {cause}"
+        raise PathError(Path(path), problem, f"{remedy}; what was already stored is intact") from error
 
 
 @contextmanager
@@ -116,7 +117,7 @@ def _link(temporary: Path, path: Path) -> None:
     try:
         os.link(temporary, path)
     except OSError:
-        if not os.path.lexists(path):  # a file system with no hard links
+        if not exists(path):  # a file system with no hard links
             temporary.rename(path)
         elif not path.samefile(temporary):  # NFS repeats a request whose answer was lost, and finds its own link
             raise
@@ -146,11 +147,10 @@ def check_run_name(name: str) -> str:
 def free_run_folder(out: StrPath, name: str) -> Path:
     """`out/name`, which must not exist, and must not be inside a run. Only `out` is made."""
     folder = user_path(out) / check_run_name(name)
-    if run := next(filter(_is_run, real_path(folder).parents), None):
-        raise PathError(run, f"{run} is a run, and nothing is written into one. Choose another {option('out')}.")
+    require_outside_runs(folder)
     if folder.parent.is_file():
-        raise PathError(folder.parent, f"{folder.parent} is a file, not a folder. Choose another {option('out')}.")
-    if os.path.lexists(folder):
+        raise PathError(folder.parent, f"{folder.parent} is a file, not a folder", f"Choose another {option('out')}")
+    if exists(folder):
         raise RunExists(folder)
     with writing(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -168,9 +168,14 @@ def claim_run_folder(out: StrPath, name: str) -> Path:
     return folder
 
 
+def require_outside_runs(path: Path) -> None:
+    if run := next(filter(_is_run, real_path(path).parents), None):
+        raise PathError(run, f"{run} is a run, and nothing is written into one", f"Choose another {option('out')}")
+
+
 def _is_run(folder: Path) -> bool:
     marks = (part_name(0), part_name(0, 0, 0), f"{TRAIN_FOLDER}/{METRICS_FILE}")
-    return any(os.path.lexists(folder / mark) for mark in marks)
+    return any(exists(folder / mark) for mark in marks)
 
 
 def part_name(number: int, block: int | None = None, within_block: int = 0) -> str:
@@ -206,7 +211,7 @@ def locked(run: Path) -> Iterator[None]:
 
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
-            raise PathError(run, f"{run} is locked: another process is training it. Stop that one first.") from None
+            raise PathError(run, f"{run} is locked: another process is training it", "Stop that one first") from None
         except OSError:  # some cluster file systems have no locks; files are still never replaced
             pass
         yield

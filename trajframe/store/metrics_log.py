@@ -2,11 +2,11 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 from typing import Any
 
-from trajframe.errors import TrajframeError
-from trajframe.store.files import METRICS_FILE, TRAIN_FOLDER, writing
+from trajframe.store.files import METRICS_FILE, TRAIN_FOLDER, PathError, atomic_file, writing
 
 
 def metrics_path(run: Path) -> Path:
@@ -31,7 +31,7 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
         except (ValueError, RecursionError):
             row = {} if number == len(lines) else None
         if not isinstance(row, dict):
-            raise TrajframeError(f"{path}, line {number}: not a JSON object. Mend or delete the line.")
+            raise PathError(path, f"{path}, line {number}: not a JSON object", "Mend or delete the line")
         if row:
             rows.append(row)
     return rows
@@ -49,3 +49,12 @@ def mend_metrics(run: Path) -> None:
             file.truncate(len(whole + newline))
         else:
             file.write(b"\n")
+
+
+def copy_metrics(source: Path, run: Path) -> None:
+    """Give `run` the log of the run in `source`, if that has one and `run` has none yet."""
+    if metrics_path(source).is_file() and not metrics_path(run).exists():
+        with writing(run):
+            metrics_path(run).parent.mkdir(exist_ok=True)
+        with atomic_file(metrics_path(run)) as temporary:
+            shutil.copyfile(metrics_path(source), temporary)

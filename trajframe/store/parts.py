@@ -3,9 +3,12 @@
 import glob
 import os
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,11 +16,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trajframe.errors import TrajframeError, option, phrase
-from trajframe.store.files import DamagedFile, PathError, StrPath, numbered_parts, real_path, user_path
+from trajframe.store.files import DamagedFile, PathError, StrPath, numbered_parts, part_name, real_path, user_path
 from trajframe.store.info import FOOTER_KEY, Footer, RunInfo
 from trajframe.store.metrics_log import read_metrics
 from trajframe.table import arrow
 from trajframe.table.schema import KEY
+from trajframe.workers.threads import map_threads, usable_threads
 
 Source = StrPath | Sequence[StrPath]
 Names = str | Sequence[str] | None
@@ -32,6 +36,7 @@ class Part:
     rows: int
     stored_bytes: int
     footer: Footer | None
+    metadata: pq.FileMetaData = field(compare=False, repr=False)
 
     @property
     def is_steps_table(self) -> bool:
@@ -61,6 +66,11 @@ class StoredRun:
         footers = [part.footer for part in self.parts if part.footer]
         return (footers[-1].status or "unfinished") if footers else None
 
+    @property
+    def status_of_copy(self) -> str | None:
+        """What the last footer of a whole copy says: a copy of a run that failed, or has not ended, is no different."""
+        return None if self.status == "unfinished" else self.status or "finished"
+
 
 def natural_key(path: Path) -> list[list[tuple[int, str]]]:
     """Sorts log-2 before log-10."""
@@ -89,7 +99,7 @@ def expand(source: Source) -> list[Path]:
     for path in named_paths(source):
         found = [path] if path.exists() else [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
         if not found:
-            raise PathError(path, f"nothing is at {str(path)!r}. Give a folder of runs, a file or a glob.")
+            raise PathError(path, f"nothing is at {str(path)!r}", "Give a folder of runs, a file or a glob")
         paths += sorted(found, key=natural_key)
     return paths
 
@@ -110,10 +120,42 @@ def _walk(path: Path, seen: set[Path]) -> Iterator[Path]:
     try:
         entries = sorted(path.iterdir(), key=natural_key)
     except OSError as error:
-        raise PathError(path, f"cannot list {path}: {error.strerror}.") from error
+        raise PathError(path, f"cannot list {path}: {error.strerror}", "Check its permissions") from error
     for entry in entries:
         if entry.name[0] not in "._":
             yield from _walk(entry, seen)
+
+
+def includes(source: Source, run: Path) -> bool:
+    """Whether the folder `run` is in `source` or holds some of it, by whatever links, or would once it has files."""
+    real = real_path(run)
+    if any(real.is_relative_to(path) or path.is_relative_to(real) for path in map(real_path, expand(source))):
+        return True
+    globs = [path for path in named_paths(source) if not path.exists()]
+    return any(_would_match(real_path(pattern).parts, (real / part_name(0)).parts) for pattern in globs)
+
+
+def _would_match(pattern: tuple[str, ...], path: tuple[str, ...]) -> bool:
+    fixed = pattern[: pattern.index("**")] if "**" in pattern else pattern
+    return len(fixed) <= len(path) and all(map(fnmatch, path, fixed))
+
+
+def fingerprint(paths: Sequence[Path]) -> dict[str, int]:
+    """The size and a checksum of these files together, which tell later whether they have changed."""
+    files = [path for path in paths if path.is_file()]
+    checksums = map_threads(_checksum, files, usable_threads())
+    return {"bytes": sum(path.stat().st_size for path in files), "crc32": zlib.crc32(repr(checksums).encode())}
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    try:
+        with path.open("rb") as file:
+            for block in iter(partial(file.read, 2**18), b""):
+                checksum = zlib.crc32(block, checksum)
+    except OSError as error:
+        raise PathError(path, f"cannot read {path}: {error.strerror}", "Check its permissions") from error
+    return checksum
 
 
 def damaged(path: Path, error: Exception) -> TrajframeError:
@@ -121,13 +163,19 @@ def damaged(path: Path, error: Exception) -> TrajframeError:
 
 
 @contextmanager
-def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
-    """A file whose pages are verified as they are read. Any failure to read it is a `DamagedFile`."""
+def reading(path: Path) -> Iterator[None]:
+    """Turn any failure to read `path` into a `DamagedFile`."""
     try:
-        with pa.OSFile(str(path)) as stream, pq.ParquetFile(stream, page_checksum_verification=True) as file:
-            yield file
+        yield
     except (pa.ArrowException, OSError, ValueError) as error:
         raise DamagedFile(path, error) from error
+
+
+@contextmanager
+def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
+    """A file whose pages are verified as they are read."""
+    with reading(path), pa.OSFile(str(path)) as stream, pq.ParquetFile(stream, page_checksum_verification=True) as file:
+        yield file
 
 
 def open_part(path: Path) -> Part:
@@ -140,13 +188,19 @@ def open_part(path: Path) -> Part:
             raise ValueError("its counts of rows disagree")
         size = path.stat().st_size
     footer = Footer.decode(entries[FOOTER_KEY], path) if FOOTER_KEY in entries else None
-    return Part(path, schema, metadata.num_rows, size, footer)
+    return Part(path, schema, metadata.num_rows, size, footer, metadata)
 
 
 def read_part(path: Path, columns: Sequence[str] | None = None, *, threads: bool = True) -> pa.Table:
     """A file's rows, with the checksum of each page verified."""
     with open_parquet(path) as file:
         return file.read(columns, use_threads=threads)
+
+
+def read_batches(path: Path, rows: int) -> Iterator[pa.RecordBatch]:
+    """`read_part`, up to `rows` rows at a time."""
+    with open_parquet(path) as file:
+        yield from file.iter_batches(rows)
 
 
 class Position(NamedTuple):

@@ -1,11 +1,12 @@
-"""A copy of a Parquet file with some columns added or replaced, in which the others are never decoded.
+"""A copy of a Parquet file with some columns added, replaced or dropped, in which the others are never decoded.
 
 Decoding and encoding states takes several times as long as anything that is computed from them. A column's bytes do
 not depend on where they lie, so they are copied as they are, and only the file's description is written anew.
 """
 
 import io
-import zlib
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,9 +14,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trajframe.store import thrift
-from trajframe.store.files import atomic_file
+from trajframe.store.files import DamagedFile, atomic_file
 from trajframe.store.info import FOOTER_KEY, Footer
-from trajframe.store.parts import damaged
+from trajframe.store.parts import Part, open_part, read_part
+from trajframe.store.reading import whole
+from trajframe.store.writer import PAGE_OPTIONS, write_part
 
 _MAGIC = b"PAR1"
 # Field numbers from parquet.thrift.
@@ -23,52 +26,106 @@ _FILE_ROWS, _FILE_GROUPS = 3, 4
 _GROUP_CHUNKS, _GROUP_BYTES, _GROUP_ROWS, _GROUP_OPTIONAL = 1, 2, 3, (4, 5, 6)
 _CHUNK_OFFSET, _CHUNK_COLUMN, _CHUNK_INDEXES = 2, 3, (4, 5, 6, 7)
 _COLUMN_PATH, _COLUMN_BYTES, _COLUMN_STORED_BYTES, _COLUMN_PAGES, _COLUMN_FILTER = 3, 6, 7, (9, 10, 11), (14, 15)
-_PAGE_STORED_BYTES, _PAGE_CHECKSUM = 3, 4
+_COLUMN_STATISTICS, _COLUMN_ENCODINGS, _COLUMN_SIZES = 12, 13, 16
+
+# The fields that the splice knows how to treat. Any other might hold an offset, which a copy would leave wrong.
+_KnownFields = Mapping[int, "_KnownFields | None"]
 
 
-def with_columns(steps: pa.Table, columns: pa.Table) -> pa.Table:
+def _fields(first: int, last: int, nested: _KnownFields | None = None) -> _KnownFields:
+    return {**dict.fromkeys(range(first, last + 1)), **(nested or {})}
+
+
+_KNOWN_COLUMN = _fields(
+    1, 16, {_COLUMN_STATISTICS: _fields(1, 9), _COLUMN_ENCODINGS: _fields(1, 3), _COLUMN_SIZES: _fields(1, 3)}
+)
+_KNOWN_GROUP = _fields(1, 7, {_GROUP_CHUNKS: _fields(2, 7, {_CHUNK_COLUMN: _KNOWN_COLUMN})})
+_KNOWN_FILE = _fields(1, 7, {_FILE_GROUPS: _KNOWN_GROUP})
+
+
+class _CannotSplice(Exception):
+    pass
+
+
+def with_columns(steps: pa.Table, columns: pa.Table, drop: Collection[str] = ()) -> pa.Table:
     """Each of `columns` in the place of the one of its name, or else at the end."""
+    steps = steps.drop_columns([name for name in steps.column_names if name in drop])
     for name, column in zip(columns.column_names, columns.columns, strict=True):
         place = steps.schema.get_field_index(name)
         steps = steps.append_column(name, column) if place < 0 else steps.set_column(place, name, column)
     return steps
 
 
-def can_splice(source: Path) -> bool:
-    """Whether the file has rows, and describes its columns as this pyarrow would."""
-    with pa.OSFile(str(source)) as stream, pq.ParquetFile(stream) as file:
-        rewritten = pq.read_metadata(_encode(pa.Table.from_batches([], file.schema_arrow), []))
-        groups = [file.metadata.row_group(index).num_rows for index in range(file.num_row_groups)]
-        return bool(groups and all(groups) and rewritten.schema.equals(file.schema))
+def copy_part(source_path: Path, path: Path, footer: Footer, columns: pa.Table, drop: Collection[str] = ()) -> None:
+    """Publish `path`: `with_columns` of the rows at `source_path`, under `footer`.
+
+    A file that cannot be spliced, or whose splice does not read back, is decoded and written plainly.
+    """
+    source = open_part(source_path)
+    empty = with_columns(pa.Table.from_batches([], source.schema), columns[:0], drop)
+    with suppress(_CannotSplice), atomic_file(path) as temporary:
+        with source.path.open("rb") as old, temporary.open("wb") as file:
+            _splice(source, old, columns, empty.replace_schema_metadata({FOOTER_KEY: footer.encode()}), file)
+        _read_back(temporary, source.rows, empty.column_names)
+        return
+    write_part(path, with_columns(read_part(source.path), columns, drop), footer)
 
 
-def splice(source: Path, columns: pa.Table, path: Path, footer: Footer) -> None:
-    """Publish `path`: `with_columns` of the rows of `source`, under `footer`."""
-    with source.open("rb") as old, atomic_file(path) as temporary, temporary.open("wb") as file:
-        empty = pa.Table.from_batches([], pq.read_schema(old))
-        empty = with_columns(empty, columns[:0]).replace_schema_metadata({FOOTER_KEY: footer.encode()})
-        description, before = _description(_encode(empty, [])), _description(old)
-        new = _encode(columns, [group[_GROUP_ROWS] for group in before[_FILE_GROUPS]])
-        file.write(_MAGIC)
-        for group, added in zip(before[_FILE_GROUPS], _description(new)[_FILE_GROUPS], strict=True):
-            chunks = thrift.List()
-            for name in empty.column_names:
-                stream, owner = (new, added) if name in columns.column_names else (old, group)
-                for chunk in owner[_GROUP_CHUNKS]:
-                    if chunk[_CHUNK_COLUMN][_COLUMN_PATH][0] == name.encode():
-                        _move(chunk, stream, file, verify=source if stream is old else None)
-                        chunks.append(chunk)
-            group[_GROUP_CHUNKS], group[_GROUP_BYTES] = chunks, sum(c[_CHUNK_COLUMN][_COLUMN_BYTES] for c in chunks)
-            _forget(group, _GROUP_OPTIONAL)
-        description[_FILE_ROWS], description[_FILE_GROUPS] = before[_FILE_ROWS], before[_FILE_GROUPS]
-        encoded = thrift.encode(description)
-        file.write(encoded + len(encoded).to_bytes(4, "little") + _MAGIC)
+def _splice(source: Part, old: BinaryIO, columns: pa.Table, empty: pa.Table, file: BinaryIO) -> None:
+    before = _known_description(source, old)
+    new = _encode(columns, [group[_GROUP_ROWS] for group in before[_FILE_GROUPS]])
+    file.write(_MAGIC)
+    for group, added in zip(before[_FILE_GROUPS], _description(new)[_FILE_GROUPS], strict=True):
+        chunks = thrift.List()
+        for name in empty.column_names:
+            stream, owner = (new, added) if name in columns.column_names else (old, group)
+            for chunk in owner[_GROUP_CHUNKS]:
+                if chunk[_CHUNK_COLUMN][_COLUMN_PATH][0] == name.encode():
+                    _move(chunk, stream, file)
+                    chunks.append(chunk)
+        group[_GROUP_CHUNKS], group[_GROUP_BYTES] = chunks, sum(c[_CHUNK_COLUMN][_COLUMN_BYTES] for c in chunks)
+        _forget(group, _GROUP_OPTIONAL)
+    description = _description(_encode(empty, []))
+    description[_FILE_ROWS], description[_FILE_GROUPS] = before[_FILE_ROWS], before[_FILE_GROUPS]
+    encoded = thrift.encode(description)
+    file.write(encoded + len(encoded).to_bytes(4, "little") + _MAGIC)
+
+
+def _known_description(source: Part, stream: BinaryIO) -> thrift.Struct:
+    """That of a file which has rows, describes its columns as this pyarrow would, and has no unknown field."""
+    try:
+        description = _description(stream)
+    except (ValueError, IndexError) as error:
+        raise _CannotSplice from error
+    rows = [group[_GROUP_ROWS] for group in description[_FILE_GROUPS]]
+    rewritten = pq.read_metadata(_encode(pa.Table.from_batches([], source.schema), []))
+    if rows and all(rows) and rewritten.schema.equals(source.metadata.schema) and _is_known(description, _KNOWN_FILE):
+        return description
+    raise _CannotSplice
+
+
+def _is_known(value: object, known: _KnownFields | None) -> bool:
+    if known is None:
+        return True
+    if isinstance(value, list):
+        return all(_is_known(item, known) for item in value)
+    return isinstance(value, dict) and all(field in known and _is_known(value[field], known[field]) for field in value)
+
+
+def _read_back(path: Path, rows: int, names: list[str]) -> None:
+    """Every page is verified where it now lies, which also finds damage that was copied from the source."""
+    try:
+        part = open_part(path)
+        whole(part).verify()
+    except DamagedFile as error:
+        raise _CannotSplice from error
+    if (part.rows, part.schema.names) != (rows, names):
+        raise _CannotSplice
 
 
 def _encode(table: pa.Table, group_rows: list[int]) -> io.BytesIO:
     stream, start = pa.BufferOutputStream(), 0
-    options = {"compression": "zstd", "compression_level": 1, "use_dictionary": False, "write_statistics": False}
-    with pq.ParquetWriter(stream, table.schema, data_page_version="1.0", write_page_checksum=True, **options) as writer:
+    with pq.ParquetWriter(stream, table.schema, use_dictionary=False, write_statistics=False, **PAGE_OPTIONS) as writer:
         for rows in group_rows:
             writer.write_table(table.slice(start, rows), row_group_size=rows)
             start += rows
@@ -82,34 +139,19 @@ def _description(stream: BinaryIO) -> thrift.Struct:
     return thrift.Reader(stream.read(size)).struct()
 
 
-def _move(chunk: thrift.Struct, stream: BinaryIO, file: BinaryIO, *, verify: Path | None) -> None:
+def _move(chunk: thrift.Struct, stream: BinaryIO, file: BinaryIO) -> None:
     """Copy a column chunk's pages, and make `chunk` say where they now are."""
     column = chunk[_CHUNK_COLUMN]
     offsets = [field for field in _COLUMN_PAGES if column.get(field)]
-    start = stream.seek(min(column[field] for field in offsets))
-    pages = stream.read(column[_COLUMN_STORED_BYTES])
-    if verify is not None:
-        try:
-            _verify(memoryview(pages))
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
-            raise damaged(verify, error) from error
+    start, size = min((column[field] for field in offsets), default=-1), column[_COLUMN_STORED_BYTES]
+    if not 0 <= start <= start + size <= stream.seek(0, io.SEEK_END):
+        raise _CannotSplice
     column |= {field: column[field] - start + file.tell() for field in offsets}
     chunk[_CHUNK_OFFSET] = 0
     _forget(chunk, _CHUNK_INDEXES)
     _forget(column, _COLUMN_FILTER)
-    file.write(pages)
-
-
-def _verify(pages: memoryview) -> None:
-    reader = thrift.Reader(pages)
-    while reader.position < len(pages):
-        header = reader.struct()
-        start, stop = reader.position, reader.position + header[_PAGE_STORED_BYTES]
-        if not start <= stop <= len(pages):
-            raise ValueError("a page runs past its column")
-        if _PAGE_CHECKSUM in header and zlib.crc32(pages[start:stop]) != header[_PAGE_CHECKSUM] % 2**32:
-            raise ValueError("a page fails its checksum")
-        reader.position = stop
+    stream.seek(start)
+    file.write(stream.read(size))
 
 
 def _forget(struct: thrift.Struct, fields: tuple[int, ...]) -> None:

@@ -26,11 +26,24 @@ class Reader:
     position: int = 0
 
     def struct(self) -> Struct:
-        fields, number = Struct(), 0
-        while header := self._take(1)[0]:
-            number = number + (header >> 4) if header >> 4 else self._value(_I16)
-            kind = fields.kinds[number] = header & 15
-            fields[number] = None if kind in (_TRUE, _FALSE) else self._value(kind)
+        # Verifying a file parses a header for each page, so the commonest fields are read without a call.
+        fields, number, data, position = Struct(), 0, self.data, self.position
+        while header := data[position]:
+            kind = header & 15
+            if header > 15 and _I16 <= kind <= _I64:
+                number += header >> 4
+                zigzag = shift = 0
+                while (byte := data[position := position + 1]) > 127:
+                    zigzag, shift = zigzag | (byte & 127) << shift, shift + 7
+                zigzag |= byte << shift
+                fields[number], position = (zigzag >> 1) ^ -(zigzag & 1), position + 1
+            else:
+                self.position = position + 1
+                number = number + (header >> 4) if header >> 4 else self._value(_I16)
+                fields[number] = None if kind in (_TRUE, _FALSE) else self._value(kind)
+                position = self.position
+            fields.kinds[number] = kind
+        self.position = position + 1
         return fields
 
     def _value(self, kind: int) -> Any:

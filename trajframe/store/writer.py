@@ -32,6 +32,8 @@ FILE_BYTES = 64 * 2**20
 # Half of the ten seconds promised; the rest is for the rollout in progress and for the write itself.
 FILE_SECONDS = 5.0
 ROW_GROUP_BYTES = 16 * 2**20
+# Version 2 pages leave images uncompressed.
+PAGE_OPTIONS = {"compression": "zstd", "compression_level": 1, "data_page_version": "1.0", "write_page_checksum": True}
 _FEW_VALUES = ("run", "env")
 _COUNTERS = ("episode", "step", "iteration", "global_step")
 
@@ -45,15 +47,12 @@ def write_part(path: Path, steps: pa.Table, footer: Footer | None) -> None:
             steps.replace_schema_metadata({FOOTER_KEY: footer.encode()} if footer else None),
             file,
             row_group_size=max(1, ROW_GROUP_BYTES * steps.num_rows // max(steps.nbytes, 1)),
-            compression="zstd",
-            compression_level=1,
-            # Dictionaries make floats larger, and version 2 pages leave images uncompressed.
+            # Dictionaries make floats larger.
             use_dictionary=[name for name in _FEW_VALUES if name in names],
-            data_page_version="1.0",
             column_encoding=dict.fromkeys(counters, "DELTA_BINARY_PACKED"),
             write_statistics=counters,
-            write_page_checksum=True,
             write_batch_size=8192,
+            **PAGE_OPTIONS,
         )
 
 

@@ -1,41 +1,49 @@
 """Advantages for whole stored runs, file by file."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pyarrow as pa
 
 from trajframe.arrays import require_cap
-from trajframe.errors import TrajframeError, require_between, require_whole, warn
+from trajframe.errors import TrajframeError, counted, note, option, require_between, require_whole, warn
 from trajframe.estimators.arguments import Discount
 from trajframe.estimators.segments import without_final_value
 from trajframe.formats.names import ColumnNames
-from trajframe.formats.sources import open_runs
-from trajframe.jobs.recompute.files import Outcome, Task, advantage_moments, combine_moments, write_task
-from trajframe.jobs.recompute.output import FITTED_CRITIC, close_folder, open_folder, part_path, run_folder
-from trajframe.jobs.recompute.pieces import cut_into_pieces
-from trajframe.jobs.recompute.plan import DEFAULT_GAMMA, DEFAULT_LAM, Plan, plan_run, with_fitted_critic
-from trajframe.jobs.recompute.recipe import ESTIMATORS, Recipe, require_estimator
-from trajframe.store.files import StrPath
+from trajframe.formats.sources import Run, open_runs
+from trajframe.jobs.recompute.pieces import (
+    Piece,
+    PieceJob,
+    PieceResult,
+    advantage_moments,
+    combine_moments,
+    cut_into_pieces,
+    write_piece,
+)
+from trajframe.jobs.recompute.plan import FITTED_CRITIC, RunPlan, plan_run, with_fitted_critic
+from trajframe.jobs.recompute.settings import ESTIMATORS, AdvantageSettings, require_estimator
+from trajframe.store.files import StrPath, check_run_name, part_name, remove_temporaries, user_path
 from trajframe.store.info import Footer
-from trajframe.store.parts import Names, Source, list_files
+from trajframe.store.metrics_log import copy_metrics
+from trajframe.store.parts import Names, Source, fingerprint, includes, list_files
 from trajframe.workers.engines import Engine, Launcher
 from trajframe.workers.pool import InProcess, Pool, available_cores, map_items
-from trajframe.workers.threads import one_blas_thread
+from trajframe.workers.threads import map_threads, one_blas_thread
 
 if TYPE_CHECKING:
     from trajframe.nets.critic import Critic
     from trajframe.nets.policy import Policy
 
+DEFAULT_GAMMA, DEFAULT_LAM = 0.99, 0.95
 # Each holds a file in memory.
-MOST_THREADS = 3
+MOST_FILES_AT_ONCE = 3
 
-Progress = Callable[[str, int, int | None], None]
+StepsProgress = Callable[[str, int, int | None], None]
+RunReport = Callable[[dict[str, Any]], None]
+_CriticOrPolicy = TypeVar("_CriticOrPolicy", "Critic", "Policy")
 
 
 def recompute(
@@ -60,15 +68,16 @@ def recompute(
     workers: int | None = None,
     backend: str = "process",
     address: str | None = None,
-    progress: Progress | None = None,
-    report: Callable[[dict[str, Any]], None] | None = None,
+    progress: StepsProgress | None = None,
+    report: RunReport | None = None,
 ) -> Path:
     """Copy each run in `source` to the folder `out` with `advantage`, `returns` and `lambda_returns`. Returns `out`.
 
     `gamma` and `lam` default to each run's own, else 0.99 and 0.95. `estimator` is "gae", "td_error", "nstep",
     "vtrace" (the default with a `policy`) or "returns". `critic` is a `Critic`, a trained run or checkpoint, or "fit"
     to fit one to each run and save it there. `normalize` standardises `advantage` over each whole run. Memory does not
-    grow with a run's size, and after an interruption the same call finishes the job.
+    grow with a run's size, and after an interruption the same call finishes the job. Columns that other settings
+    made, such as another estimator's, are left out.
 
     `progress(activity, steps done, steps in all)` is called after each file, and `report(summary)` after each run.
     """
@@ -77,7 +86,7 @@ def recompute(
     if discount is not None and discount.column is not None:
         raise TrajframeError("gamma must be a number or a list here. For a column of discounts, use tj.gae.")
     fit_seed = require_whole("seed", seed, least=0) if isinstance(critic, str) and critic == "fit" else None
-    asked = Recipe(
+    asked = AdvantageSettings(
         require_estimator(estimator or ("gae" if policy is None else "vtrace")),
         discount.numbers if discount else (),
         bool(discount and discount.is_list),
@@ -91,157 +100,181 @@ def recompute(
     _refuse_idle_options(asked, has_policy=policy is not None)
 
     def job(launcher: Launcher) -> Path:
-        recipe = _with_models(asked, None if fit_seed is not None else critic, policy)
+        settings = _with_models(asked, None if fit_seed is not None else critic, policy)
         runs = open_runs(source, run=run, env=env, columns=columns, time_limit=time_limit)
-        foreign = {
-            "bytes": sum(path.stat().st_size for path in list_files(source)),
-            "columns": columns,
-            "time_limit": time_limit,
-        }
-        plans = []
-        for found in runs:
-            own = found.info
-            gammas = recipe.gammas or (DEFAULT_GAMMA if own.gamma is None else own.gamma,)
-            fitted = replace(recipe, gammas=gammas, lam=own.lam if lam is None and own.lam is not None else recipe.lam)
-            plans.append(
-                plan_run(found, run_folder(source, out, str(own.run)), fitted, fit_seed=fit_seed, foreign=foreign)
+        folders = [_output_folder(source, out, found) for found in runs]
+        origins = _origins(source, runs, {"columns": columns, "time_limit": time_limit})
+        plans = [
+            plan_run(
+                found, folder, _for_run(settings, found, has_lam=lam is not None), fit_seed=fit_seed, origin=origin
             )
+            for found, folder, origin in zip(runs, folders, origins, strict=True)
+        ]
+        if gamma is None:
+            _note_default_gamma(runs)
         _carry_out(plans, launcher, progress or (lambda *_: None), report or (lambda _: None))
-        return Path(out).expanduser()
+        return user_path(out)
 
     return engine.run(job)
 
 
-def _refuse_idle_options(recipe: Recipe, *, has_policy: bool) -> None:
-    if not isinstance(recipe.reward, str):
+def _refuse_idle_options(settings: AdvantageSettings, *, has_policy: bool) -> None:
+    if not isinstance(settings.reward, str):
         raise TrajframeError("reward must be a column's name here. For an expression, use tj.gae.")
-    if recipe.reward in ESTIMATORS[recipe.estimator]:
-        raise TrajframeError(f"the column {recipe.reward!r} would be replaced by the result. Rename it first.")
-    if has_policy and recipe.estimator != "vtrace":
-        raise TrajframeError(f"--policy is for V-trace, and {recipe.estimator} ignores it. Use --estimator vtrace.")
-    if recipe.normalize and recipe.estimator == "returns":
-        raise TrajframeError("--normalize standardises advantage, which --estimator returns does not compute.")
+    if settings.reward in ESTIMATORS[settings.estimator]:
+        raise TrajframeError(f"the column {settings.reward!r} would be replaced by the result. Rename it first.")
+    if has_policy and settings.estimator != "vtrace":
+        raise TrajframeError(
+            f"{option('policy')} is for V-trace, and {settings.estimator} ignores it. "
+            f"Use {option('estimator', 'vtrace')}."
+        )
+    if settings.normalize and settings.estimator == "returns":
+        raise TrajframeError(
+            f"{option('normalize', True)} standardises advantage, which {option('estimator', 'returns')} does not "
+            "compute. Leave one of them out."
+        )
 
 
-def _with_models(recipe: Recipe, critic: Any, policy: Any) -> Recipe:
+def _with_models(settings: AdvantageSettings, critic: object, policy: object) -> AdvantageSettings:
     if critic is None and policy is None:
-        return recipe
+        return settings
     from trajframe.nets.critic import Critic
     from trajframe.nets.policy import Policy
 
-    def load(kind: Any, given: Any) -> Any:
-        if given is None or isinstance(given, kind):
-            return given
-        if not isinstance(given, str | Path):
-            raise TrajframeError(
-                f"recompute takes a tj.{kind.__name__} or its path, which the footers can identify, not {given!r}. "
-                "For a function, use tj.with_values or tj.with_logprobs, then tj.write."
-            )
-        return kind.load(given)
+    return replace(settings, critic=_load(Critic, critic), policy=_load(Policy, policy))
 
-    return replace(recipe, critic=load(Critic, critic), policy=load(Policy, policy))
+
+def _load(kind: type[_CriticOrPolicy], given: object) -> _CriticOrPolicy | None:
+    if given is None or isinstance(given, kind):
+        return given
+    if not isinstance(given, str | os.PathLike):
+        raise TrajframeError(
+            f"recompute takes a tj.{kind.__name__} or its path, which the footers can identify, not a "
+            f"{type(given).__name__}. For a function, use tj.with_values or tj.with_logprobs, then tj.write."
+        )
+    return kind.load(given)
+
+
+def _output_folder(source: Source, out: StrPath, run: Run) -> Path:
+    folder = user_path(out).absolute() / check_run_name(str(run.info.run))
+    if includes(source, folder):
+        raise TrajframeError(
+            f"the output {folder} is inside the input, which is never changed. Choose another {option('out')}."
+        )
+    return folder
+
+
+def _origins(source: Source, runs: Sequence[Run], options: dict[str, object]) -> list[dict[str, object]]:
+    """What each run's rows depend on. Another tool's files are told apart by all of `source`, and by the `options`."""
+    foreign = {} if all(run.stored for run in runs) else {**fingerprint(list_files(source)), **options}
+    return [
+        {"run_id": run.info.run_id, **fingerprint([part.path for part in run.stored.parts])} if run.stored else foreign
+        for run in runs
+    ]
+
+
+def _for_run(settings: AdvantageSettings, run: Run, *, has_lam: bool) -> AdvantageSettings:
+    """With the run's own γ and λ where the caller gave none."""
+    gamma, lam = run.info.gamma, run.info.lam
+    gammas = settings.gammas or (DEFAULT_GAMMA if gamma is None else gamma,)
+    return replace(settings, gammas=gammas, lam=settings.lam if has_lam or lam is None else lam)
+
+
+def _note_default_gamma(runs: Sequence[Run]) -> None:
+    if names := [run.info.run for run in runs if run.info.gamma is None]:
+        which = f"run {names[0]!r}" + (f" and {counted(len(names) - 1, 'other')}" if names[1:] else "")
+        note(f"no γ is stored with {which}, so {DEFAULT_GAMMA} is used. Choose another with {option('gamma')}.")
 
 
 @dataclass
-class _Team:
-    """Works through tasks: on the pool's workers, or on threads where the pool is this process."""
+class _PieceRunner:
+    """Works through pieces: on the pool's workers, or on threads where the pool is this process."""
 
     pool: Pool
     threads: int
-    progress: Progress
+    progress: StepsProgress
     total: int | None
     done: int = 0
 
-    def map(self, function: Callable[[Task], Outcome], tasks: Iterable[Task], activity: str) -> list[Outcome]:
-        outcomes = []
-        with ExitStack() as stack:
-            answers: Iterable[Outcome]
-            if not isinstance(tasks, list):  # another tool's rows, read as they are needed
-                answers = map(function, tasks)
-            elif isinstance(self.pool, InProcess):
-                threads = ThreadPoolExecutor(self.threads)
-                stack.callback(threads.shutdown, cancel_futures=True)
-                answers = threads.map(function, tasks)
-            else:
-                answers = map_items(self.pool, function, tasks)
-            for outcome in answers:
-                outcomes.append(outcome)
-                self.done += outcome.rows
-                self.progress(activity, self.done, self.total)
-        return sorted(outcomes, key=lambda outcome: outcome.number)
+    def map(
+        self, work: Callable[[PieceJob], PieceResult], jobs: Iterable[PieceJob], activity: str
+    ) -> list[PieceResult]:
+        def count(result: PieceResult) -> PieceResult:
+            self.done += result.rows
+            self.progress(activity, self.done, self.total)
+            return result
+
+        if not isinstance(jobs, list):  # another tool's rows, read as they are needed
+            return [count(work(job)) for job in jobs]
+        if isinstance(self.pool, InProcess):
+            return map_threads(work, jobs, self.threads, on_result=count)
+        return sorted(map(count, map_items(self.pool, work, jobs)), key=lambda result: result.number)
 
 
-def _carry_out(
-    plans: list[Plan], launcher: Launcher, progress: Progress, report: Callable[[dict[str, Any]], None]
-) -> None:
+def _carry_out(plans: list[RunPlan], launcher: Launcher, progress: StepsProgress, report: RunReport) -> None:
     stored = [plan.run.stored for plan in plans if plan.run.stored]
     rows = sum(part.rows for run in stored for part in run.parts)
-    passes = 2 if plans[0].recipe.normalize else 1
-    has_networks = plans[0].fit_seed is not None or plans[0].recipe.critic or plans[0].recipe.policy
+    passes = 2 if plans[0].settings.normalize else 1
+    has_networks = plans[0].fit_seed is not None or plans[0].settings.critic or plans[0].settings.policy
 
     def pays() -> bool:
         # Reading and writing are as quick on threads. Networks are worth more cores than those can be given.
-        return bool(has_networks) and rows > 10**7 and available_cores() > MOST_THREADS
+        return bool(has_networks) and rows > 10**7 and available_cores() > MOST_FILES_AT_ONCE
 
     most = max((sum(1 + part.rows // 10**6 for part in run.parts) for run in stored), default=1)
     with launcher.start(most=most, pays=pays) as pool, one_blas_thread():
-        threads = min(launcher.size or available_cores(), MOST_THREADS)
-        team = _Team(pool, threads, progress, passes * rows if len(stored) == len(plans) else None)
+        threads = min(launcher.size or available_cores(), MOST_FILES_AT_ONCE)
+        runner = _PieceRunner(pool, threads, progress, passes * rows if len(stored) == len(plans) else None)
         for plan in plans:
             if plan.fit_seed is not None:
-                progress("fitting a critic", team.done, team.total)
+                progress("fitting a critic", runner.done, runner.total)
                 plan = with_fitted_critic(plan, plan.fit_seed)
-            report(_write_run(plan, team))
+            report(_write_run(plan, runner))
 
 
-def _write_run(plan: Plan, team: _Team) -> dict[str, Any]:
-    stored, recipe = plan.run.stored, plan.recipe
-    pieces = None if stored is None else cut_into_pieces(stored, recipe.horizon)
+def _write_run(plan: RunPlan, runner: _PieceRunner) -> dict[str, Any]:
+    stored, settings = plan.run.stored, plan.settings
+    pieces = None if stored is None else cut_into_pieces(stored, settings.horizon)
 
-    def tasks(plan: Plan) -> Iterable[Task]:
-        info, scaling = plan.info, plan.entry.get("normalized_by")
-        task = partial(Task, recipe=recipe, scaling=scaling)
-        if pieces is None:
-            return (
-                task(number, part_path(plan.folder, number), Footer(info, status), batch)
-                for number, (batch, status) in enumerate(_with_status(plan.run.batches()))
-            )
-        return [
-            task(p.number, part_path(plan.folder, p.number), Footer(info, p.status, tuple(s[0] for s in p.split)), p)
-            for p in pieces
-        ]
+    def jobs(plan: RunPlan) -> Iterable[PieceJob]:
+        return _jobs(plan, plan.run.batches()) if pieces is None else list(_jobs(plan, iter(pieces)))
 
-    if recipe.normalize:
+    if settings.normalize:
         scaling = (plan.earlier or {}).get("normalized_by")
-        scaling = scaling or combine_moments(team.map(advantage_moments, tasks(plan), "measuring"))
+        scaling = scaling or combine_moments(runner.map(advantage_moments, jobs(plan), "measuring"))
         plan = replace(plan, entry=plan.entry | {"normalized_by": scaling})
-    open_folder(plan.folder)
-    waiting = tasks(plan)
+    plan.make_folder()
+    waiting = jobs(plan)
     # The last file's footer says that the run is whole, so it comes after all the others.
     groups = [waiting[:-1], waiting[-1:]] if isinstance(waiting, list) else [waiting]
-    outcomes = [outcome for group in groups for outcome in team.map(write_task, group, "writing")]
-    close_folder(plan.folder, stored.folder if stored and all(part.footer for part in stored.parts) else None)
-    if stand_ins := sum(outcome.stand_ins for outcome in outcomes):
+    results = [result for group in groups for result in runner.map(write_piece, group, "writing")]
+    if stored and stored.is_own:
+        copy_metrics(stored.folder, plan.folder)
+    remove_temporaries(plan.folder)
+    if stand_ins := sum(result.stand_ins for result in results):
         warn(
             f"{plan.run.info.run}: {without_final_value(stand_ins)}. "
-            "--critic gives the right number where final_state is stored."
+            f"{option('critic')} gives the right number where final_state is stored."
         )
     return {
         "run": plan.run.info.run,
         "path": plan.folder,
-        "steps": sum(outcome.rows for outcome in outcomes),
-        "files": len(outcomes),
-        "files_kept": sum(outcome.was_kept for outcome in outcomes),
-        "columns": list(ESTIMATORS[recipe.estimator]),
-        **recipe.settings,
+        "steps": sum(result.rows for result in results),
+        "files": len(results),
+        "files_kept": sum(result.was_kept for result in results),
+        "columns": list(ESTIMATORS[settings.estimator]),
+        **settings.record,
         "fitted_critic": None if plan.fit_seed is None else plan.folder / FITTED_CRITIC,
     }
 
 
-def _with_status(batches: Iterator[pa.Table]) -> Iterator[tuple[pa.Table, str | None]]:
-    held = next(batches, None)
-    for batch in batches:
-        yield held, None
-        held = batch
-    if held is not None:
-        yield held, "finished"
+def _jobs(plan: RunPlan, pieces: Iterator[Piece] | Iterator[pa.Table]) -> Iterator[PieceJob]:
+    info, outdated, scaling = plan.info, plan.outdated, plan.entry.get("normalized_by")
+    closing = plan.run.stored.status_of_copy if plan.run.stored else "finished"
+    number, rows = 0, next(pieces, None)
+    while rows is not None:
+        following = next(pieces, None)
+        split = tuple(episode for episode, _, _ in rows.split) if isinstance(rows, Piece) else ()
+        footer = Footer(info, closing if following is None else None, split)
+        yield PieceJob(number, plan.folder / part_name(number), footer, rows, plan.settings, outdated, scaling)
+        number, rows = number + 1, following

@@ -1,154 +1,205 @@
-"""A stored run as pieces that can each be worked on alone, in bounded memory."""
+"""A run as pieces that can each be worked on alone, in bounded memory and on any worker, and the work on one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from trajframe.errors import TrajframeError
-from trajframe.store.parts import Part, StoredRun, damaged
-from trajframe.store.writer import FILE_BYTES
-from trajframe.table.episode_index import broken_episode
+from trajframe.errors import TrajframeError, phrase
+from trajframe.jobs.recompute.settings import AdvantageSettings, Estimates
+from trajframe.kernels.scans import Floats
+from trajframe.store.files import exists
+from trajframe.store.info import Footer
+from trajframe.store.parts import Part, StoredRun, open_part, read_part
+from trajframe.store.reading import RowRange, row_ranges
+from trajframe.store.splice import copy_part, with_columns
+from trajframe.store.writer import write_part
+from trajframe.table import arrow
+from trajframe.table.boundaries import require_no_holes
 from trajframe.table.schema import with_all_columns
 
-_READ_ERRORS = (pa.ArrowException, pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError)
-
-
-@dataclass(frozen=True)
-class Rows:
-    """One run's rows among `length` rows of a file. `is_own` if they are all of a file that trajframe wrote."""
-
-    path: Path
-    run: str
-    offset: int
-    length: int
-    is_own: bool
-
-    def scan(self) -> pl.LazyFrame:
-        rows = pl.scan_parquet(self.path, glob=False, hive_partitioning=False).slice(self.offset, self.length)
-        return rows if self.is_own else rows.filter(pl.col("run").cast(pl.String) == self.run)
-
-    def collect(self, query: pl.LazyFrame) -> pl.DataFrame:
-        try:
-            return query.collect()
-        except _READ_ERRORS as error:
-            raise damaged(self.path, error) from error
-
-    def read(self, columns: Sequence[str] | None = None) -> pa.Table:
-        """With all the format's columns, null where they are not among `columns`."""
-        if not self.is_own:
-            query = (
-                self.scan() if columns is None else self.scan().select(pl.selectors.by_name(columns, require_all=False))
-            )
-            return _in_format(self.collect(query).sort("episode", "step"), self)
-        try:
-            with pa.OSFile(str(self.path)) as stream, pq.ParquetFile(stream, page_checksum_verification=True) as file:
-                names = [name for name in file.schema_arrow.names if name != "run" and name in (columns or [name])]
-                # Pieces are the parallelism, and Arrow's own threads take twice the processor time.
-                return with_all_columns(file.read(names, use_threads=False), run=self.run, env=None)
-        except _READ_ERRORS as error:
-            raise damaged(self.path, error) from error
-
-
-def _in_format(table: pl.DataFrame, rows: Rows) -> pa.Table:
-    try:
-        return with_all_columns(table.to_arrow(), run=rows.run, env=None)
-    except pa.ArrowException as error:
-        raise TrajframeError(f"{rows.path} does not fit the steps table ({error}). Use `trajframe convert`.") from error
+Scaling = dict[str, list[float]]
 
 
 @dataclass(frozen=True)
 class Piece:
-    """The rows of one output file. `neighbours` hold more of its `split` episodes: (episode, first step, last step)."""
+    """The rows of `run` among `rows`, which make one output file.
 
-    number: int
-    rows: Rows
-    status: str | None
+    `neighbours` hold more of its `split` episodes, each of which is (episode, first step here, last step here).
+    """
+
+    rows: RowRange
+    run: str
     split: tuple[tuple[int, int, int], ...] = ()
-    neighbours: tuple[Rows, ...] = ()
+    neighbours: tuple["Piece", ...] = ()
+
+    @property
+    def is_own_file(self) -> bool:
+        return self.rows.is_whole and self.rows.part.footer is not None
+
+    def scan(self, columns: Sequence[str] | None) -> pl.LazyFrame:
+        rows = self.rows.scan()
+        rows = rows if self.rows.part.footer else rows.filter(pl.col("run").cast(pl.String) == self.run)
+        return rows if columns is None else rows.select(pl.selectors.by_name(columns, require_all=False))
+
+    def read(self, columns: Sequence[str] | None = None) -> pa.Table:
+        """With all the format's columns, null where they are not among `columns`."""
+        if not self.is_own_file:
+            return self._in_format(self.scan(columns).sort("episode", "step").collect().to_arrow())
+        names = [name for name in self.rows.part.schema.names if name != "run" and name in (columns or [name])]
+        # Pieces are the parallelism, and Arrow's own threads take twice the processor time.
+        return self._in_format(read_part(self.rows.part.path, names, threads=False))
 
     def context(self, columns: Sequence[str], horizon: int) -> list[pl.DataFrame]:
         """The rows elsewhere that this piece's numbers depend on: up to `horizon` steps past its own."""
         spans = pl.LazyFrame(self.split, dict.fromkeys(("episode", "_first", "_last"), pl.Int64), orient="row")
         tables = []
         for other in self.neighbours:
-            rows = other.scan().select(pl.selectors.by_name(columns, require_all=False))
-            rows = rows.with_columns(pl.col("episode", "step").cast(pl.Int64)).join(spans, on="episode")
+            rows = other.scan(columns).with_columns(pl.col("episode", "step").cast(pl.Int64)).join(spans, on="episode")
             rows = rows.filter(pl.col("step").is_between("_first", pl.col("_last") + horizon)).drop("_first", "_last")
-            tables.append(pl.DataFrame(_in_format(other.collect(rows), other)))
+            tables.append(pl.DataFrame(other._in_format(rows.collect().to_arrow())))
         return tables
+
+    def _in_format(self, table: pa.Table) -> pa.Table:
+        try:
+            return with_all_columns(table, run=self.run, env=None)
+        except pa.ArrowException as error:
+            raise _unfit(self.rows.part, error) from error
+
+
+def _unfit(part: Part, cause: object) -> TrajframeError:
+    convert = phrase(python="tj.convert", shell="`trajframe convert`")
+    return TrajframeError(f"{part.path} does not fit the steps table ({cause}). Use {convert}.")
 
 
 def cut_into_pieces(run: StoredRun, horizon: int) -> list[Piece]:
     """A piece for each file, or several for a very large one. The same files always give the same pieces."""
-    rows = [(part, stretch) for part in run.parts for stretch in _stretches(part, run.name)]
-    pieces = [Piece(number, stretch, None) for number, (_, stretch) in enumerate(rows)]
-    pieces[-1] = replace(pieces[-1], status=(last.status if (last := run.parts[-1].footer) else "finished"))
-    spans = _split_episodes([piece.rows for piece in pieces])
+    alone = [Piece(rows, run.name) for part in run.parts for rows in row_ranges(part)]
+    spans = _split_episodes(alone)
     if spans is None:
-        return pieces
-    _require_unbroken(spans, run.name)
+        return alone
+    # A gap between pieces is what a missing file leaves. Other faults show when a piece is worked on.
+    require_no_holes(spans, run.name)
+    pieces = list(alone)
     for (number,), own in spans.partition_by("piece", as_dict=True).items():
         near = own.join(spans.filter(pl.col("piece") != number), on="episode").filter(
             pl.col("last_right") >= pl.col("first"), pl.col("first_right") <= pl.col("last") + horizon
         )
-        neighbours = tuple(pieces[other].rows for other in near["piece_right"].unique().sort())
+        neighbours = tuple(alone[other] for other in near["piece_right"].unique().sort())
         split = tuple(own.select("episode", "first", "last").sort("episode").rows())
-        pieces[number] = replace(pieces[number], split=split, neighbours=neighbours)
+        pieces[number] = replace(alone[number], split=split, neighbours=neighbours)
     return pieces
 
 
-def _stretches(part: Part, run: str) -> list[Rows]:
-    whole = Rows(part.path.absolute(), run, 0, part.rows, is_own=part.footer is not None)
-    size = max(1, FILE_BYTES // sum(map(_width, part.schema.types)))
-    if part.rows <= (4 * size if whole.is_own else size):
-        return [whole]
-    return [replace(whole, offset=offset, length=size, is_own=False) for offset in range(0, part.rows, size)]
-
-
-def _width(kind: pa.DataType) -> int:
-    """About the bytes that an entry takes in memory."""
-    if pa.types.is_fixed_size_list(kind):
-        return int(kind.list_size) * _width(kind.value_type)
-    if pa.types.is_struct(kind):
-        return sum(_width(field.type) for field in kind)
-    return max(int(kind.bit_width) // 8, 1) if pa.types.is_primitive(kind) and not pa.types.is_null(kind) else 16
-
-
-def _split_episodes(stretches: Sequence[Rows]) -> pl.DataFrame | None:
+def _split_episodes(pieces: Sequence[Piece]) -> pl.DataFrame | None:
     """A row for each piece of an episode that has several. Footers are not trusted: other tools copy them."""
-    if len(stretches) == 1:
+    if len(pieces) == 1:
         return None
-    episode, step = pl.col("episode").cast(pl.Int64), pl.col("step").cast(pl.Int64)
-    low, high = np.array([_episode_range(rows) for rows in stretches]).T
+    episode, step = pl.col("episode"), pl.col("step")
+    low, high = np.array([_episode_range(piece) for piece in pieces]).T
     found = []
-    for number, rows in enumerate(stretches):
+    for number, piece in enumerate(pieces):
         lows, highs = np.maximum(low, low[number]), np.minimum(high, high[number])
         if (shared := (lows <= highs) & (np.arange(len(low)) != number)).any():
-            lows, highs = lows[shared], highs[shared]
-            # In a run cut at arbitrary rows, only the episodes at a file's two edges are candidates.
-            is_shared = (
-                episode.is_in(lows.tolist()) if (lows == highs).all() else episode.is_between(lows.min(), highs.max())
-            )
-            query = rows.scan().filter(is_shared).group_by(episode).agg(first=step.min(), last=step.max())
-            found.append(rows.collect(query.with_columns(piece=pl.lit(number, pl.Int32))))
-    spans = pl.concat(found).filter(pl.col("episode").is_duplicated()) if found else None
+            rows = _keys(piece, ["episode", "step"]).filter(episode.is_between(lows[shared].min(), highs[shared].max()))
+            found.append(rows.group_by(episode).agg(first=step.min(), last=step.max(), piece=pl.lit(number)))
+    spans = pl.concat(found).filter(episode.is_duplicated()) if found else None
     return None if spans is None or spans.is_empty() else spans
 
 
-def _episode_range(rows: Rows) -> tuple[int, int]:
-    episode = pl.col("episode").cast(pl.Int64)
-    low, high = rows.collect(rows.scan().select(low=episode.min(), high=episode.max())).row(0)
+def _episode_range(piece: Piece) -> tuple[int, int]:
+    low, high = _keys(piece, ["episode"]).select(low=pl.min("episode"), high=pl.max("episode")).row(0)
     return (0, -1) if low is None else (low, high)
 
 
-def _require_unbroken(spans: pl.DataFrame, run: str) -> None:
-    """Refuse a gap between an episode's pieces, as a missing file leaves. Other faults show when it is worked on."""
-    reached = pl.col("last").cum_max().shift(1).over("episode")
-    gaps = spans.sort("episode", "first").with_columns(reached=reached).filter(pl.col("first") > pl.col("reached") + 1)
-    if len(gaps):
-        raise broken_episode(run, *gaps.select("episode", "reached", "first").row(0))
+def _keys(piece: Piece, names: list[str]) -> pl.DataFrame:
+    try:
+        return piece.scan(None).select(names).cast(pl.Int64).collect()
+    except pl.exceptions.PolarsError as error:
+        raise _unfit(piece.rows.part, "episode and step must hold whole numbers") from error
+
+
+@dataclass(frozen=True)
+class PieceJob:
+    """One output file. `rows` are a stored piece, or whole episodes that were read from another tool's file."""
+
+    number: int
+    path: Path
+    footer: Footer
+    rows: Piece | pa.Table
+    settings: AdvantageSettings
+    outdated: Sequence[str]
+    scaling: Scaling | None
+
+    def compute(self, columns: Sequence[str] | None = None) -> tuple[pa.Table, Estimates]:
+        settings = self.settings
+        if not isinstance(self.rows, Piece):
+            steps = with_all_columns(self.rows, run=str(self.footer.info.run), env=self.footer.info.env)
+            return steps, settings.estimate(steps)
+        steps = self.rows.read(columns)
+        return steps, settings.estimate(steps, self.rows.context(settings.inputs, settings.horizon))
+
+
+class PieceResult(NamedTuple):
+    """`moments` has the count, mean and sum of squared deviations of the finite advantages, for each γ."""
+
+    number: int
+    rows: int
+    stand_ins: int = 0
+    was_kept: bool = False
+    moments: Floats | None = None
+
+
+def write_piece(job: PieceJob) -> PieceResult:
+    """Safe to repeat: a file appears whole or not at all, so one that exists is done."""
+    if exists(job.path):
+        return PieceResult(job.number, open_part(job.path).rows, was_kept=True)
+    source = _file_to_copy(job.rows)
+    steps, (columns, stand_ins) = job.compute(job.settings.inputs if source else None)
+    added = {column.name: column.to_arrow() for column in columns}
+    if job.scaling is not None:
+        added["advantage"] = arrow.from_numpy(_standardized(columns["advantage"], job.scaling))
+    if source:
+        copy_part(source, job.path, job.footer, pa.table(added), job.outdated)
+    else:
+        write_part(job.path, with_columns(steps, pa.table(added), job.outdated), job.footer)
+    return PieceResult(job.number, steps.num_rows, stand_ins)
+
+
+def _file_to_copy(rows: Piece | pa.Table) -> Path | None:
+    """The file that holds just these rows, if its columns are already the format's."""
+    if not isinstance(rows, Piece) or not rows.is_own_file:
+        return None
+    part = rows.rows.part
+    in_format = with_all_columns(pa.Table.from_batches([], part.schema), run="", env=None)
+    # Through polars, to which Arrow's several forms of a string or a list are one type.
+    return part.path if pl.Schema(in_format.schema) == pl.Schema(part.schema) else None
+
+
+def advantage_moments(job: PieceJob) -> PieceResult:
+    advantage = job.compute(job.settings.inputs)[1].columns["advantage"]
+    moments = []
+    for column in advantage.to_numpy().reshape(len(advantage), len(job.settings.gammas)).T:
+        # One NaN would otherwise spread from its episode to the whole run.
+        finite = column[np.isfinite(column)]
+        moments.append((len(finite), finite.mean(), len(finite) * finite.var()) if len(finite) else (0, 0, 0))
+    return PieceResult(job.number, len(advantage), moments=np.array(moments, np.float64).T)
+
+
+def combine_moments(results: Sequence[PieceResult]) -> Scaling:
+    count, mean, squares = np.stack([result.moments for result in results if result.moments is not None], axis=1)
+    total = np.maximum(count.sum(axis=0), 1)
+    centre = (count * mean).sum(axis=0) / total
+    variance = (squares + count * (mean - centre) ** 2).sum(axis=0) / total
+    return {"mean": centre.tolist(), "std": np.sqrt(variance).tolist()}
+
+
+def _standardized(advantage: pl.Series, scaling: Scaling) -> Floats:
+    mean, std = np.array(scaling["mean"]), np.array(scaling["std"])
+    # A spread that is only rounding must not be blown up to 1.
+    standardized: Floats = (advantage.to_numpy() - mean) / np.where(std > 1e-12 * np.abs(mean), std, 1)
+    return standardized

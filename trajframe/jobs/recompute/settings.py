@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -25,7 +25,15 @@ ESTIMATORS = {
     "vtrace": ("advantage", "returns", "value_target"),
     "returns": ("returns",),
 }
+_OTHER_NAMES = {
+    "td": "td_error",
+    "nstep_returns": "nstep",
+    "n_step": "nstep",
+    "v_trace": "vtrace",
+    "lambda_returns": "gae",
+}
 _VALUES = ("value", "final_value", "value_heads", "final_value_heads")
+_RESULTS = {name for names in ESTIMATORS.values() for name in names}
 _FOR_EVER = 2**40
 
 
@@ -37,7 +45,7 @@ class Estimates(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class AdvantageSettings:
     """One run's settings. `heads` says which of the value heads belongs to each γ, where there is one for each."""
 
     estimator: str
@@ -54,7 +62,7 @@ class Recipe:
     heads: tuple[int, ...] | None = None
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def record(self) -> dict[str, Any]:
         """Those that shape the output, as the footer records them."""
         own: dict[str, dict[str, float]] = {
             "gae": {"lam": self.lam},
@@ -82,6 +90,15 @@ class Recipe:
             names += ["logprob", "target_logprob"]
         names += ["state", "final_state"] if self.critic else []
         return list(dict.fromkeys([*names, *(["state", "action"] if self.policy else [])]))
+
+    def outdated(self, columns: Collection[str], *, has_earlier_policy: bool) -> list[str]:
+        """Those of a run's `columns` that other settings made, and that these would not replace."""
+        stale = _RESULTS - set(ESTIMATORS[self.estimator])
+        if self.critic is not None and len(self.critic.gammas) == 1:
+            stale |= set(_VALUES[2:])
+        if has_earlier_policy and self.estimator != "vtrace":
+            stale.add("target_logprob")
+        return [name for name in columns if name in stale and name != self.reward]
 
     def estimate(self, steps: pa.Table, context: Sequence[pl.DataFrame] = ()) -> Estimates:
         """For the rows of `steps`, whose episodes go on in `context`."""
@@ -120,9 +137,9 @@ class Recipe:
             lists = (pl.col(name).cast(pl.List(pl.Float32)).list for name in _VALUES[2:])
             value, final = (each.gather([*self.heads]) if self.is_list else each.get(self.heads[0]) for each in lists)
         table = table.with_columns(_value=value, _final=final)
-        layout = find_episodes(table.to_dict(), len(table))
-        rows = layout.last_rows if layout.order is None else layout.order[layout.last_rows]
-        is_open = table["_final"].is_null().gather(rows) & ~layout.terminated.gather(layout.last_rows).fill_null(True)
+        index = find_episodes(table.to_dict(), len(table))
+        rows = index.last_rows if index.order is None else index.order[index.last_rows]
+        is_open = table["_final"].is_null().gather(rows) & ~index.terminated.gather(index.last_rows).fill_null(True)
         if len(rows := rows[is_open.to_numpy()]):
             stands_in = pl.int_range(pl.len()).is_in(rows.tolist())
             table = table.with_columns(_final=pl.when(stands_in).then("_value").otherwise("_final"))
@@ -136,7 +153,8 @@ class Recipe:
 
     @property
     def _returns(self) -> pl.Expr:
-        return expressions.returns(self._gamma, reward=self.reward)
+        # `returns` itself would speak of the episodes that this piece of the run cuts off.
+        return expressions.geometric_cumsum(self.reward, self._gamma).alias("returns")
 
     @property
     def _estimators(self) -> list[pl.Expr]:
@@ -156,17 +174,10 @@ class Recipe:
 
 
 def require_estimator(name: str) -> str:
-    known = {
-        "td": "td_error",
-        "nstep_returns": "nstep",
-        "n_step": "nstep",
-        "v_trace": "vtrace",
-        "lambda_returns": "gae",
-    }
     plain = str(name).lower().replace("-", "_")
-    if known.get(plain, plain) not in ESTIMATORS:
+    if _OTHER_NAMES.get(plain, plain) not in ESTIMATORS:
         raise TrajframeError(f"no estimator is called {name!r}. Choose from {', '.join(ESTIMATORS)}.")
-    return known.get(plain, plain)
+    return _OTHER_NAMES.get(plain, plain)
 
 
 def critic_digest(critic: "Critic") -> str:

@@ -1,0 +1,216 @@
+"""A run's files as polars queries that verify what they read.
+
+polars decodes Parquet fastest, but ignores checksums. So the pages of the columns that a query reads are checked here,
+without being decoded, before polars is given the file.
+"""
+
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+from pathlib import Path
+
+import polars as pl
+import pyarrow as pa
+from polars.io.plugins import register_io_source
+
+from trajframe.errors import option, warn
+from trajframe.store import thrift
+from trajframe.store.files import DamagedFile
+from trajframe.store.parts import Part, StoredRun, reading
+from trajframe.workers.threads import map_threads
+
+RANGE_BYTES = 64 * 2**20
+# Field numbers from parquet.thrift.
+_PAGE_STORED_BYTES, _PAGE_CHECKSUM, _PAGE_DATA, _PAGE_DATA_V2, _DATA_VALUES = 3, 4, 5, 8, 1
+_THREADED_BYTES = 4 * 2**20
+_DECODING_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError)
+
+
+@dataclass(frozen=True)
+class RowRange:
+    """`length` rows of a file, from `offset`."""
+
+    part: Part
+    offset: int
+    length: int
+
+    @property
+    def is_whole(self) -> bool:
+        return self.length >= self.part.rows
+
+    def scan(self) -> pl.LazyFrame:
+        return _verified_scan([self])
+
+    def read(self, columns: Sequence[str] | None = None) -> pl.DataFrame:
+        self.verify(columns)
+        return self.decode(columns)
+
+    def decode(self, columns: Sequence[str] | None) -> pl.DataFrame:
+        """The rows, unverified."""
+        with _decoding(self.part):
+            rows = _plain_scan([self.part]).slice(self.offset, self.length)
+            return (rows if columns is None else rows.select(columns)).collect()
+
+    def verify(self, columns: Collection[str] | None = None) -> None:
+        """Raise `DamagedFile` unless the pages that hold these rows of `columns`, or of all columns, are sound."""
+        path, metadata = self.part.path, self.part.metadata
+        with reading(path):
+            leaves = list(range(metadata.num_columns))
+            if columns is not None:
+                prefixes = tuple(f"{name}." for name in columns)
+                leaves = [leaf for leaf in leaves if f"{metadata.schema.column(leaf).path}.".startswith(prefixes)]
+            groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+            chunks = [
+                (chunk.dictionary_page_offset or chunk.data_page_offset, chunk.total_compressed_size, chunk.num_values)
+                for group, stop in zip(groups, accumulate(group.num_rows for group in groups), strict=True)
+                if max(self.offset, stop - group.num_rows) < min(self.offset + self.length, stop)
+                for chunk in map(group.column, leaves)
+            ]
+            if not all(0 <= start <= start + size <= self.part.stored_bytes for start, size, _ in chunks):
+                raise ValueError("a column runs past the end of the file")
+            threads = min(pl.thread_pool_size(), 1 + sum(size for _, size, _ in chunks) // _THREADED_BYTES)
+            shares = [chunks[len(chunks) * n // threads : len(chunks) * (n + 1) // threads] for n in range(threads)]
+            map_threads(lambda share: _verify_chunks(path, share), shares, threads)
+
+
+def _verify_chunks(path: Path, chunks: Sequence[tuple[int, int, int]]) -> None:
+    """Each chunk is its start, its size in bytes, and how many values it should have."""
+    with pa.OSFile(str(path)) as file:
+        for start, size, values in chunks:
+            file.seek(start)
+            try:
+                found = _count_verified_values(memoryview(file.read_buffer(size)).cast("B"))
+            except (LookupError, TypeError, RecursionError) as error:
+                raise ValueError("a page's header makes no sense") from error
+            if found != values:
+                raise ValueError("a column's pages do not add up to its length")
+
+
+def _count_verified_values(pages: memoryview) -> int:
+    reader, values = thrift.Reader(pages), 0
+    while reader.position < len(pages):
+        header = reader.struct()
+        start, stop = reader.position, reader.position + header[_PAGE_STORED_BYTES]
+        if not start <= stop <= len(pages):
+            raise ValueError("a page runs past its column")
+        if _PAGE_CHECKSUM in header and zlib.crc32(pages[start:stop]) != header[_PAGE_CHECKSUM] % 2**32:
+            raise ValueError("a page fails its checksum")
+        if data := header.get(_PAGE_DATA) or header.get(_PAGE_DATA_V2):
+            values += data[_DATA_VALUES]
+        reader.position = stop
+    return values
+
+
+def whole(part: Part) -> RowRange:
+    return RowRange(part, 0, part.rows)
+
+
+def row_ranges(part: Part) -> list[RowRange]:
+    """The whole file, or stretches of it if it is too large to hold at once. One file always gives the same."""
+    size = max(1, RANGE_BYTES // max(1, sum(map(_width, part.schema.types))))
+    if part.rows <= (4 * size if part.footer else size):
+        return [whole(part)]
+    return [RowRange(part, offset, min(size, part.rows - offset)) for offset in range(0, part.rows, size)]
+
+
+def _width(kind: pa.DataType) -> int:
+    """About the bytes that an entry takes in memory."""
+    if pa.types.is_fixed_size_list(kind):
+        return int(kind.list_size) * _width(kind.value_type)
+    if pa.types.is_struct(kind):
+        return sum(_width(field.type) for field in kind)
+    return max(int(kind.bit_width) // 8, 1) if pa.types.is_primitive(kind) and not pa.types.is_null(kind) else 16
+
+
+def scan_parts(parts: Sequence[Part], *, verify: bool = True) -> list[pl.LazyFrame]:
+    """A scan for each stretch of files that share a schema.
+
+    With `verify`, a query checks the pages of the columns that it reads, and raises `DamagedFile` for any fault.
+    Without it these are polars' own scans, which a user can save or send to another process.
+    """
+    stretches = [list(alike) for _, alike in groupby(parts, key=lambda part: part.schema)]
+    if verify:
+        return [_verified_scan([rows for part in alike for rows in row_ranges(part)]) for alike in stretches]
+    return [_plain_scan(alike) for alike in stretches]
+
+
+def scan_runs(runs: Sequence[StoredRun], *, verify: bool = True) -> list[tuple[str, pl.LazyFrame]]:
+    """Scans that together hold exactly the rows of `runs`, each with its run's name."""
+    return [
+        (run.name, scan if run.is_own else scan.filter(pl.col("run").cast(pl.String) == run.name))
+        for run in runs
+        for scan in scan_parts(run.parts, verify=verify)
+    ]
+
+
+def collect_verified(query: pl.LazyFrame, runs: Sequence[StoredRun]) -> pl.DataFrame:
+    """Collect a query over unverified scans of `runs`. Where all of their columns are wanted, this is quickest."""
+    parts = {part.path: part for run in runs for part in run.parts}.values()
+    for part in parts:
+        whole(part).verify()
+    try:
+        return query.collect()
+    except _DECODING_ERRORS:
+        for rows in (rows for part in parts for rows in row_ranges(part)):
+            rows.decode(None)  # names the damaged file, which polars does not
+        raise
+
+
+@contextmanager
+def _decoding(part: Part) -> Iterator[None]:
+    try:
+        yield
+    except _DECODING_ERRORS as error:
+        raise DamagedFile(part.path, error) from error
+
+
+def _plain_scan(parts: Sequence[Part]) -> pl.LazyFrame:
+    scan = pl.scan_parquet([part.path.absolute() for part in parts], glob=False, hive_partitioning=False)
+    with _decoding(parts[0]):
+        scan.collect_schema()
+    return scan
+
+
+def _verified_scan(ranges: Sequence[RowRange]) -> pl.LazyFrame:
+    """A query reads one of `ranges` at a time. Each column of each is verified once, however many queries read it."""
+    schema = _plain_scan([ranges[0].part]).collect_schema()
+    verified: list[set[str]] = [set() for _ in ranges]
+
+    def read(
+        columns: list[str] | None, predicate: pl.Expr | None, most_rows: int | None, _batch_rows: int | None
+    ) -> Iterator[pl.DataFrame]:
+        names = schema.names() if columns is None else columns
+        left = sum(rows.length for rows in ranges) if most_rows is None else most_rows
+        for rows, seen in zip(ranges, verified, strict=True):
+            wanted = RowRange(rows.part, rows.offset, min(rows.length, left))
+            if unseen := set(names) - seen:
+                wanted.verify(unseen)
+                seen |= unseen if wanted.length == rows.length else set()
+            table = wanted.decode(names)
+            yield table if predicate is None else table.filter(predicate)
+            if not (left := left - wanted.length):
+                return
+
+    return register_io_source(read, schema=schema, is_pure=True)
+
+
+def union(scans: Sequence[tuple[str, pl.LazyFrame]]) -> pl.LazyFrame:
+    """Named scans one after another, with the union of their columns.
+
+    A column whose type differs between them is left out, with a warning that names the runs.
+    """
+    owners: dict[str, dict[pl.DataType, str]] = {}
+    for run, scan in scans:
+        for name, dtype in scan.collect_schema().items():
+            if dtype != pl.Null:
+                owners.setdefault(name, {}).setdefault(dtype, run)
+    if clashes := [name for name, types in owners.items() if len(types) > 1]:
+        example = "; ".join(f"{dtype} in {run}" for dtype, run in owners[clashes[0]].items())
+        warn(
+            f"left out {', '.join(clashes)}, as the runs disagree on the type ({clashes[0]} is {example}). "
+            f"To get every column, choose runs with {option('env')} or {option('run')}."
+        )
+    frames = [scan.drop(clashes, strict=False) if clashes else scan for _, scan in scans]
+    return frames[0] if len(frames) == 1 else pl.concat(frames, how="diagonal_relaxed")
