@@ -15,7 +15,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from trajframe.errors import TrajframeError, option, phrase
+from trajframe.errors import TrajframeError, phrase
 from trajframe.store.files import DamagedFile, PathError, StrPath, numbered_parts, part_name, real_path, user_path
 from trajframe.store.info import FOOTER_KEY, Footer, RunInfo
 from trajframe.store.metrics_log import read_metrics
@@ -158,10 +158,6 @@ def _checksum(path: Path) -> int:
     return checksum
 
 
-def damaged(path: Path, error: Exception) -> TrajframeError:
-    return DamagedFile(path, error)
-
-
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Turn any failure to read `path` into a `DamagedFile`."""
@@ -251,20 +247,6 @@ def _runs_in(part: Part) -> list[RunInfo]:
     pairs = read_part(part.path, names).group_by(names, use_threads=False).aggregate([]).to_pylist()
     envs = {pair["run"]: pair.get("env") for pair in pairs} or {part.path.parent.name: None}
     return [RunInfo(run=str(run), run_id="", env=env, versions={}) for run, env in envs.items()]
-
-
-def select_runs(runs: Sequence[StoredRun], *, run: Names = None, env: Names = None) -> list[StoredRun]:
-    """The runs with one of the given names and environments. A name that matches nothing is an error."""
-    for label, wanted in (("run", run), ("env", env)):
-        if wanted is None:
-            continue
-        names = [wanted] if isinstance(wanted, str) else list(wanted)
-        found = [stored.name if label == "run" else stored.info.env for stored in runs]
-        if missing := [name for name in names if name not in found]:
-            known = ", ".join(sorted({str(name) for name in found})[:20])
-            raise TrajframeError(f"no run has {option(label, missing[0])}. The source has: {known}.")
-        runs = [stored for stored, name in zip(runs, found, strict=True) if name in names]
-    return list(runs)
 
 
 def stored_runs(source: Source) -> list[StoredRun]:

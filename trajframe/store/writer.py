@@ -68,11 +68,7 @@ class RunWriter:
     under that one number, and its writer goes on after the files that the block already has.
     """
 
-    def __init__(
-        self, folder: Path, info: RunInfo, *, first_part: int = 0, block: int | None = None, prefix: str | None = None
-    ) -> None:
-        if prefix is not None:
-            first_part, block = map(int, prefix.split("-")[1:])
+    def __init__(self, folder: Path, info: RunInfo, *, first_part: int = 0, block: int | None = None) -> None:
         self.folder, self.info = folder, info
         self._first_part, self._block = first_part, block
         self._published = 0 if block is None else len(block_parts(folder, first_part, block))

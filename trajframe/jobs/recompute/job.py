@@ -11,7 +11,7 @@ import pyarrow as pa
 from trajframe.arrays import require_cap
 from trajframe.errors import TrajframeError, counted, note, option, require_between, require_whole, warn
 from trajframe.estimators.arguments import Discount
-from trajframe.estimators.segments import without_final_value
+from trajframe.estimators.doubts import without_final_value
 from trajframe.formats.names import ColumnNames
 from trajframe.formats.sources import Run, open_runs
 from trajframe.jobs.recompute.pieces import (

@@ -138,7 +138,7 @@ class AdvantageSettings:
             value, final = (each.gather([*self.heads]) if self.is_list else each.get(self.heads[0]) for each in lists)
         table = table.with_columns(_value=value, _final=final)
         index = find_episodes(table.to_dict(), len(table))
-        rows = index.last_rows if index.order is None else index.order[index.last_rows]
+        rows = index.source_rows(index.last_rows)
         is_open = table["_final"].is_null().gather(rows) & ~index.terminated.gather(index.last_rows).fill_null(True)
         if len(rows := rows[is_open.to_numpy()]):
             stands_in = pl.int_range(pl.len()).is_in(rows.tolist())
@@ -153,8 +153,7 @@ class AdvantageSettings:
 
     @property
     def _returns(self) -> pl.Expr:
-        # `returns` itself would speak of the episodes that this piece of the run cuts off.
-        return expressions.geometric_cumsum(self.reward, self._gamma).alias("returns")
+        return expressions.partial_returns(self._gamma, reward=self.reward)
 
     @property
     def _estimators(self) -> list[pl.Expr]:
