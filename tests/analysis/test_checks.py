@@ -1,5 +1,6 @@
 """Each fault is planted in a sound run, and must be the only thing found."""
 
+import itertools
 import shutil
 
 import gymnasium as gym
@@ -312,3 +313,49 @@ def test_a_fault_has_one_name_in_another_tools_file_and_in_its_table(tmp_path, r
     log = tmp_path / "log.csv"
     log.write_text(f"episode,step,obs,rew,done,next_obs\n0,0,0.5,1,0,1.5\n0,1,1.5,1,0,2.5\n{row}\n")
     assert kinds(log) == kinds(pl.read_csv(log)) == kinds(pl.read_csv(log).to_pandas()) == [("error", finding)]
+
+
+@pytest.mark.filterwarnings("ignore::trajframe.TrajframeNote")
+def test_a_findings_kind_does_not_come_from_the_words_in_a_message(tmp_path):
+    folder = tmp_path / "already has a row. within an episode"
+    folder.mkdir()
+    (folder / "buffer.npz").write_bytes(b"PK\x03\x04 cut short")
+    assert kinds(folder) == [("error", "unreadable")]
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        PLANTS["state_jump next"],
+        lambda steps: put(steps, pl.col("episode") < 2, value=None),
+        lambda steps: naive_recording("CartPole-v1", 1, 150).with_columns(run=pl.lit("a")),
+    ],
+    ids=["state_jump", "null", "autoreset_row"],
+)
+def test_where_a_run_is_cut_into_files_does_not_change_the_findings(sound, tmp_path, plant):
+    steps = plant(sound).head(150)
+    steps = steps.with_columns(step=pl.int_range(pl.len()).over("episode"))
+    cuts = [0, *steps.select((pl.col("step") == 3).arg_true()).to_series(), steps.height]
+    for number, (start, stop) in enumerate(itertools.pairwise(cuts)):
+        steps[start:stop].write_parquet(tmp_path / f"{number}.parquet")
+    assert found(tmp_path) == found(steps) != []
+
+
+def test_a_flipped_bit_in_a_footer_is_never_a_traceback(sound, tmp_path):
+    part = store(sound.head(40), tmp_path, "a") / "part-000000.parquet"
+    content = part.read_bytes()
+    length = int.from_bytes(content[-8:-4], "little")
+    for place in np.random.default_rng(0).integers(8 * length, size=40):
+        damaged = bytearray(content)
+        damaged[-9 - place // 8] ^= 1 << place % 8
+        part.write_bytes(damaged)
+        assert tj.check(tmp_path)["remedy"].null_count() == 0
+
+
+def test_remedies_speak_the_callers_language(sound, tmp_path, cli):
+    sound.drop("logprob", "value").with_columns(terminated="done", truncated=False).write_parquet(
+        tmp_path / "a.parquet"
+    )
+    longest = tj.episodes(sound)["length"].max()
+    assert "time_limit=N" in tj.check(tmp_path, time_limit=longest)["remedy"].item()
+    assert "--time-limit N" in cli("check", tmp_path, "--time-limit", longest, "--json").stdout

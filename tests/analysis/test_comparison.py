@@ -157,7 +157,7 @@ def test_a_key_that_a_table_cannot_tell_is_refused(verb, key):
 
 
 def test_a_column_labels_runs_in_files_as_in_a_table(tmp_path):
-    steps = pl.concat([runs(OLD, "old"), runs(NEW, "new")]).rename({"group": "variant"})
+    steps = pl.concat([runs([1, 2], "old"), runs([2, 4], "new")]).rename({"group": "variant"})
     steps.write_parquet(tmp_path / "all.parquet")
     assert_frame_equal(tj.compare(tmp_path, by="variant"), tj.compare(steps, by="variant"))
     with pytest.raises(tj.TrajframeError, match="'episode' changes within A-g-0"):

@@ -1,10 +1,11 @@
 import numpy as np
 import polars as pl
+import pyarrow.parquet as pq
 import pytest
 from pytest import approx
 
 import trajframe as tj
-from tests.analysis.tables import counting, earning, store
+from tests.analysis.tables import CARTPOLE, counting, earning, store
 from tests.plot.charts import marks, texts
 
 
@@ -121,3 +122,62 @@ def test_images_and_text_are_drawn_as_far_as_they_can_be():
     assert marks(tj.plot.visitation(steps), "rect")[0][0]["steps"].sum() == 6
     with pytest.raises(tj.TrajframeError, match="no run has stored numeric states"):
         tj.plot.visitation(steps.with_columns(state="action"))
+
+
+def test_the_curve_of_a_collected_run_does_not_rise_with_the_long_episodes_that_end_last():
+    steps = tj.collect("CartPole-v1", "random", n_steps=40_000, lanes=512)
+    returns = tj.episodes(steps)["episode_return"]
+    [[line]] = marks(tj.plot.learning_curve(steps, points=8), "line")
+    episodes_in_a_point = len(returns) / 16
+    assert line["mean_return"].to_list() == approx(
+        [returns.mean()] * 8, abs=3 * returns.std() / episodes_in_a_point**0.5
+    )
+
+
+def test_a_training_run_and_its_table_have_one_curve():
+    run = CARTPOLE / "lam95-s0"
+    [[of_folder]], [[of_table]] = (marks(tj.plot.learning_curve(x, by="run"), "line") for x in (run, tj.read(run)))
+    assert of_folder.equals(of_table)
+
+
+def test_broken_episodes_have_no_realised_return():
+    steps = counting([4, 4, 4, 4]).with_columns(value=pl.col("episode") * 10.0)
+    repeat_and_hole = pl.when(action=6).then(1).otherwise("step")
+    steps = steps.with_columns(step=repeat_and_hole, done=pl.col("done") | (pl.col("action") == 9))
+    assert marks(tj.plot.value_vs_return(steps, gamma=1), "line")[0][1]["value"].to_list() == [0, 30]
+
+
+@pytest.mark.parametrize(
+    ("verb", "keyword"),
+    [
+        (tj.plot.learning_curve, "points"),
+        (tj.plot.return_distribution, "bins"),
+        (tj.plot.visitation, "bins"),
+        (tj.compare, "resamples"),
+        (tj.compare, "last"),
+        (tj.compare, "at_step"),
+        (tj.check, "time_limit"),
+    ],
+)
+def test_an_absurd_size_is_refused(verb, keyword):
+    with pytest.raises(tj.TrajframeError, match=keyword):
+        verb(counting([3]), **{keyword: 10**30})
+
+
+@pytest.mark.parametrize(
+    "verb",
+    [
+        *(tj.compare, tj.plot.learning_curve, tj.plot.return_distribution, tj.plot.value_vs_return, tj.plot.episode),
+        lambda source: tj.plot.visitation(source, "reward"),
+    ],
+)
+def test_a_flipped_bit_in_a_page_is_an_error_that_names_the_file(tmp_path, verb):
+    steps = counting([1] * 200, rewards=np.random.default_rng(0).normal(size=200)).with_columns(value=0.0)
+    part = store(steps, tmp_path, "a", gamma=0.9) / "part-000000.parquet"
+    group = pq.read_metadata(part).row_group(0)
+    chunk = next(chunk for chunk in map(group.column, range(group.num_columns)) if chunk.path_in_schema == "reward")
+    content = bytearray(part.read_bytes())
+    content[(chunk.dictionary_page_offset or chunk.data_page_offset) + chunk.total_compressed_size // 2] ^= 1
+    part.write_bytes(content)
+    with pytest.raises(tj.TrajframeError, match=r"part-000000.*checksum"):
+        verb(tmp_path)

@@ -5,33 +5,39 @@ arXiv 2108.13264. The run is the unit: a run's episodes share its luck, so resam
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from trajframe.analysis.inputs import StepsOrSource, reading, runs_of
-from trajframe.analysis.progress import label_keys, labels, last_return, progress
-from trajframe.errors import TrajframeError, note, require_between, require_whole, warn
+from trajframe.analysis.inputs import MOST_STEPS, StepsOrSource, name_of_check, runs_of
+from trajframe.analysis.progress import Label, label_keys, labels, last_return, progress
+from trajframe.errors import TrajframeError, note, option, require_between, require_whole, warn
 from trajframe.formats.sources import Run
 from trajframe.store.parts import Names
 
-Floats: TypeAlias = NDArray[np.float64]
+Scores: TypeAlias = NDArray[np.float64]
+Labels: TypeAlias = tuple[Label, ...]
 Scales: TypeAlias = Mapping[str, tuple[float, float]] | Literal["range"] | None
 Interval: TypeAlias = tuple[float | None, float | None]
 
-_COUNTS = ("runs", "envs")
-_IQM = ("mean", "iqm", "iqm_low", "iqm_high")
-_IMPROVEMENT = ("p_improvement", "p_low", "p_high")
+_RESULTS = {
+    **dict.fromkeys(("runs", "envs"), pl.Int64()),
+    **dict.fromkeys(("mean", "iqm", "iqm_low", "iqm_high"), pl.Float64()),
+    "baseline": pl.String(),
+    **dict.fromkeys(("p_improvement", "p_low", "p_high"), pl.Float64()),
+}
+_MOST_RESAMPLES = 1_000_000
 
 
 @dataclass
 class _Group:
     """A group's scores by environment, and for each environment a row of resampled scores for each replicate."""
 
-    scores: dict[str | None, Floats]
+    scores: dict[str | None, Scores]
     draws: dict[str | None, NDArray[np.int64]] = field(default_factory=dict)
 
     @property
@@ -56,16 +62,19 @@ def compare(
     """A row for each group of runs: the IQM of their scores, and the probability that one beats a `baseline` run.
 
     A run's score is the mean return of the `last` episodes that it completed by `at_step` (default: its end).
-    `by` names columns of `tj.runs`, tags or settings; with "env" among them, each environment is compared apart.
+    All count if one policy made them side by side, as in `tj.collect`, where those that end last are the long ones.
+    `by` names columns of `tj.runs`, tags, settings or a table's own columns; with "env", each is compared apart.
     `baseline` defaults to the first group. `normalize` maps each environment to the returns that score 0 and 1, or is
     "range" for its worst and best run. Intervals are bootstrap percentiles over runs, stratified by environment.
     """
-    keys, last, resamples = label_keys(by), require_whole("last", last), require_whole("resamples", resamples)
-    at_step = None if at_step is None else require_whole("at_step", at_step)
+    keys, last = label_keys(by), require_whole("last", last, most=MOST_STEPS)
+    if taken := [key for key in keys if key in _RESULTS]:
+        raise TrajframeError(f"cannot group by {taken[0]!r}, which names a column of the result. Rename the key.")
+    resamples = require_whole("resamples", resamples, most=_MOST_RESAMPLES)
+    at_step = None if at_step is None else require_whole("at_step", at_step, most=MOST_STEPS)
     tail = (1 - require_between("confidence", confidence, 0, 1)) / 2
     generator = np.random.default_rng(require_whole("seed", seed, least=0))
-    with reading(source):
-        runs, scores = _scored(runs_of(source, run=run, env=env), at_step, last)
+    runs, scores = _scored(runs_of(source, run=run, env=env), at_step, last)
     envs = [found.info.env for found in runs]
     members = pl.DataFrame([pl.Series(key, labels(runs, key), strict=False) for key in keys])
     groups = _groups(members, envs, _normalized(scores, envs, normalize))
@@ -76,13 +85,12 @@ def compare(
     rows = []
     for label, group in groups.items():
         rival = _baseline_for(label, list(groups), keys, baseline)
-        improvement = (None,) * 3 if rival in (None, label) else _improvement(group, groups[rival], tail)
+        improvement = (None,) * 3 if rival is None or rival == label else _improvement(group, groups[rival], tail)
         rows.append((*label, *_summary(group, tail), rival and _name(rival, keys), *improvement))
-    schema: dict[str, Any] = dict(members.schema) | dict.fromkeys(_COUNTS, pl.Int64) | dict.fromkeys(_IQM, pl.Float64)
-    return pl.DataFrame(rows, schema | {"baseline": pl.String} | dict.fromkeys(_IMPROVEMENT, pl.Float64), orient="row")
+    return pl.DataFrame(rows, {**members.schema, **_RESULTS}, orient="row")
 
 
-def _scored(runs: Sequence[Run], at_step: int | None, last: int) -> tuple[list[Run], Floats]:
+def _scored(runs: Sequence[Run], at_step: int | None, last: int) -> tuple[list[Run], Scores]:
     """The runs that have a score, and those scores."""
     kept, scores, unscored, short = [], [], [], []
     for run in runs:
@@ -94,7 +102,7 @@ def _scored(runs: Sequence[Run], at_step: int | None, last: int) -> tuple[list[R
         kept.append(run)
         scores.append(so_far.select(last_return(last)).item())
         if not math.isfinite(scores[-1]):
-            raise TrajframeError(f"the returns of {run.info.run} are not finite. `trajframe check` finds the place.")
+            raise TrajframeError(f"the returns of {run.info.run} are not finite. {name_of_check()} finds the place.")
         # The last episode seldom ends on the run's last step.
         if at_step is not None and (episodes["ended"] < 0.9 * at_step).all():
             short.append(run)
@@ -112,7 +120,7 @@ def _listed(runs: Sequence[Run]) -> str:
     return ", ".join(str(run.info.run) for run in runs[:3]) + (f" and {len(runs) - 3} more" if len(runs) > 3 else "")
 
 
-def _normalized(scores: Floats, envs: Sequence[str | None], normalize: Scales) -> Floats:
+def _normalized(scores: Scores, envs: Sequence[str | None], normalize: Scales) -> Scores:
     if normalize is None:
         return scores
     if normalize != "range" and not isinstance(normalize, Mapping):
@@ -120,24 +128,22 @@ def _normalized(scores: Floats, envs: Sequence[str | None], normalize: Scales) -
     scaled = np.empty_like(scores)
     for env in dict.fromkeys(envs):
         own = np.array([name == env for name in envs])
-        if isinstance(normalize, str):
-            low, high = scores[own].min(), scores[own].max()
-        elif (
-            env is None
-            or env not in normalize
-            or np.shape(normalize[env]) != (2,)
-            or normalize[env][0] >= normalize[env][1]
-        ):
-            raise TrajframeError(f"normalize needs an entry {env!r}: (low, high), with low below high.")
-        else:
-            low, high = normalize[env]
+        low, high = (scores[own].min(), scores[own].max()) if isinstance(normalize, str) else _scale(normalize, env)
         scaled[own] = (scores[own] - low) / (high - low) if high > low else 0.5
     return scaled
 
 
-def _groups(members: pl.DataFrame, envs: Sequence[str | None], scores: Floats) -> dict[tuple[Any, ...], _Group]:
+def _scale(normalize: Mapping[str, tuple[float, float]], env: str | None) -> tuple[float, float]:
+    with suppress(LookupError, TypeError, ValueError):
+        low, high = map(float, normalize[str(env)])
+        if -math.inf < low < high < math.inf:
+            return low, high
+    raise TrajframeError(f"normalize needs an entry {env!r}: (low, high), with low below high.")
+
+
+def _groups(members: pl.DataFrame, envs: Sequence[str | None], scores: Scores) -> dict[Labels, _Group]:
     """By label, in order."""
-    found: dict[tuple[Any, ...], dict[str | None, list[float]]] = {
+    found: dict[Labels, dict[str | None, list[float]]] = {
         label: {} for label in members.sort(pl.all(), nulls_last=True).iter_rows()
     }
     for label, env, score in zip(members.iter_rows(), envs, scores, strict=True):
@@ -149,27 +155,26 @@ def _groups(members: pl.DataFrame, envs: Sequence[str | None], scores: Floats) -
 
 
 def _warn_of_pooling(groups: Sequence[_Group], *, is_normalized: bool, is_by_env: bool) -> None:
-    apart = 'compare each apart with by=["env", "group"]'
+    apart = f"compare each apart with {option('by', ['env', 'group'])}"
     if not is_by_env and len({frozenset(group.scores) for group in groups}) > 1:
-        warn(
-            f"the groups did not all run the same environments, so their IQMs differ in meaning. Pass env=, or {apart}."
-        )
+        remedy = f"Pass {option('env')}, or {apart}"
+        warn(f"the groups did not all run the same environments, so their IQMs differ in meaning. {remedy}.")
     elif not is_normalized and any(len(group.scores) > 1 for group in groups):
-        warn(
-            f"the IQM pools the raw returns of several environments. Put them on one scale with normalize=, or {apart}."
-        )
+        remedy = f"Put them on one scale with {option('normalize')}, or {apart}"
+        warn(f"the IQM pools the raw returns of several environments. {remedy}.")
     if not any(group.can_vary for group in groups):
-        note("an interval needs several runs in a group. Label seeds of one experiment with --group, or pass by=.")
+        note(
+            f"an interval needs several runs in a group. Give the seeds of an experiment one {option('group')}, or "
+            f"pass {option('by')}. A table does not hold its runs' groups: pass their folder, or add the column."
+        )
 
 
-def _name(label: tuple[Any, ...], keys: Sequence[str]) -> str:
+def _name(label: Labels, keys: Sequence[str]) -> str:
     parts = [part for part, key in zip(label, keys, strict=True) if key != "env"]
     return ", ".join(map(str, parts))
 
 
-def _baseline_for(
-    label: tuple[Any, ...], everyone: Sequence[tuple[Any, ...]], keys: list[str], baseline: object
-) -> Any:
+def _baseline_for(label: Labels, everyone: Sequence[Labels], keys: list[str], baseline: object) -> Labels | None:
     """The label of the group that this one is measured against, if there is one."""
     if keys == ["env"]:
         return None
@@ -184,12 +189,12 @@ def _baseline_for(
     return next(iter(everyone), None)
 
 
-def _iqm(scores: Floats) -> Floats:
+def _iqm(scores: Scores) -> Scores:
     cut = scores.shape[-1] // 4
     return np.asarray(np.sort(scores)[..., cut : scores.shape[-1] - cut].mean(-1))
 
 
-def _interval(replicates: Floats, tail: float) -> Interval:
+def _interval(replicates: Scores, tail: float) -> Interval:
     low, high = np.quantile(replicates, [tail, 1 - tail])
     return float(low), float(high)
 
@@ -214,7 +219,7 @@ def _improvement(group: _Group, rival: _Group, tail: float) -> tuple[float | Non
     return float(np.mean(estimates)), *interval
 
 
-def _shares(draws: NDArray[np.int64]) -> Floats:
+def _shares(draws: NDArray[np.int64]) -> Scores:
     """For each replicate, the share of its draws that fell on each run."""
     counts = np.zeros(draws.shape)
     np.add.at(counts, (np.arange(len(draws))[:, None], draws), 1)

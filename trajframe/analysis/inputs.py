@@ -1,16 +1,16 @@
 """What the verbs accept: a polars table, or a source of runs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
 import polars as pl
 
-from trajframe.errors import TrajframeError
+from trajframe.errors import TrajframeError, option, phrase
 from trajframe.formats.names import ColumnNames
 from trajframe.formats.sources import Run, open_runs, select_runs, table_runs
-from trajframe.store.parts import Names, Source, list_files, read_part
+from trajframe.store.parts import Names, Source
+
+MOST_STEPS = 10**18
 
 Table: TypeAlias = pl.DataFrame | pl.LazyFrame
 
@@ -31,8 +31,14 @@ def opened(steps: StepsOrSource, columns: ColumnNames | None, time_limit: int | 
     if not isinstance(steps, Table | Opened):
         return Opened(steps, open_runs(steps, columns=columns, time_limit=time_limit))
     if columns or time_limit:
-        raise TrajframeError("columns= and time_limit= are for files. For a table, give them to tj.as_steps first.")
+        options = f"{option('columns')} and {option('time_limit')}"
+        raise TrajframeError(f"{options} are for files. For a table, give them to tj.as_steps first.")
     return steps
+
+
+def name_of_check() -> str:
+    """For a remedy, as the caller would run it."""
+    return phrase(python="tj.check", shell="`trajframe check`")
 
 
 def has_values(steps: pl.LazyFrame, column: str) -> bool:
@@ -46,23 +52,3 @@ def runs_of(steps: StepsOrSource, *, run: Names = None, env: Names = None) -> li
     """The chosen runs of a source or of a table."""
     given = opened(steps, None, None)
     return select_runs(given.runs if isinstance(given, Opened) else table_runs(given), run=run, env=env)
-
-
-def pieces(run: Run) -> list[pl.LazyFrame]:
-    """A run's rows file by file, where it has files of its own. Some may be empty."""
-    if run.stored is None or not all(part.footer for part in run.stored.parts):
-        return [run.steps]
-    return [pl.scan_parquet(part.path.absolute(), glob=False, hive_partitioning=False) for part in run.stored.parts]
-
-
-@contextmanager
-def reading(origin: StepsOrSource) -> Iterator[None]:
-    """If polars fails on a source, name the damaged file, which polars does not."""
-    try:
-        yield
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
-        source = origin.source if isinstance(origin, Opened) else origin
-        for path in () if isinstance(source, Table) else list_files(source):
-            if path.suffix.lower() == ".parquet":
-                read_part(path)
-        raise

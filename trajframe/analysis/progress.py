@@ -29,8 +29,8 @@ def timed_episodes(steps: pl.LazyFrame, **aggregations: pl.Expr) -> pl.LazyFrame
     return, and else 0. `is_sample` marks the runs that `_is_sample` describes. Their `clock` is that of the episode's
     first step, which unlike its last does not depend on its length.
     """
-    began = pl.col("global_step").cast(pl.Int64).min() if "global_step" in steps.collect_schema() else None
-    table = episodes(steps, began=pl.lit(None, pl.Int64) if began is None else began, **aggregations)
+    global_step = pl.col("global_step") if "global_step" in steps.collect_schema() else pl.lit(None)
+    table = episodes(steps, began=global_step.cast(pl.Int64).min(), **aggregations)
     has_clock = pl.col("global_step").is_not_null().all().over("run")
     ended = pl.when(has_clock).then(pl.col("global_step") + 1).otherwise(pl.col("length").cum_sum().over("run"))
     return (
@@ -63,7 +63,7 @@ def last_return(last: int) -> pl.Expr:
     """
     weight = pl.col("weight")
     later = weight.cum_sum(reverse=True) - weight
-    share = pl.when("is_sample").then(weight).otherwise((min(last, 2**62) - later).clip(0, weight))
+    share = pl.when("is_sample").then(weight).otherwise((last - later).clip(0, weight))
     return pl.when(weight.sum() > 0).then((pl.col("episode_return") * share).filter(share > 0).sum() / share.sum())
 
 

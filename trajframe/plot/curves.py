@@ -1,20 +1,22 @@
 """Charts over a run's clock: returns, and what training logged."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import altair as alt
 import numpy as np
 import polars as pl
 
-from trajframe.analysis.inputs import StepsOrSource, reading, runs_of
+from trajframe.analysis.inputs import StepsOrSource, name_of_check, runs_of
 from trajframe.analysis.progress import logged, progress
-from trajframe.errors import TrajframeError, require_whole, warn
+from trajframe.errors import TrajframeError, phrase, require_whole, warn
 from trajframe.formats.sources import Run
 from trajframe.plot.style import (
     GREY,
+    MOST_MARKS,
     Chart,
     NothingToDraw,
+    Panel,
     clock,
     colour,
     draw,
@@ -35,6 +37,7 @@ _DIAGNOSTICS = {
     "backtracks": "backtracks",
 }
 _DIAGNOSTIC_POINTS = 150
+_MOST_SHARED_POINTS = 2000
 
 
 class _Curve(NamedTuple):
@@ -54,15 +57,14 @@ def learning_curve(
 ) -> Chart:
     """Episode return over `global_step`: a panel for each environment, and a line for each group's mean.
 
-    A run's episodes are averaged in `points` stretches of its clock; training metrics stand in for them where there are
-    any. The mean and its band cover the steps that every run of the group has; beyond those, each run goes on alone.
+    A run's episodes are averaged in `points` stretches of its clock; training metrics stand in where some were not
+    stored. The mean and its band cover the steps that every run of the group has; beyond those, each run goes on alone.
     """
-    if band not in _BANDS:
+    if str(band) not in _BANDS:
         raise TrajframeError(f'band is "range" or "ci", not {band!r}.')
-    points = require_whole("points", points, least=2)
-    with reading(source):
-        runs = runs_of(source, run=run, env=env)
-        curves = [_Curve(r, name, _returns(r, points)) for r, name in zip(runs, series_names(runs, by), strict=True)]
+    points = require_whole("points", points, least=2, most=MOST_MARKS)
+    runs = runs_of(source, run=run, env=env)
+    curves = [_Curve(r, name, _returns(r, points)) for r, name in zip(runs, series_names(runs, by), strict=True)]
     if not (drawn := [curve for curve in curves if curve.points.height]):
         raise NothingToDraw("no run has a complete episode with a finite return, so there is no learning curve.")
     if len(drawn) < len(curves):
@@ -87,13 +89,13 @@ def _returns(run: Run, points: int) -> pl.DataFrame:
     episodes = progress(run).select("weight", global_step="clock", mean_return="episode_return")
     finite = episodes.filter(pl.col("mean_return").is_finite())
     if 0 < finite.height < episodes.height:
-        warn(f"the learning curve leaves out returns of {run.info.run} that are not finite. See `trajframe check`.")
+        warn(f"the learning curve leaves out returns of {run.info.run} that are not finite. See {name_of_check()}.")
     weight = pl.col("weight")
     means = (pl.col("global_step", "mean_return").cast(pl.Float64) * weight).sum() / weight.sum()
     return finite.group_by(_stretch(points)).agg(means).sort("stretch").drop("stretch")
 
 
-def _returns_panel(curves: Sequence[_Curve], colours: alt.Color, band: str, points: int) -> Any:
+def _returns_panel(curves: Sequence[_Curve], colours: alt.Color, band: str, points: int) -> Panel:
     means, tails = [], []
     for series, members in gather(curves, lambda curve: curve.series).items():
         shared = _across_runs([member.points for member in members], band, points)
@@ -120,7 +122,7 @@ def _across_runs(curves: Sequence[pl.DataFrame], band: str, points: int) -> pl.D
     """Mean, low and high where every curve is known. A mean over only those that went on would flatter or slander."""
     start = max(curve["global_step"][0] for curve in curves)
     stop = min(curve["global_step"][-1] for curve in curves)
-    steps = np.unique(np.linspace(start, stop, points if start <= stop else 0))
+    steps = np.unique(np.linspace(start, stop, min(points, _MOST_SHARED_POINTS) if start <= stop else 0))
     if len(curves) == 1:
         steps = curves[0]["global_step"].to_numpy()
     values = np.array([np.interp(steps, curve["global_step"], curve["mean_return"]) for curve in curves])
@@ -150,7 +152,8 @@ def diagnostics(
     runs = runs_of(source, run=run, env=env)
     curves = [_Curve(r, name, _diagnosed(r)) for r, name in zip(runs, series_names(runs, by), strict=True)]
     if not (curves := [curve for curve in curves if curve.points.height]):
-        raise NothingToDraw("no run has training metrics. Give the folder that `trajframe train` wrote.")
+        trainer = phrase(python="tj.train", shell="`trajframe train`")
+        raise NothingToDraw(f"no run has training metrics. Give the folder that {trainer} wrote.")
     shown = [name for name in _DIAGNOSTICS if any(curve.points[name].count() for curve in curves)]
     if not shown:
         raise NothingToDraw(f"no run logged any of {', '.join(_DIAGNOSTICS)}. See tj.metrics for what was logged.")
@@ -180,7 +183,7 @@ def _diagnosed(run: Run) -> pl.DataFrame:
     return summary.sort("stretch").with_columns(pl.col("explained_variance").clip(-1))
 
 
-def _diagnostic_panel(curves: Sequence[_Curve], name: str, colours: alt.Color) -> Any:
+def _diagnostic_panel(curves: Sequence[_Curve], name: str, colours: alt.Color) -> Panel:
     table = pl.concat(
         curve.points.select("global_step", name, series=pl.lit(curve.series), run=pl.lit(text(curve.run.info.run)))
         for curve in curves

@@ -3,21 +3,23 @@
 import math
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import altair as alt
 import polars as pl
 
-from trajframe.analysis.inputs import StepsOrSource, has_values, reading, runs_of
+from trajframe.analysis.inputs import StepsOrSource, has_values, runs_of
 from trajframe.analysis.statistics import explained_variance, iqm
-from trajframe.errors import note, require_whole
+from trajframe.errors import note, phrase, require_whole
 from trajframe.estimators.expressions import returns
 from trajframe.formats.sources import Run
 from trajframe.plot.style import (
     GREY,
+    MOST_MARKS,
     ORANGE,
     Chart,
     NothingToDraw,
+    Panel,
     colour,
     draw,
     env_title,
@@ -30,7 +32,10 @@ from trajframe.plot.style import (
     whole_axis,
 )
 from trajframe.store.parts import Names
+from trajframe.table.boundaries import continues_episode, with_keys
 from trajframe.table.episodes import episodes
+from trajframe.table.flags import FLAGS, ends_episode
+from trajframe.table.schema import KEY
 
 DEFAULT_GAMMA = 0.99
 _SAMPLE_ROWS = 500_000
@@ -48,10 +53,9 @@ def return_distribution(
     source: StepsOrSource, *, by: str | Sequence[str] = "group", bins: int = 40, run: Names = None, env: Names = None
 ) -> Chart:
     """A histogram of each run's episode returns, with its IQM, on one axis for each environment."""
-    bins = require_whole("bins", bins)
-    with reading(source):
-        runs = runs_of(source, run=run, env=env)
-        found = [_earnings(r, name) for r, name in zip(runs, series_names(runs, by), strict=True)]
+    bins = require_whole("bins", bins, most=MOST_MARKS)
+    runs = runs_of(source, run=run, env=env)
+    found = [_earnings(r, name) for r, name in zip(runs, series_names(runs, by), strict=True)]
     if not (drawn := [earned for earned in found if len(earned.values)]):
         raise NothingToDraw("no run has stored a complete episode with a finite return.")
     envs = gather(drawn, lambda earned: env_title(earned.run))
@@ -97,7 +101,7 @@ def _binned(members: Sequence[_Earnings], bins: int) -> pl.DataFrame:
     )
 
 
-def _histograms(members: Sequence[_Earnings], colours: alt.Color, bins: int, size: dict[str, int]) -> Any:
+def _histograms(members: Sequence[_Earnings], colours: alt.Color, bins: int, size: dict[str, int]) -> Panel:
     counts = whole_axis() if len(members) == 1 else None
     bars = (
         alt.Chart()
@@ -139,9 +143,8 @@ def value_vs_return(
     `gamma` defaults to the run's own. A truncated episode's return bootstraps from its final value, as the critic's
     target does, and unfinished episodes are left out. A run of over half a million steps is sampled by episode.
     """
-    with reading(source):
-        runs = [found for found in runs_of(source, run=run, env=env) if _is_valued(found)]
-        panels = [panel for found in runs if (panel := _value_panel(found, discount(found, gamma))) is not None]
+    runs = [found for found in runs_of(source, run=run, env=env) if _is_valued(found)]
+    panels = [panel for found in runs if (panel := _value_panel(found, discount(found, gamma))) is not None]
     if not panels:
         raise NothingToDraw("no run has values and rewards in an episode that ended. Add them with tj.with_values.")
     columns, size = grid(len(panels))
@@ -158,8 +161,20 @@ def _is_valued(run: Run) -> bool:
 
 def discount(run: Run, gamma: float | None) -> float:
     if gamma is None and run.info.gamma is None and run.info.critic != "untrained":
-        note(f"the run does not say what γ its values belong to, so the chart takes {DEFAULT_GAMMA}. Pass gamma=.")
+        remedy = phrase(python="Pass gamma=, or a stored run's folder", shell="In Python, the chart takes gamma=")
+        note(f"the run does not say what γ its values belong to, so the chart takes {DEFAULT_GAMMA}. {remedy}.")
     return next(known for known in (gamma, run.info.gamma, DEFAULT_GAMMA) if known is not None)
+
+
+def with_known_returns(run: Run, steps: pl.DataFrame) -> pl.DataFrame:
+    """The rows, in key order, of the episodes that go unbroken to their end with every value and reward."""
+    is_known = pl.all_horizontal(pl.col("value", run.info.reward_column).is_not_null())
+    rows = with_keys(steps).sort("episode", "step")
+    marks = rows.select(
+        "episode", known=is_known, starts=~continues_episode(rows.schema), ends=ends_episode(rows.schema)
+    )
+    is_usable = pl.col("known").all() & (pl.col("starts").sum() == 1) & pl.col("ends").any()
+    return rows.filter(marks.select(is_usable.over("episode")).to_series())
 
 
 def realised_return(run: Run, gamma: float) -> pl.Expr:
@@ -169,30 +184,19 @@ def realised_return(run: Run, gamma: float) -> pl.Expr:
 
 def _value_pairs(run: Run, gamma: float) -> tuple[pl.DataFrame, int]:
     """Value and realised return in one of every so many episodes, and that number."""
-    needed = {
-        "run",
-        "episode",
-        "step",
-        "done",
-        "terminated",
-        "truncated",
-        "value",
-        "final_value",
-        run.info.reward_column,
-    }
+    needed = {*KEY, *FLAGS, "value", "final_value", run.info.reward_column}
     steps = run.steps.select(name for name in run.steps.collect_schema() if name in needed)
     every = math.ceil(steps.select(pl.len()).collect().item() / _SAMPLE_ROWS)
     if every > 1:
-        ended = steps.filter("done").select("episode").sort("episode").gather_every(every).collect().to_series()
-        steps = steps.filter(pl.col("episode").is_in(ended.implode()))
-    is_known = pl.all_horizontal(pl.col("value", run.info.reward_column).is_not_null())
-    is_unbroken = pl.col("step").max() - pl.col("step").min() + 1 == pl.len()
-    usable = (pl.col("done").any() & is_known.all() & is_unbroken).over("episode")
-    pairs = steps.collect().filter(usable).select(pl.col("value").cast(pl.Float64), realised_return(run, gamma))
+        ended = steps.filter(ends_episode(steps.collect_schema())).select("episode").sort("episode")
+        steps = steps.filter(pl.col("episode").is_in(ended.gather_every(every).collect().to_series().implode()))
+    pairs = with_known_returns(run, steps.collect()).select(
+        pl.col("value").cast(pl.Float64), realised_return(run, gamma)
+    )
     return pairs.filter(pl.all_horizontal(pl.all().is_finite())), every
 
 
-def _value_panel(run: Run, gamma: float) -> Any:
+def _value_panel(run: Run, gamma: float) -> Panel | None:
     pairs, every = _value_pairs(run, gamma)
     if not pairs.height:
         return None

@@ -17,7 +17,7 @@ from trajframe.plot.distributions import return_distribution, value_vs_return
 from trajframe.plot.page import chart_html, heading_html, page, remark_html, table_html
 from trajframe.plot.states import visitation
 from trajframe.plot.style import Chart, NothingToDraw
-from trajframe.store.files import StrPath, atomic_file, writing
+from trajframe.store.files import StrPath, atomic_file, user_path, writing
 from trajframe.store.parts import Names
 
 _HEADINGS = {
@@ -112,7 +112,7 @@ def _section(heading: str, drawer: Callable[[], Chart]) -> str:
 
 
 def _destination(out: StrPath, suffixes: Sequence[str]) -> Path:
-    path = Path(out).expanduser()
+    path = user_path(out)
     if path.suffix.lower() not in suffixes or path.is_dir():
         raise TrajframeError(f"cannot write a chart to {path}. Name a file that ends in {' or '.join(suffixes)}.")
     if any((folder / "part-000000.parquet").exists() for folder in path.resolve().parents):

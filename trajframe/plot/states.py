@@ -1,4 +1,4 @@
-"""Where the agent has been."""
+"""The numbers in a state, named for an axis, and the chart of where the agent has been."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import altair as alt
 import polars as pl
 
-from trajframe.analysis.inputs import StepsOrSource, reading, runs_of
-from trajframe.analysis.reshape import Entry
+from trajframe.analysis.inputs import StepsOrSource, runs_of
+from trajframe.analysis.reshape import Entry, entries, with_arrays
 from trajframe.errors import TrajframeError, require_whole
 from trajframe.formats.sources import Run
-from trajframe.plot.entries import TELLING_PAIRS, family, numeric_entries
 from trajframe.plot.style import (
     BLUE,
+    MOST_MARKS,
     Chart,
     NothingToDraw,
     draw,
@@ -23,10 +23,22 @@ from trajframe.plot.style import (
     grid,
     series_names,
     share_of_steps,
+    text,
 )
 from trajframe.store.parts import Names
 
 _AXES = ("x", "y")
+_STATE_NAMES = {
+    "Acrobot": ("cos θ₁", "sin θ₁", "cos θ₂", "sin θ₂", "θ₁ velocity", "θ₂ velocity"),
+    "Blackjack": ("player's sum", "dealer's card", "usable ace"),
+    "CartPole": ("cart position", "cart velocity", "pole angle", "pole angular velocity"),
+    "MountainCar": ("position", "velocity"),
+    "MountainCarContinuous": ("position", "velocity"),
+    "Pendulum": ("cos θ", "sin θ", "angular velocity"),
+}
+# The entries that tell most, where they are not the first two.
+_TELLING_PAIRS = {"CartPole": (0, 2), "Pendulum": (0, 2), "Acrobot": (0, 2)}
+_MOST_ENTRIES = 512
 _FEW_ENTRIES = 64
 
 
@@ -61,15 +73,16 @@ def visitation(
 
     `x` and `y` are places in the state, or names of entries or of columns. With only one, the chart is a histogram.
     """
-    bins = require_whole("bins", bins)
+    bins = require_whole("bins", bins, most=MOST_MARKS)
     cells = []
-    with reading(source):
-        runs = runs_of(source, run=run, env=env)
-        named = list(zip(runs, series_names(runs, by), strict=True))
-        for title, members in gather(named, lambda member: env_title(member[0])).items():
-            cells += [(title, *group) for group in _count_visits(members, [x, y], bins)]
+    runs = runs_of(source, run=run, env=env)
+    named = list(zip(runs, series_names(runs, by), strict=True))
+    for title, members in gather(named, lambda member: env_title(member[0])).items():
+        cells += [(title, *group) for group in _count_visits(members, [x, y], bins)]
     if not cells:
-        raise NothingToDraw("no run has stored numeric states. To draw other columns, name them with x= and y=.")
+        raise NothingToDraw(
+            "no run has stored numeric states. To draw other columns, give tj.plot.visitation their names as x and y."
+        )
     columns, size = grid(len(cells))
     panels = [
         _panel(counts, axes).properties(title=alt.Title(title, subtitle=series, limit=size["width"]), **size)
@@ -78,14 +91,35 @@ def visitation(
     return finish(panels, columns, "State visitation", "The share of all stored steps.")
 
 
+def _family(run: Run) -> str:
+    return str(run.info.env).rpartition("-v")[0]
+
+
+def numeric_entries(run: Run, steps: pl.LazyFrame, column: str) -> list[Entry]:
+    """Each as Float64. Of an image, at most _MOST_ENTRIES evenly spaced ones."""
+    if column not in steps.collect_schema():
+        return []
+    dtype = with_arrays(steps.select(column).head(1000), column).collect_schema()[column]
+    values = pl.col(column) if dtype == steps.collect_schema()[column] else pl.col(column).cast(dtype, strict=False)
+    found = [entry for entry in entries(values, dtype, column, most=_MOST_ENTRIES) if _is_number(entry.dtype)]
+    names = _STATE_NAMES.get(_family(run), ()) if column == "state" else ()
+    if len(names) != len(found):
+        names = tuple(text(entry.name) for entry in found)
+    return [Entry(name, entry.value.cast(pl.Float64), entry.dtype) for name, entry in zip(names, found, strict=True)]
+
+
+def _is_number(dtype: pl.DataType) -> bool:
+    return dtype.is_numeric() or dtype == pl.Boolean
+
+
 def _choose(run: Run, wanted: Sequence[int | str | None]) -> list[Entry]:
     found = numeric_entries(run, run.steps, "state")
     if any(choice is not None for choice in wanted):
         return [_named(run, found, choice) for choice in wanted if choice is not None]
     if len(found) <= 2:
         return found
-    if family(run) in TELLING_PAIRS:
-        return [found[place] for place in TELLING_PAIRS[family(run)]]
+    if _family(run) in _TELLING_PAIRS:
+        return [found[place] for place in _TELLING_PAIRS[_family(run)]]
     sample = run.steps.head(1000).select(entry.value.n_unique().alias(str(i)) for i, entry in enumerate(found))
     variety = sample.collect().row(0)
     # The entries of a long state, such as pixels or memory, have no order of importance.
@@ -147,7 +181,7 @@ def _bins(entry: Entry, low: float, high: float, bins: int, dimensions: int) -> 
     return _Bins(entry.name, low - 0.5, width, -(-span // width))
 
 
-def _panel(counts: pl.DataFrame, axes: Sequence[_Bins]) -> Any:
+def _panel(counts: pl.DataFrame, axes: Sequence[_Bins]) -> alt.Chart:
     edges = [
         (axis.start + (pl.col(name) + side) * axis.width).alias(name + suffix)
         for name, axis in zip(_AXES, axes, strict=False)

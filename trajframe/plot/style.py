@@ -15,7 +15,11 @@ from trajframe.errors import TrajframeError
 from trajframe.formats.sources import Run
 
 Chart: TypeAlias = alt.ConcatChart
-Item = TypeVar("Item")
+Panel: TypeAlias = alt.Chart | alt.LayerChart | alt.FacetChart
+Member = TypeVar("Member")
+
+# Of bins or points. No screen shows so many.
+MOST_MARKS = 1_000_000
 
 BLUE, ORANGE, GREY = "#4c78a8", "#f58518", "#6b7280"
 # Vega's tableau20, with its strong colours first.
@@ -47,8 +51,8 @@ def series_names(runs: Sequence[Run], by: str | Sequence[str]) -> list[str]:
     return [text(", ".join(map(str, parts))) for parts in zip(*columns, strict=True)]
 
 
-def gather(items: Sequence[Item], key: Callable[[Item], str]) -> dict[str, list[Item]]:
-    found: dict[str, list[Item]] = {}
+def gather(items: Sequence[Member], key: Callable[[Member], str]) -> dict[str, list[Member]]:
+    found: dict[str, list[Member]] = {}
     for item in items:
         found.setdefault(key(item), []).append(item)
     return found
@@ -99,7 +103,7 @@ def grid(count: int) -> tuple[int, dict[str, int]]:
     return (3, {"width": 270, "height": 190}) if count <= 12 else (4, {"width": 200, "height": 150})
 
 
-def finish(panels: Sequence[Any], columns: int, title: str, subtitle: str | list[str]) -> Chart:
+def finish(panels: Sequence[Panel], columns: int, title: str, subtitle: str | list[str]) -> Chart:
     heading = alt.Title(title, subtitle=subtitle, anchor="start", fontSize=16, subtitleColor=GREY, offset=14)
     chart: Chart = (
         alt.ConcatChart(concat=list(panels), columns=columns, title=heading, spacing=22, background="white")

@@ -6,12 +6,12 @@ from typing import Any
 import altair as alt
 import polars as pl
 
-from trajframe.analysis.inputs import StepsOrSource, reading, runs_of
+from trajframe.analysis.inputs import StepsOrSource, runs_of
 from trajframe.analysis.reshape import Entry
 from trajframe.errors import TrajframeError
 from trajframe.formats.sources import Run
-from trajframe.plot.distributions import discount, realised_return
-from trajframe.plot.entries import numeric_entries
+from trajframe.plot.distributions import discount, realised_return, with_known_returns
+from trajframe.plot.states import numeric_entries
 from trajframe.plot.style import BLUE, ORANGE, Chart, NothingToDraw, draw, finish, text, whole_axis
 from trajframe.store.parts import Names
 from trajframe.table.episodes import episodes
@@ -35,9 +35,8 @@ def episode(
     The default is the latest complete episode of the first run that has any. Beside the value is the return that
     followed, at `gamma` or the run's own. Long episodes are averaged over stretches of steps.
     """
-    with reading(source):
-        chosen, facts = _find(runs_of(source, run=run, env=env), episode)
-        rows = chosen.steps.filter(episode=facts["episode"]).sort("step").collect()
+    chosen, facts = _find(runs_of(source, run=run, env=env), episode)
+    rows = chosen.steps.filter(episode=facts["episode"]).sort("step").collect()
     first, last = rows["step"][0], rows["step"][-1]
     x = alt.X(
         "step:Q", title="step", axis=whole_axis(), scale=alt.Scale(domain=[first, max(last, first + 1)], nice=False)
@@ -84,7 +83,7 @@ def _thinned(rows: pl.DataFrame, columns: dict[str, pl.Expr], points: int) -> pl
     return means.drop("stretch")
 
 
-def _entry_panels(rows: pl.DataFrame, entries: Sequence[Entry], column: str, x: alt.X) -> list[Any]:
+def _entry_panels(rows: pl.DataFrame, entries: Sequence[Entry], column: str, x: alt.X) -> list[alt.Chart]:
     if len(entries) <= _MOST_LINES:
         return [_line(rows, entry, x) for entry in entries]
     return [_heatmap(rows, entries, column, x)]
@@ -98,7 +97,7 @@ def _y(title: str, **axis: Any) -> alt.Y:
     return alt.Y("y:Q", title=title, axis=level, scale=alt.Scale(zero=False))
 
 
-def _line(rows: pl.DataFrame, entry: Entry, x: alt.X) -> Any:
+def _line(rows: pl.DataFrame, entry: Entry, x: alt.X) -> alt.Chart:
     is_whole = not entry.dtype.is_float() and rows.height <= _LINE_POINTS
     table = _thinned(rows, {"y": entry.value}, _LINE_POINTS)
     line = draw(table).mark_line(
@@ -109,7 +108,7 @@ def _line(rows: pl.DataFrame, entry: Entry, x: alt.X) -> Any:
     return line.encode(x=x, y=y, tooltip=["step:Q", "y:Q"]).properties(width=_WIDTH, height=58)
 
 
-def _heatmap(rows: pl.DataFrame, entries: Sequence[Entry], column: str, x: alt.X) -> Any:
+def _heatmap(rows: pl.DataFrame, entries: Sequence[Entry], column: str, x: alt.X) -> alt.Chart:
     """The entries that move most, each in standard deviations from its own mean."""
     table = _thinned(rows, {str(place): entry.value for place, entry in enumerate(entries)}, _HEATMAP_POINTS)
     spread = table.drop("step").std().fill_nan(0).fill_null(0).row(0)
@@ -140,11 +139,9 @@ def _heatmap(rows: pl.DataFrame, entries: Sequence[Entry], column: str, x: alt.X
     )
 
 
-def _values(run: Run, rows: pl.DataFrame, gamma: float | None, x: alt.X) -> Any:
+def _values(run: Run, rows: pl.DataFrame, gamma: float | None, x: alt.X) -> alt.Chart:
     columns = {"value": pl.col("value").cast(pl.Float64)}
-    is_whole = rows["step"][-1] - rows["step"][0] + 1 == rows.height == rows["step"].n_unique()
-    is_known = all(name in rows.columns and not rows[name].has_nulls() for name in ("value", run.info.reward_column))
-    if is_whole and is_known and rows["done"][-1]:
+    if run.info.reward_column in rows.columns and with_known_returns(run, rows).height:
         gamma = discount(run, gamma)
         columns[f"return at γ = {gamma:g}"] = realised_return(run, gamma)
     table = _thinned(rows, columns, _LINE_POINTS).unpivot(index="step", variable_name="series", value_name="y")

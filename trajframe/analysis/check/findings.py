@@ -2,11 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 import polars as pl
 
+from trajframe.errors import TrajframeError, phrase
+from trajframe.formats.errors import RepeatedRun, SourceError
+from trajframe.store.files import DamagedFile, StrPath
+from trajframe.table.boundaries import BrokenEpisode
+
 SEVERITIES = ("error", "warning", "note")
+# What a finding tells of a row. The linter adds `file` to the rows that it checks.
+PLACE = ("episode", "step", "file")
 
 FINDINGS_SCHEMA = pl.Schema(
     {
@@ -22,31 +28,45 @@ FINDINGS_SCHEMA = pl.Schema(
     }
 )
 
-REMEDIES = {
-    "unreadable": "Restore the file or move it away.",
-    "missing_file": "Copy the run again in full: the episodes in that file are missing from every statistic.",
-    "repeated_run": "Store one of them under another name, with tj.write(steps, out, name=...).",
-    "no_rows": "Check the filter or the recorder that made the table. A run with --store-every 0 has only metrics.",
-    "missing_column": "Name the column with --column STANDARD=THEIRS, or with tj.as_steps(table, columns=...).",
-    "wrong_type": "Cast the column, or convert the table with tj.as_steps.",
-    "null": "Fill the nulls, or filter out their episodes.",
-    "not_finite": "Look at that step for the cause, often a diverged simulator or network, and filter out its episode.",
-    "hole": "Filter by whole episodes, not by rows. If rows were lost, drop the episode.",
-    "repeated_key": "Drop the copies, or give each lane's and each run's episodes their own numbers.",
-    "step_after_done": "Start a new episode after each done row. A lone extra row is an autoreset step: drop it.",
-    "flags_disagree": "Set done = terminated | truncated.",
-    "autoreset_row": "Drop the row that follows each done row in its lane, or record with tj.Recorder, which does.",
-    "time_limit_as_termination": (
-        "Mark them truncated and not terminated, so that values bootstrap: `trajframe convert --time-limit N` does. "
-        "If the task really ends there, ignore this."
-    ),
-    "no_final_value": "Give final_value on those rows, or run tj.with_values, which needs final_state.",
-    "state_jump": "Look for an unmarked reset, interleaved lanes, or an observation array that the environment reuses.",
-    "outside_space": "Record states and actions before any wrapper rescales them, or correct the space.",
-    "positive_logprob": "Store the log of the action's probability: not the probability, a logit or its negative.",
-    "other_policy": "Give the policy that acted, or recompute the column with tj.with_logprobs.",
-    "policy_unchecked": "To check every iteration, train with --checkpoint-every 1 and give the run's folder.",
-}
+
+def _remedies() -> dict[str, str]:
+    """By kind of finding, in the caller's language."""
+    name_column = phrase(python='columns={"reward": NAME}', shell="--column reward=NAME")
+    convert = phrase(python="tj.convert(source, out, time_limit=N)", shell="`trajframe convert --time-limit N`")
+    return {
+        "unreadable": "Restore the file or move it away.",
+        "missing_file": "Copy the run again in full: the episodes in that file are missing from every statistic.",
+        "no_rows": (
+            "Check the filter or the recorder that made the table. "
+            f"A run trained with {phrase(python='store_every=0', shell='--store-every 0')} has only metrics."
+        ),
+        "missing_column": f"Say which column it is, as in {name_column}.",
+        "wrong_type": "Cast the column, or convert the table with tj.as_steps.",
+        "null": "Fill the nulls, or filter out their episodes.",
+        "not_finite": (
+            "Look at that step for the cause, often a diverged simulator or network, and filter out its episode."
+        ),
+        "hole": "Filter by whole episodes, not by rows. If rows were lost, drop the episode.",
+        "repeated_key": "Drop the copies, or give each lane's and each run's episodes their own numbers.",
+        "step_after_done": "Start a new episode after each done row. A lone extra row is an autoreset step: drop it.",
+        "flags_disagree": "Set done = terminated | truncated.",
+        "autoreset_row": "Drop the row that follows each done row in its lane, or record with tj.Recorder, which does.",
+        "time_limit_as_termination": (
+            f"Mark them truncated and not terminated, so that values bootstrap: {convert} does. "
+            "If the task really ends there, ignore this."
+        ),
+        "no_final_value": "Give final_value on those rows, or run tj.with_values, which needs final_state.",
+        "state_jump": (
+            "Look for an unmarked reset, interleaved lanes, or an observation array that the environment reuses."
+        ),
+        "outside_space": "Record states and actions before any wrapper rescales them, or correct the space.",
+        "positive_logprob": "Store the log of the action's probability: not the probability, a logit or its negative.",
+        "other_policy": "Give the policy that acted, or recompute the column with tj.with_logprobs.",
+        "policy_unchecked": (
+            f"To check every iteration, train with {phrase(python='checkpoint_every=1', shell='--checkpoint-every 1')} "
+            "and give the run's folder."
+        ),
+    }
 
 
 @dataclass(frozen=True)
@@ -57,10 +77,10 @@ class Finding:
     finding: str
     message: str
     count: int = 1
-    episode: Any = None
+    episode: int | str | None = None
     step: int | None = None
     run: str | None = None
-    file: str | None = None
+    file: StrPath | None = None
     remedy: str | None = None
     subject: str = ""
     """What tells two findings of one kind apart, such as a column."""
@@ -69,17 +89,23 @@ class Finding:
 def found_in(rows: pl.DataFrame, severity: str, finding: str, message: str, subject: str = "") -> Iterator[Finding]:
     """A finding placed at the first of the offending `rows`, if there are any."""
     if rows.height:
-        first = rows.head(1).row(0, named=True)
-        yield Finding(
-            severity,
-            finding,
-            message,
-            rows.height,
-            first["episode"],
-            first["step"],
-            file=first.get("file"),
-            subject=subject,
-        )
+        episode, step, file = rows.select(PLACE).row(0)
+        yield Finding(severity, finding, message, rows.height, episode, step, file=file, subject=subject)
+
+
+def refusal(error: TrajframeError, path: StrPath | None) -> Finding:
+    """The finding for a file or folder that could not be read."""
+    found = Finding("error", "unreadable", str(error).rstrip("."), file=path, subject=str(error))
+    if isinstance(error, DamagedFile):
+        return replace(found, message=f"the file is damaged or not Parquet ({error.cause})", file=error.path)
+    if isinstance(error, SourceError):
+        found = replace(found, message=error.problem, remedy=error.remedy)
+        found = replace(found, file=error.place.file) if error.place and error.place.file else found
+    if isinstance(error, RepeatedRun):
+        return replace(found, finding="repeated_run", run=error.run, file=None)
+    if isinstance(error, BrokenEpisode) and error.kind:
+        return replace(found, finding=error.kind, message=f"{found.message}; the rest of the file is not checked")
+    return found
 
 
 def findings_table(findings: Iterable[Finding]) -> pl.DataFrame:
@@ -93,7 +119,7 @@ def findings_table(findings: Iterable[Finding]) -> pl.DataFrame:
 
 
 def _row(found: Finding) -> dict[str, object]:
-    row = asdict(found) | {"remedy": found.remedy or REMEDIES[found.finding]}
+    row = asdict(found) | {"remedy": found.remedy or _remedies()[found.finding], "file": found.file and str(found.file)}
     if isinstance(found.episode, str):
         row |= {"episode": None, "message": f"{found.message} (first in episode {found.episode!r})"}
     return {name: row[name] for name in FINDINGS_SCHEMA}

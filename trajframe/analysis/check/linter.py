@@ -1,38 +1,37 @@
-"""`check`: a linter for rollouts. It reads a file at a time, and goes on past one that it cannot read."""
+"""`check`: a linter for rollouts. It reads a piece at a time, and goes on past a file that it cannot read."""
 
-import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import polars as pl
 
-from trajframe.analysis.check.findings import Finding, findings_table
+from trajframe.analysis.check import rows as row_checks
+from trajframe.analysis.check.episodes import AutoresetAudit, broken_episodes, time_limits
+from trajframe.analysis.check.findings import Finding, findings_table, found_in, refusal
 from trajframe.analysis.check.logprobs import LogprobAudit, Policies
-from trajframe.analysis.check.run import RunCheck, Task, unusable_columns
-from trajframe.analysis.inputs import Table
+from trajframe.analysis.inputs import MOST_STEPS, Table
 from trajframe.analysis.reshape import rows_within
 from trajframe.envs.task import DEFAULT_TIME_LIMIT, EnvSource, find_task
 from trajframe.errors import TrajframeError, TrajframeNote, note, require_whole
+from trajframe.formats.errors import NotSteps, listed
 from trajframe.formats.names import USUAL_NAMES, ColumnNames, check_roles
-from trajframe.formats.raw import NotSteps, listed
-from trajframe.formats.readers.kinds import may_hold_steps, minari_folder
-from trajframe.formats.sources import open_runs
+from trajframe.formats.sources import Run, open_runs
 from trajframe.nets.policy import Policy
-from trajframe.store.files import StrPath
+from trajframe.store.files import StrPath, numbered_parts, part_name
 from trajframe.store.info import RunInfo
 from trajframe.store.metrics_log import metrics_path, read_metrics
-from trajframe.store.parts import Part, Source, expand, list_files, open_part, read_part
-from trajframe.table.boundaries import FLAGS, with_keys
+from trajframe.store.parts import Part, Source, StoredRun, open_parquet, source_text
+from trajframe.table.boundaries import stretches, with_keys
+from trajframe.table.flags import FLAGS
 from trajframe.table.space_json import space_from_json
+from trajframe.table.spaces import Space
 
-_PIECE_BYTES = 256 * 2**20
+_PIECE_BYTES = 64 * 2**20
 _RECOGNISED = ("episode", "state", "action", "reward", *FLAGS, "logprob", "value", "next_state", "final_state")
-# Other tools' files with these faults are refused as they are read, in these words.
-_REFUSALS = {"hole": "within an episode", "repeated_key": "already has a row", "step_after_done": "goes on, though"}
 
 
 def check(
@@ -51,16 +50,17 @@ def check(
     those the spaces go unchecked. Other tools' files are read as by `tj.scan`, with `columns` and `time_limit`.
     """
     check_roles(columns or {})
-    limit = None if time_limit is None else require_whole("time_limit", time_limit)
-    linter = _Linter(Task(time_limit=limit), _task_of(env, env_args), None if policy is None else Policies.open(policy))
+    limit = None if time_limit is None else require_whole("time_limit", time_limit, most=MOST_STEPS)
+    linter = _Linter(limit, _EnvFacts.of_env(env, env_args), None if policy is None else Policies.open(policy))
     if not isinstance(steps, Table) and hasattr(steps, "__arrow_c_stream__"):  # pandas or pyarrow
         steps = pl.DataFrame(cast(Any, steps))
     if isinstance(steps, Table):
-        linter.check_rows(_pieces(_with_standard_names(steps, columns or {}), None), {})
+        linter.check_table(_with_standard_names(steps, columns or {}))
     else:
         linter.check_source(steps, columns)
     if not linter.found and not linter.has_seen_rows:
-        linter.found.append(Finding("note" if linter.names else "warning", "no_rows", "there are no steps to check"))
+        severity = "warning" if isinstance(steps, Table) else "note"
+        linter.found.append(Finding(severity, "no_rows", "there are no steps to check"))
     return findings_table(linter.found)
 
 
@@ -79,145 +79,113 @@ def _with_standard_names(steps: Table, columns: ColumnNames) -> Table:
     return steps.with_columns(pl.col(name).alias(role) for role, name in {**guessed, **columns}.items() if name)
 
 
-def _task_of(env: EnvSource | None, env_args: Mapping[str, Any] | None) -> Task:
-    if env is None:
-        return Task()
-    with warnings.catch_warnings(action="ignore", category=TrajframeNote):  # of the limit that collecting would impose
-        made = find_task(env, env_args, vectorize=False)
-    limit = None if made.time_limit == DEFAULT_TIME_LIMIT else made.time_limit
-    return Task(made.observation_space, made.action_space, limit)
+class _EnvFacts(NamedTuple):
+    """What is known of the environment."""
 
+    observation_space: Space | None = None
+    action_space: Space | None = None
+    time_limit: int | None = None
 
-def _recorded_task(info: RunInfo) -> Task:
-    states, actions = (
-        space_from_json(space) if space else None for space in (info.observation_space, info.action_space)
-    )
-    return Task(states, actions, info.max_episode_steps)
+    @classmethod
+    def of_env(cls, env: EnvSource | None, env_args: Mapping[str, Any] | None) -> "_EnvFacts":
+        if env is None:
+            return cls()
+        with warnings.catch_warnings(action="ignore", category=TrajframeNote):  # of the limit that collecting imposes
+            task = find_task(env, env_args, vectorize=False)
+        limit = None if task.time_limit == DEFAULT_TIME_LIMIT else task.time_limit
+        return cls(task.observation_space, task.action_space, limit)
 
+    @classmethod
+    def of_run(cls, info: RunInfo) -> "_EnvFacts":
+        states, actions = (space_from_json(one) if one else None for one in (info.observation_space, info.action_space))
+        return cls(states, actions, info.max_episode_steps)
 
-Piece = tuple[pl.DataFrame | Finding, str | None]
-
-
-def _pieces(steps: Table, file: str | None) -> Iterator[Piece]:
-    if faults := list(unusable_columns(steps.collect_schema())):
-        yield from ((fault, file) for fault in faults)
-    elif isinstance(steps, pl.DataFrame):
-        yield with_keys(steps), file
-    else:
-        batches = with_keys(steps).collect_batches(chunk_size=rows_within(_PIECE_BYTES, steps.collect_schema()))
-        yield from ((rows, file) for rows in batches)
+    def otherwise(self, other: "_EnvFacts") -> "_EnvFacts":
+        return self._make(own if own is not None else theirs for own, theirs in zip(self, other, strict=True))
 
 
 class _Linter:
-    def __init__(self, imposed: Task, fallback: Task, policies: Policies | None) -> None:
-        self._imposed, self._fallback, self._policies = imposed, fallback, policies
+    """Reads tables and files in pieces, and hands each run's rows to its `_RunAudit`."""
+
+    def __init__(self, time_limit: int | None, env: _EnvFacts, policies: Policies | None) -> None:
+        self._time_limit, self._env, self._policies = time_limit, env, policies
+        self._refusals: set[str] = set()
         self.found: list[Finding] = []
-        self.names: dict[str | None, str] = {}
         self.has_seen_rows = False
 
+    def check_table(self, steps: Table) -> None:
+        self._check_runs(((rows, None) for rows in self._keyed_pieces(steps, None)), [])
+
+    def check_source(self, source: Source, columns: ColumnNames | None) -> None:
+        try:
+            runs = open_runs(source, columns=columns, time_limit=self._time_limit, on_error=self._report)
+        except NotSteps as error:
+            return self._report(source_text(source), error)
+        # Files without footers can hold several runs, and are read once for them all.
+        neighbours: dict[tuple[Path, str], list[StoredRun]] = {}
+        for run in runs:
+            if run.stored is None:
+                self._check_runs(self._imported_pieces(run), [run.info])
+            else:
+                neighbours.setdefault((run.stored.folder, run.info.run_id), []).append(run.stored)
+        for (folder, _), stored in neighbours.items():
+            self.found += [finding for run in stored for finding in _missing_files(run)]
+            with self._reporting(metrics_path(folder)):
+                read_metrics(folder)
+            parts = {part.path: part for run in stored for part in run.parts}
+            self._check_runs(self._stored_pieces(parts.values()), [run.info for run in stored])
+
+    def _report(self, path: StrPath | None, error: TrajframeError) -> None:
+        """Runs that share a file each meet its error, which counts once."""
+        if str(error) not in self._refusals:
+            self._refusals.add(str(error))
+            self.found.append(refusal(error, path))
+
     @contextmanager
-    def _unless_unreadable(self, path: Path) -> Iterator[None]:
+    def _reporting(self, path: Path | None) -> Iterator[None]:
         try:
             yield
         except TrajframeError as error:
-            self.found.append(_unreadable(error, path))
+            self._report(path, error)
 
-    def check_rows(self, pieces: Iterable[Piece], infos: Mapping[str | None, RunInfo]) -> None:
-        """`pieces` hold every row of their runs."""
-        checks: dict[str | None, RunCheck] = {}
+    def _stored_pieces(self, parts: Iterable[Part]) -> Iterator[tuple[pl.DataFrame, Path | None]]:
+        for part in parts:
+            with self._reporting(part.path), open_parquet(part.path) as file:
+                for batch in file.iter_batches(rows_within(_PIECE_BYTES, pl.Schema(part.schema))):
+                    yield from ((rows, part.path) for rows in self._keyed_pieces(pl.DataFrame(batch), part.path))
+
+    def _imported_pieces(self, run: Run) -> Iterator[tuple[pl.DataFrame, Path | None]]:
+        with self._reporting(run.path):
+            for batch in run.batches():
+                yield from ((rows, run.path) for rows in self._keyed_pieces(pl.DataFrame(batch), run.path))
+
+    def _keyed_pieces(self, steps: Table, file: Path | None) -> Iterator[pl.DataFrame]:
+        schema = steps.collect_schema()
+        if faults := [replace(fault, file=file) for fault in row_checks.unusable_columns(schema)]:
+            self.found += [fault for fault in faults if fault not in self.found]
+        elif isinstance(steps, pl.DataFrame):
+            yield with_keys(steps)
+        else:
+            yield from with_keys(steps).collect_batches(chunk_size=rows_within(_PIECE_BYTES, schema))
+
+    def _check_runs(self, pieces: Iterable[tuple[pl.DataFrame, Path | None]], infos: Sequence[RunInfo]) -> None:
+        """`pieces` hold every row of their runs, each beside its file."""
+        audits: dict[str | None, _RunAudit] = {}
         for piece, file in pieces:
-            if isinstance(piece, Finding):
-                self.found.append(replace(piece, file=file))
-                continue
             self.has_seen_rows |= piece.height > 0
             for name, rows in _by_run(piece):
-                if name not in checks:
-                    checks[name] = self._start(name, infos.get(name), file)
-                checks[name].add(rows, file)
-        self.found += [finding for run in checks.values() for finding in run.findings()]
+                if name not in audits:
+                    audits[name] = self._start(name, next((info for info in infos if info.run == name), None), file)
+                audits[name].add(rows, file)
+        self.found += [replace(finding, run=name) for name, audit in audits.items() for finding in audit.findings()]
 
-    def _start(self, name: str | None, info: RunInfo | None, file: str | None) -> RunCheck:
-        recorded = Task()
+    def _start(self, name: str | None, info: RunInfo | None, file: Path | None) -> "_RunAudit":
+        facts = _EnvFacts(time_limit=self._time_limit)
         if info is not None:
-            with self._unless_unreadable(Path(file or "")):
-                recorded = _recorded_task(info)
-        audit = None
-        if self._policies is not None:
-            audit = LogprobAudit(self._policies, is_own_run=self._policies.belong_to(name, file))
-        return RunCheck(name, self._imposed.otherwise(recorded).otherwise(self._fallback), audit)
-
-    def check_source(self, source: Source, columns: ColumnNames | None) -> None:
-        folders: dict[tuple[Path, str | None], list[Part]] = {}
-        others: list[Path] = []
-        for path in list_files(source):
-            with self._unless_unreadable(path):
-                part = open_part(path) if path.suffix.lower() == ".parquet" else None
-                if part is not None and _is_stored(part, columns):
-                    folders.setdefault((path.parent, part.footer.info.run_id if part.footer else None), []).append(part)
-                elif may_hold_steps(path):
-                    others.append(path)
-        for (folder, _), parts in folders.items():
-            self._check_stored(folder, parts)
-        stored = [part.path for parts in folders.values() for part in parts]
-        homes = [home for home in expand(source) if not any(path.is_relative_to(home) for path in stored)]
-        units = [path for path in others if any(map(path.is_relative_to, homes))]
-        if strays := [path for path in others if path not in units and path.suffix.lower() != ".json"]:
-            note(f"passed over {listed(strays, 3)}, beside the stored runs. To check such a file, name it.")
-        if units or not (stored or self.found):
-            self._check_foreign(homes, units, columns)
-
-    def _check_foreign(self, homes: Sequence[Path], files: Sequence[Path], columns: ColumnNames | None) -> None:
-        """Together, since an episode may go on in the next file; one by one if that fails."""
-        before = len(self.found)
-        try:
-            self._check_imported(homes, columns)
-        except TrajframeError as error:
-            if not files and homes[0].is_dir():
-                raise
-            del self.found[before:]
-            for unit in dict.fromkeys(minari_folder(path) or path for path in files):
-                with self._unless_unreadable(unit), suppress(NotSteps) if unit not in homes else nullcontext():
-                    self._check_imported([unit], columns)
-            if not any(found.finding == "unreadable" or found.finding in _REFUSALS for found in self.found):
-                self.found.append(_unreadable(error, homes[0]))
-
-    def _check_imported(self, paths: Sequence[Path], columns: ColumnNames | None) -> None:
-        file = str(paths[0]) if len(paths) == 1 else None
-        for run in open_runs(paths, columns=columns, time_limit=self._imposed.time_limit):
-            pieces = (piece for batch in run.batches() for piece in _pieces(pl.DataFrame(batch), file))
-            self.check_rows(pieces, {run.info.run: run.info})
-
-    def _check_stored(self, folder: Path, parts: Sequence[Part]) -> None:
-        footers = [part.footer for part in parts if part.footer]
-        if footers:
-            name = footers[0].info.run
-            if (other := self.names.setdefault(name, str(folder))) != str(folder):
-                message = f"two runs have this name, in {other} and {folder}"
-                self.found.append(Finding("error", "repeated_run", message, run=name))
-            self.found += [replace(finding, run=name) for finding in _missing_files(parts)]
-        with self._unless_unreadable(metrics_path(folder)):
-            read_metrics(folder)
-        self.check_rows(self._read(parts), {footer.info.run: footer.info for footer in footers})
-
-    def _read(self, parts: Sequence[Part]) -> Iterator[Piece]:
-        for part in parts:
-            rows = None
-            with self._unless_unreadable(part.path):
-                rows = pl.DataFrame(read_part(part.path))
-            if rows is not None:
-                yield from _pieces(rows, str(part.path))
-
-
-def _unreadable(error: TrajframeError, path: Path) -> Finding:
-    """An error's last sentence is its remedy."""
-    cause, _, remedy = str(error).rpartition(". ")
-    kind = next((kind for kind, words in _REFUSALS.items() if words in cause), "unreadable")
-    message = cause if kind == "unreadable" else f"{cause}; the rest of the file is not checked"
-    return Finding("error", kind, message or remedy, file=str(path), remedy=cause and remedy, subject=str(error))
-
-
-def _is_stored(part: Part, columns: ColumnNames | None) -> bool:
-    return part.footer is not None or (part.is_steps_table and "reward" in part.schema.names and not columns)
+            with self._reporting(file):
+                facts = facts.otherwise(_EnvFacts.of_run(info))
+        logprobs = self._policies and LogprobAudit(self._policies, is_own_run=self._policies.belong_to(name, file))
+        return _RunAudit(facts.otherwise(self._env), logprobs)
 
 
 def _by_run(rows: pl.DataFrame) -> Iterator[tuple[str | None, pl.DataFrame]]:
@@ -228,11 +196,75 @@ def _by_run(rows: pl.DataFrame) -> Iterator[tuple[str | None, pl.DataFrame]]:
         yield from ((name, own) for (name,), own in rows.partition_by("run", as_dict=True).items())
 
 
-def _missing_files(parts: Sequence[Part]) -> Iterator[Finding]:
-    """Gaps in the numbering on disk, whichever of the files were asked for."""
-    numbered = (re.fullmatch(r"(.*-)([0-9]{6})\.parquet", part.path.name) for part in parts)
-    highest = {match[1]: int(match[2]) for match in numbered if match}
-    paths = (parts[0].path.with_name(f"{stem}{n:06d}.parquet") for stem, top in highest.items() for n in range(top))
-    if missing := [path for path in paths if not path.exists()]:
-        message = f"{len(missing):,} of the run's numbered files {'is' if len(missing) == 1 else 'are'} missing"
-        yield Finding("warning", "missing_file", message, len(missing), file=str(missing[0]))
+def _missing_files(run: StoredRun) -> Iterator[Finding]:
+    """Gaps in the numbering on disk, up to the files that were asked for."""
+    on_disk = numbered_parts(run.folder)
+    asked = [on_disk[part.path] for part in run.parts if part.footer and part.path in on_disk]
+    # A block's files stand in for the run's file of that number.
+    present = {*on_disk.values(), *(numbers[:1] for numbers in on_disk.values())}
+    for series, highest in {numbers[:-1]: numbers[-1] for numbers in sorted(asked)}.items():
+        below = {numbers[-1] for numbers in present if numbers[:-1] == series and numbers[-1] < highest}
+        if count := highest - len(below):
+            first = run.folder / part_name(*series, next(n for n in range(highest) if n not in below))
+            yield Finding("warning", "missing_file", "numbered files are missing", count, run=run.name, file=first)
+
+
+class _RunAudit:
+    """Every check on one run, which arrives piece by piece. Where the pieces are cut does not change what is found."""
+
+    def __init__(self, env: _EnvFacts, logprobs: LogprobAudit | None) -> None:
+        self._env, self._logprobs, self._autoresets = env, logprobs, AutoresetAudit()
+        self._stretches: list[pl.DataFrame] = []
+        self._last_row = pl.DataFrame()
+        self._has_reward = True
+        self._unknown = set(row_checks.OPTIONAL_COLUMNS)
+        self._found: list[Finding] = []
+
+    def add(self, rows: pl.DataFrame, file: Path | None) -> None:
+        """`rows` have been through `with_keys`."""
+        episode = pl.col("episode").cast(pl.Int64 if rows["episode"].dtype.is_numeric() else pl.String, strict=False)
+        place = pl.lit(file and str(file), pl.Categorical)
+        rows = rows.with_columns(episode, pl.col("step").cast(pl.Int64, strict=False), file=place)
+        for name in (name for name in ("episode", "step", "done") if rows[name].has_nulls()):
+            self._found += found_in(rows.filter(rows[name].is_null()), "error", "null", f"{name} is null", name)
+        rows = _in_key_order(rows.drop_nulls(["episode", "step"]).with_columns(pl.col(FLAGS).fill_null(False)))
+        if rows.is_empty():
+            return
+        self._found += self._in_rows(rows)
+        self._has_reward &= "reward" in rows.columns
+        self._unknown = {name for name in self._unknown if not row_checks.is_known(rows, name)}
+        # A flag that disagrees with `done` is one finding, and not also the start of steps after the end.
+        agreeing = rows.select("episode", "step", pl.col(FLAGS) & pl.col("done"))
+        self._stretches.append(stretches(agreeing).with_columns(file=place))
+        self._autoresets.add(rows)
+        if self._logprobs is not None:
+            self._logprobs.add(rows)
+        self._last_row = rows[[-1]]
+
+    def _in_rows(self, rows: pl.DataFrame) -> Iterator[Finding]:
+        yield from row_checks.nulls(rows)
+        yield from row_checks.not_finite(rows)
+        yield from row_checks.flags_disagree(rows)
+        yield from row_checks.no_final_value(rows)
+        if self._last_row.schema == rows.schema:
+            yield from row_checks.state_jumps(pl.concat([self._last_row, rows.head(1)]))
+        yield from row_checks.state_jumps(rows)
+        yield from row_checks.outside_spaces(rows, self._env.observation_space, self._env.action_space)
+        yield from row_checks.positive_logprobs(rows, self._env.action_space)
+
+    def findings(self) -> Iterator[Finding]:
+        if not self._has_reward:
+            yield Finding("error", "missing_column", "there is no reward column", subject="reward")
+        yield from (found for found in self._found if found.finding != "null" or found.subject not in self._unknown)
+        if self._stretches:
+            table = pl.concat(self._stretches, how="vertical_relaxed")
+            yield from self._autoresets.findings()
+            yield from broken_episodes(table)
+            yield from time_limits(table, self._env.time_limit)
+            yield from self._logprobs.findings() if self._logprobs else ()
+
+
+def _in_key_order(rows: pl.DataFrame) -> pl.DataFrame:
+    episode, step = pl.col("episode"), pl.col("step")
+    rises = (episode > episode.shift()) | ((episode == episode.shift()) & (step >= step.shift()))
+    return rows if rows.select(rises.all()).item() else rows.sort("episode", "step", maintain_order=True)

@@ -1,19 +1,18 @@
 """Whether stored logprobs are a given policy's. A training run has a policy for each iteration."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import polars as pl
 
-from trajframe.analysis.check.findings import Finding
+from trajframe.analysis.check.findings import PLACE, Finding, found_in
 from trajframe.analysis.check.rows import is_known
 from trajframe.errors import TrajframeError
 from trajframe.nets.checkpoint import checkpoint_name, find_checkpoint, kept_iterations
 from trajframe.nets.policy import Policy
-from trajframe.store.files import TRAIN_FOLDER, StrPath
+from trajframe.store.files import TRAIN_FOLDER, StrPath, real_path
 
 
 @dataclass(frozen=True)
@@ -28,18 +27,18 @@ class Policies:
     def open(cls, given: Policy | StrPath) -> "Policies":
         if isinstance(given, Policy):
             return cls(given, None, {})
-        file = find_checkpoint(given).resolve()
+        file = real_path(find_checkpoint(given))
         if file.parent.name != TRAIN_FOLDER:
             return cls(Policy.load(file), None, {})
         kept = {number: file.with_name(checkpoint_name(number)) for number in kept_iterations(file.parent)}
         named = {number: path for number, path in kept.items() if path == file}
         return cls(Policy.load(file), file.parent.parent, named or kept)
 
-    def belong_to(self, run: str | None, file: str | None) -> bool:
+    def belong_to(self, run: str | None, file: Path | None) -> bool:
         """Whether the checkpoints are this run's. Tables and derived runs keep its name; a moved folder its files."""
         if self.folder is None:
             return False
-        return run == self.folder.name or (file is not None and Path(file).resolve().parent == self.folder)
+        return run == self.folder.name or (file is not None and real_path(file).parent == self.folder)
 
 
 @dataclass
@@ -47,7 +46,7 @@ class _Tally:
     rows: int = 0
     wrong: int = 0
     drift: float = 0.0
-    place: tuple[Any, int, str | None] | None = None
+    first_wrong: pl.DataFrame = field(default_factory=pl.DataFrame)
 
 
 class LogprobAudit:
@@ -59,12 +58,12 @@ class LogprobAudit:
         self._skipped: set[int | None] = set()
         self._misfit: str | None = None
 
-    def add(self, rows: pl.DataFrame, file: str | None) -> None:
+    def add(self, rows: pl.DataFrame) -> None:
         needed = ["state", "action", "logprob"]
         if self._misfit or not all(is_known(rows, name) for name in needed):
             return
         iteration = pl.col("iteration") if "iteration" in rows.columns else pl.lit(None, pl.Int32).alias("iteration")
-        usable = rows.select("episode", "step", iteration, *needed).drop_nulls(needed)
+        usable = rows.select(*PLACE, iteration, *needed).drop_nulls(needed)
         for (number,), batch in usable.partition_by("iteration", as_dict=True).items():
             policy = self._policies.policy
             if self._is_own_run and number is not None:
@@ -73,12 +72,12 @@ class LogprobAudit:
                     continue
                 policy = Policy.load(self._policies.checkpoints[number])
             try:
-                self._compare(policy, batch, self._tallies.setdefault(number, _Tally()), file)
+                self._compare(policy, batch, self._tallies.setdefault(number, _Tally()))
             except TrajframeError as error:
                 self._misfit = str(error).rstrip(".")
 
     @staticmethod
-    def _compare(policy: Policy, batch: pl.DataFrame, tally: _Tally, file: str | None) -> None:
+    def _compare(policy: Policy, batch: pl.DataFrame, tally: _Tally) -> None:
         with np.errstate(all="ignore"):
             drift = np.abs(policy.logprob(batch["state"], batch["action"]) - batch["logprob"].to_numpy())
         wrong = np.flatnonzero(drift > policy.logprob_tolerance)
@@ -86,7 +85,8 @@ class LogprobAudit:
         tally.wrong += len(wrong)
         if len(wrong):
             tally.drift = max(tally.drift, float(drift[wrong].max()))
-            tally.place = tally.place or (batch["episode"][int(wrong[0])], batch["step"][int(wrong[0])], file)
+            if tally.first_wrong.is_empty():
+                tally.first_wrong = batch.select(PLACE)[wrong[:1]]
 
     def findings(self) -> Iterator[Finding]:
         if self._misfit:
@@ -123,8 +123,5 @@ class LogprobAudit:
 
 
 def _mismatch(tally: _Tally, message: str) -> Iterator[Finding]:
-    if tally.place is not None:
-        episode, step, file = tally.place
-        yield Finding(
-            "error", "other_policy", f"{message} by up to {tally.drift:.3g}", tally.wrong, episode, step, file=file
-        )
+    for finding in found_in(tally.first_wrong, "error", "other_policy", f"{message} by up to {tally.drift:.3g}"):
+        yield replace(finding, count=tally.wrong)

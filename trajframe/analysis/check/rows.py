@@ -1,4 +1,4 @@
-"""Faults that show in one row, or in a row and the next."""
+"""Faults that show in a column's type, in one row, or in a row and the next."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,13 +8,17 @@ import polars as pl
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from trajframe.analysis.check.findings import Finding, found_in
+from trajframe.analysis.check.findings import PLACE, Finding, found_in
 from trajframe.analysis.reshape import numeric_parts
 from trajframe.errors import TrajframeError
+from trajframe.table.boundaries import continues_episode, tells_episodes
+from trajframe.table.flags import FLAGS, holds_numbers
 from trajframe.table.spaces import NUMERIC, Space, as_batch, parts
 
-Flags = NDArray[np.bool_]
+# One of these that is null throughout a run is merely unknown.
+OPTIONAL_COLUMNS = ("state", "action", "logprob", "value")
 
+_NUMBERS = ("step", "reward", "logprob", "value", "final_value")
 _MUST_BE_FINITE = (
     *("state", "action", "reward", "logprob", "value", "final_state", "final_value", "next_state"),
     *("advantage", "returns", "lambda_returns"),
@@ -23,20 +27,30 @@ _MUST_BE_FINITE = (
 _ROUNDING = 1e-5
 
 
-def _where(rows: pl.DataFrame, offends: pl.Expr | pl.Series | Flags) -> pl.DataFrame:
-    return rows.select("episode", "step", offends=offends).filter("offends")
+def _where(rows: pl.DataFrame, offends: pl.Expr | pl.Series) -> pl.DataFrame:
+    return rows.select(*PLACE, offends=offends).filter("offends")
 
 
 def is_known(rows: pl.DataFrame, column: str) -> bool:
     return column in rows.columns and rows[column].null_count() < rows.height
 
 
+def unusable_columns(schema: pl.Schema) -> Iterator[Finding]:
+    """Faults that leave nothing else to check."""
+    for name in (name for name in (*_NUMBERS, *FLAGS) if name in schema and not holds_numbers(schema[name])):
+        kind = "flags" if name in FLAGS else "numbers"
+        yield Finding("error", "wrong_type", f"{name} holds {schema[name]}, not {kind}", subject=name)
+    for name in (name for name in ("run", "episode") if name in schema and schema[name].is_nested()):
+        yield Finding("error", "wrong_type", f"{name} holds {schema[name]}, not numbers or text", subject=name)
+    if not tells_episodes(schema):
+        message = "nothing tells episodes apart: there is no done, terminated, truncated, episode or step column"
+        yield Finding("error", "missing_column", message, subject="done")
+
+
 def nulls(rows: pl.DataFrame) -> Iterator[Finding]:
-    """A column that is null throughout is merely unknown, `reward` aside."""
-    for column in ("reward", "state", "action", "logprob", "value"):
-        if is_known(rows, column) or (column == "reward" and column in rows.columns):
-            severity = "error" if column == "reward" else "warning"
-            yield from found_in(_where(rows, rows[column].is_null()), severity, "null", f"{column} is null", column)
+    for column in (name for name in ("reward", *OPTIONAL_COLUMNS) if name in rows.columns and rows[name].has_nulls()):
+        severity = "error" if column == "reward" else "warning"
+        yield from found_in(_where(rows, rows[column].is_null()), severity, "null", f"{column} is null", column)
 
 
 def not_finite(rows: pl.DataFrame) -> Iterator[Finding]:
@@ -54,12 +68,18 @@ def _has_not_finite(column: pl.Series) -> pl.Series:
     if isinstance(column.dtype, pl.Struct):
         for field in column.struct.unnest():
             offends |= _has_not_finite(field)
-    elif isinstance(column.dtype, pl.Array | pl.List):
+    elif isinstance(column.dtype, pl.Array | pl.List) and _holds_floats(column.dtype):
         present = column.drop_nulls()
         if (inner := _has_not_finite(present.explode())).any():
             lengths = present.list.len() if isinstance(column.dtype, pl.List) else present.arr.len()
             offends.scatter(np.repeat(column.is_not_null().arg_true(), lengths)[inner.to_numpy()], True)
     return offends
+
+
+def _holds_floats(dtype: pl.DataType | type[pl.DataType]) -> bool:
+    if isinstance(dtype, pl.Struct):
+        return any(_holds_floats(field.dtype) for field in dtype.fields)
+    return _holds_floats(dtype.inner) if isinstance(dtype, pl.Array | pl.List) else dtype.is_float()
 
 
 def flags_disagree(rows: pl.DataFrame) -> Iterator[Finding]:
@@ -77,17 +97,15 @@ def no_final_value(rows: pl.DataFrame) -> Iterator[Finding]:
 
 def state_jumps(rows: pl.DataFrame) -> Iterator[Finding]:
     """`rows` are in key order."""
-    goes_on = (pl.col("episode").shift(-1) == pl.col("episode")) & (pl.col("step").shift(-1) == pl.col("step") + 1)
+    goes_on = continues_episode(rows.schema).shift(-1)
     for column in (name for name in ("next_state", "final_state") if is_known(rows, name) and is_known(rows, "state")):
         given = pl.col(column).is_not_null() & pl.col("state").is_not_null().shift(-1)
-        places = rows.select((goes_on & given & ~pl.col("done")).arg_true()).to_series()
-        offending = rows.select("episode", "step")[places].filter(
-            _differ(rows[column][places], rows["state"][places + 1])
-        )
+        places = rows.select((goes_on & given).arg_true()).to_series()
+        offending = rows.select(PLACE)[places].filter(_differ(rows[column][places], rows["state"][places + 1]))
         yield from found_in(offending, "error", "state_jump", f"{column} is not the following row's state", column)
 
 
-def _differ(first: pl.Series, second: pl.Series) -> Flags:
+def _differ(first: pl.Series, second: pl.Series) -> NDArray[np.bool_]:
     left, right = numeric_parts(first), numeric_parts(second)
     if left is None or right is None:
         return first.ne_missing(second).to_numpy() if first.dtype == second.dtype else np.zeros(len(first), np.bool_)
@@ -108,7 +126,7 @@ def outside_spaces(
     """A terminal state may lie outside its space, and so may a Box action, which is stored before clipping."""
     for column, space in (("state", observation_space), ("action", action_space)):
         if space is not None and is_known(rows, column):
-            present = rows.select("episode", "step", column).drop_nulls(column)
+            present = rows.select(*PLACE, column).drop_nulls(column)
             yield from _outside(present, present[column], space, column)
 
 
@@ -146,7 +164,7 @@ def _out_of_bounds(rows: pl.DataFrame, values: NDArray[Any], space: Space, name:
         kind = "" if is_box else "whole numbers from "
         message = f"{label} is {values[row, entry]:g}, outside its space ({kind}{low[entry]:g} to {high[entry]:g})"
         yield from found_in(
-            rows.filter(outside.any(1)).select("episode", "step"),
+            rows.select(PLACE).filter(outside.any(1)),
             "warning" if is_box else "error",
             "outside_space",
             message,
