@@ -91,7 +91,22 @@ def test_demonstrations_that_do_not_fit_are_refused(demonstrations, tmp_path, en
         (lambda steps: steps.rename({"state": "obs"}), None),
     ],
 )
+@pytest.mark.filterwarnings("ignore::trajframe.TrajframeNote")
 def test_a_table_is_read_under_the_column_names_given(demonstrations, tmp_path, rename, columns):
     clone = partial(tj.imitate, env="CartPole-v1", n_episodes=2, n_iterations=1, epochs=1, batch_steps=64, out=tmp_path)
     renamed = clone(rename(demonstrations), columns=columns)
     assert tj.Policy.load(renamed).digest() == tj.Policy.load(clone(demonstrations)).digest()
+
+
+@pytest.mark.filterwarnings("ignore::trajframe.TrajframeNote")
+def test_bare_pairs_are_one_episode_unless_a_time_limit_cuts_them(demonstrations, tmp_path):
+    pairs, columns = demonstrations.select(seen="state", move="action"), {"state": "seen", "action": "move"}
+    pairs.write_ndjson(file := tmp_path / "pairs.jsonl")
+
+    def steps_used(source, **options):
+        options |= {"n_episodes": 1, "n_iterations": 1, "epochs": 1, "batch_steps": 64, "out": tmp_path / "runs"}
+        run = tj.imitate(source, "CartPole-v1", columns=columns, **options)
+        return tj.runs(run)["settings"][0]["demonstration_steps"]
+
+    assert steps_used(pairs) == pairs.height
+    assert steps_used(pairs, time_limit=500) == steps_used(file, time_limit=500) == 500

@@ -169,6 +169,8 @@ def test_every_tuned_entry_is_valid():
         ({"gamma": 1.5}, "gamma must be"),
         ({"lam": float("nan")}, "lam must be"),
         ({"maxkl": 1}, "Did you mean 'max_kl'"),
+        ({"worker": 1}, "Did you mean 'workers'"),
+        ({"gamma_heads": 2, "gamma": 1}, "gamma_heads= needs a gamma"),
         ({"hidden": "64,x"}, "hidden"),
         ({"hidden": (10**6, 10**6)}, "too large"),
         ({"critic_hidden": (10**5, 10**5)}, "too large"),

@@ -35,6 +35,7 @@ def imitate(
     method: str = "bc",
     n_episodes: int | None = None,
     columns: dict[str, str] | None = None,
+    time_limit: int | None = None,
     seed: int | None = None,
     env_args: Mapping[str, Any] | None = None,
     max_episode_steps: int | None = None,
@@ -51,19 +52,19 @@ def imitate(
 ) -> Path:
     """Train on the `state` and `action` of a table, or of anything that `read` takes, and return the run's folder.
 
-    `n_episodes` keeps only the first demonstrations, and `columns` names theirs, as in {"action": "move"}. Neither
+    `n_episodes` keeps only the first demonstrations, and `columns` and `time_limit` are those of `read`. Neither
     method learns from any reward in `source` or from the environment's. Behaviour cloning steps the environment only
     to show how it is doing. The other arguments are `train`'s.
     """
     if method not in IMITATION_METHODS or settings.get("algo") not in (None, method):
         raise TrajframeError(f"choose the learner with {' or '.join(option('method', m) for m in IMITATION_METHODS)}.")
     limit = None if n_episodes is None else require_whole("n_episodes", n_episodes)
-    given = given_settings({**settings, "algo": method})
+    given = given_settings({**settings, "algo": method}, imitate)
 
     def job(launcher: Launcher) -> Path:
         task = find_task(env, env_args, max_episode_steps, vectorize=given.get("vectorize", True))
         settled = settle(task, given, tuned=tuned, shared_disk=shared_disk)
-        steps, origin = _read(source, columns)
+        steps, origin = _read(source, columns, time_limit)
         demonstrations = _encode(_first_episodes(steps, limit), task)
         del steps  # training holds the encoded rows alone
         record = {
@@ -79,13 +80,19 @@ def imitate(
     return Engine(workers, backend, address).run(job)
 
 
-def _read(source: Source | pl.DataFrame | pl.LazyFrame, columns: dict[str, str] | None) -> tuple[pl.DataFrame, str]:
+def _read(
+    source: Source | pl.DataFrame | pl.LazyFrame, columns: dict[str, str] | None, time_limit: int | None
+) -> tuple[pl.DataFrame, str]:
     """The steps, and where they came from. A table under other names than ours is read as its file would be."""
     if not isinstance(source, pl.DataFrame | pl.LazyFrame):
-        return read(source, columns=columns), source_text(source)
+        return read(source, columns=columns, time_limit=time_limit), source_text(source)
     table = source.lazy().collect()
-    is_foreign = columns or not {"state", "action"} <= set(table.columns)
-    return as_steps(table, columns=columns) if is_foreign else table, "a table"
+    if table.is_empty():
+        raise TrajframeError("the demonstrations have no rows. Check the filter that made them.")
+    if columns or time_limit is not None or not {"state", "action"} <= set(table.columns):
+        # Under any names, a table in which nothing marks an end is one episode.
+        table = as_steps(table, columns=columns, time_limit=table.height if time_limit is None else time_limit)
+    return table, "a table"
 
 
 def _first_episodes(steps: pl.DataFrame, limit: int | None) -> pl.DataFrame:

@@ -46,7 +46,7 @@ def _sizes(name: str, value: object) -> Sizes:
 
 
 _whole, _count, _flag = require_whole, partial(require_whole, least=0), _one_of(True, False)
-_fraction, _positive = _between(0, 1), _between(1e-12)
+_fraction, _positive, _step_size = _between(0, 1), _between(1e-12), _between(1e-12, 1e6)
 
 
 def _setting(default: Any, check: Check, description: str) -> Any:
@@ -93,16 +93,16 @@ class Settings:
     min_ess: float = _setting(0.5, _fraction, "Reuse: skip a batch whose effective sample size is a smaller share.")
 
     epochs: int = _setting(10, _up_to(10**6), "PPO and cloning: passes over the rows in an iteration.")
-    learning_rate: float = _setting(3e-4, _positive, "PPO and cloning: Adam's step size.")
+    learning_rate: float = _setting(3e-4, _step_size, "PPO and cloning: Adam's step size.")
     clip: float = _setting(0.2, _positive, "PPO: how far the probability ratio may usefully move.")
     minibatches: int = _setting(16, _whole, "Adam steps in one pass over a batch.")
     critic_epochs: int = _setting(10, _up_to(10**6, least=0), "The critic's passes over a batch.")
-    critic_learning_rate: float = _setting(1e-3, _positive, "The critic's Adam step size.")
+    critic_learning_rate: float = _setting(1e-3, _step_size, "The critic's Adam step size.")
     critic_time: bool = _setting(False, _flag, "The critic also reads step / time limit.")
 
     bc_iterations: int = _setting(0, _count, "GAIL: iterations of behaviour cloning first.")
     discriminator_steps: int = _setting(8, _whole, "GAIL: the discriminator's Adam steps in an iteration.")
-    discriminator_learning_rate: float = _setting(1e-3, _positive, "GAIL: the discriminator's Adam step size.")
+    discriminator_learning_rate: float = _setting(1e-3, _step_size, "GAIL: the discriminator's Adam step size.")
 
     def __post_init__(self) -> None:
         for entry in fields(self):
@@ -111,6 +111,8 @@ class Settings:
                 object.__setattr__(self, entry.name, entry.metadata["check"](entry.name, value))
         if self.reuse and self.algo not in ("trpo", "tnpg"):
             raise TrajframeError(f"{option('reuse')} works with trpo and tnpg, not {self.algo}.")
+        if self.gamma_heads > 1 and self.gamma in (0, 1):
+            raise TrajframeError(f"{option('gamma_heads')} needs a {argument('gamma')} above 0 and below 1.")
 
     @property
     def batch_rows(self) -> int:
@@ -143,11 +145,11 @@ def _tuned() -> dict[str, Any]:
     return tomllib.loads(Path(__file__).with_name("tuned.toml").read_text(encoding="utf-8"))
 
 
-def given_settings(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """The keywords that are not None, checked. An unknown one is an error."""
+def given_settings(keywords: Mapping[str, Any], verb: Callable[..., Path] | None = None) -> dict[str, Any]:
+    """The keywords that are not None, checked. An unknown one is an error that names the nearest of `verb`'s."""
     known = [entry.name for entry in fields(Settings)]
     for name in keywords.keys() - known:
-        close = difflib.get_close_matches(name, known, n=1)
+        close = difflib.get_close_matches(name, inspect.signature(verb).parameters if verb else known, n=1)
         raise TrajframeError(f"there is no setting {name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
     given = {name: value for name, value in keywords.items() if value is not None}
     Settings(**given)

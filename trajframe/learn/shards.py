@@ -12,11 +12,11 @@ from trajframe.nets.distributions import Distribution
 from trajframe.nets.mlp import Floats
 from trajframe.nets.model import chunks
 from trajframe.nets.policy import Policy, logprob_drift
+from trajframe.workers.pool import Item
 from trajframe.workers.state import WorkerState
 from trajframe.workers.threads import map_threads, usable_threads
 
 Sums = TypeVar("Sums")
-Part = TypeVar("Part")
 Rest = ParamSpec("Rest")
 # With fewer chunks than this, handing work to a thread costs more than it saves.
 _CHUNKS_FOR_THREADS = 3
@@ -35,10 +35,10 @@ def add(parts: Sequence[Sums]) -> Sums:
     return cast(Sums, reduce(operator.add, present))
 
 
-def map_chunks(function: Callable[[Part], Sums], parts: Sequence[Part]) -> list[Sums]:
+def map_chunks(function: Callable[[Item], Sums], parts: Sequence[Item]) -> list[Sums]:
     """`function` of each of a shard's chunks, on threads where that pays."""
 
-    def quietly(part: Part) -> Sums:
+    def quietly(part: Item) -> Sums:
         with np.errstate(all="ignore"):  # a step that overflows is rejected by its loss
             return function(part)
 

@@ -59,7 +59,7 @@ def train(
 
     A setting that is left out, or None, takes a known task's tuned value (unless `tuned=False`), or else its default.
     """
-    given = given_settings({"n_steps": n_steps, **settings})
+    given = given_settings({"n_steps": n_steps, **settings}, train)
     if given.get("algo") in IMITATION_METHODS:
         remedy = phrase(python="tj.imitate", shell="`trajframe imitate`")
         raise TrajframeError(f"{given['algo']} learns from demonstrations. Use {remedy}.")
@@ -75,7 +75,7 @@ def train(
                 return _continue(launcher, training, shared_disk=shared_disk, progress=progress)
         if env is None or out is None:
             raise TrajframeError(
-                f"give {argument('env')} and {option('out')} to start a run, or {option('resume')} to continue one."
+                f"give {option('env')} and {option('out')} to start a run, or {option('resume')} to continue one."
             )
         task = find_task(env, env_args, max_episode_steps, vectorize=given.get("vectorize", True))
         settled = settle(task, given, tuned=tuned, shared_disk=shared_disk)
