@@ -16,7 +16,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from trajframe.errors import TrajframeError, require_between, require_whole
-from trajframe.kernels.scans import Flags, Floats, frozen, gae_lane, gae_lanes, nstep_lanes, reverse_scan
+from trajframe.kernels.scans import frozen, gae_lane, gae_lanes, nstep_lanes, reverse_scan
+from trajframe.kernels.types import Flags, Floats
 
 __all__ = ["VTrace", "gae", "geometric_cumsum", "lambda_returns", "nstep_returns", "returns", "td_error", "vtrace"]
 

@@ -35,6 +35,16 @@ def test_the_last_hundred_are_those_that_ended_last():
     assert tj.describe(steps.with_columns(pl.col("global_step").reverse()))["last_100_return"].item() == 49.5
 
 
+def test_the_last_hundred_of_a_collected_run_are_not_its_longest(tmp_path):
+    tj.collect("CartPole-v1", n_steps=20_000, out=tmp_path, workers=1)
+    summary = tj.describe(tmp_path)
+    ended_last = tj.episodes(tj.read(tmp_path)).top_k(100, by="global_step")["episode_return"].mean()
+    assert summary["last_100_return"].item() == approx(summary["mean_return"].item())
+    assert ended_last > summary["mean_return"].item()
+    for table in (tj.scan(tmp_path), tj.read(tmp_path).reverse()):
+        assert_frame_equal(tj.describe(table), summary)
+
+
 def test_a_source_and_its_table_agree_and_a_run_without_rows_is_listed(tmp_path):
     store(counting([2, 3]), tmp_path, "a", env="A-v0")
     store(counting([4]), tmp_path, "b", env="B-v0")

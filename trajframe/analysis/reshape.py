@@ -8,10 +8,9 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from trajframe.analysis.inputs import Table
 from trajframe.errors import TrajframeError
 from trajframe.table import arrow
-from trajframe.table.boundaries import Frame, require_columns, require_table
+from trajframe.table.boundaries import Frame, Table, require_columns, require_table
 
 
 class Entry(NamedTuple):

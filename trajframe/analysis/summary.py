@@ -2,14 +2,14 @@
 
 import polars as pl
 
-from trajframe.analysis.inputs import StepsOrSource, Table, opened, runs_of
+from trajframe.analysis.inputs import StepsOrSource, opened, runs_of
 from trajframe.analysis.progress import last_return, timed_episodes
 from trajframe.analysis.statistics import iqm
 from trajframe.errors import counted, phrase, warn
 from trajframe.formats.names import ColumnNames
 from trajframe.formats.sources import Run
 from trajframe.store.parts import Names
-from trajframe.table.boundaries import episode_name, is_broken
+from trajframe.table.boundaries import Table, episode_name, is_broken
 
 LATEST_EPISODES = 100
 ENDINGS = ("terminated", "truncated", "unfinished")

@@ -14,7 +14,8 @@ from trajframe.arrays import discount_list
 from trajframe.errors import TrajframeError, option, require_between
 from trajframe.estimators import doubts
 from trajframe.estimators.doubts import Doubt, Doubts
-from trajframe.table.episode_index import BOUNDARY_COLUMNS, EpisodeIndex, Integers, find_episodes
+from trajframe.kernels.types import Integers
+from trajframe.table.episode_index import BOUNDARY_COLUMNS, EpisodeIndex, find_episodes
 
 Column: TypeAlias = str | pl.Expr
 Gamma: TypeAlias = float | Sequence[float] | Column

@@ -48,19 +48,20 @@ def done_early(count: int) -> None:
 
 def cut_off(count: int) -> None:
     warn(
-        f"{_are_cut_off(count)}, with no final value. "
+        f"{_are_cut_off(count)}, with no final value, so the sums are partial. "
         "Compute on whole episodes, and filter or group the rows afterwards."
     )
 
 
 def cut_off_at_final_value(count: int) -> None:
-    note(f"{_are_cut_off(count)}. tj.returns with {option('bootstrap', True)} adds the final value for the rest.")
+    note(
+        f"{_are_cut_off(count)}, so the sums are partial. "
+        f"tj.returns with {option('bootstrap', True)} adds the final value for the rest."
+    )
 
 
 def _are_cut_off(count: int) -> str:
-    return (
-        f"{counted(count, 'episode')} {'is' if count == 1 else 'are'} cut off before the end, so the sums are partial"
-    )
+    return f"{counted(count, 'episode')} {'is' if count == 1 else 'are'} cut off before the end"
 
 
 def cuts_unknown(count: int) -> None:

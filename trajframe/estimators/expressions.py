@@ -20,8 +20,9 @@ from trajframe import arrays
 from trajframe.errors import require_between, require_whole
 from trajframe.estimators.arguments import Column, Discount, Gamma, Inputs, is_column, over_episodes
 from trajframe.estimators.segments import Segments, as_column, doubt_partial_sums, scan_segments
-from trajframe.kernels.scans import Floats, frozen
+from trajframe.kernels.scans import frozen
 from trajframe.kernels.segments import gae_discounts, gae_segments
+from trajframe.kernels.types import Floats
 
 
 def geometric_cumsum(x: Column, ratio: Gamma) -> pl.Expr:

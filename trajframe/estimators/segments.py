@@ -13,11 +13,11 @@ from trajframe.errors import TrajframeError, counted, option, phrase
 from trajframe.estimators import doubts
 from trajframe.estimators.arguments import Discount, Inputs
 from trajframe.estimators.doubts import without_final_value as without_final_value
-from trajframe.kernels.scans import Floats, frozen
+from trajframe.kernels.scans import frozen
+from trajframe.kernels.types import Floats, Integers
 from trajframe.table import arrow
 from trajframe.table.boundaries import NullColumn
 from trajframe.table.chunks import Chunks, flags_at, map_blocks, merge_rows, true_rows
-from trajframe.table.episode_index import Integers
 from trajframe.table.flags import FLAGS
 
 

@@ -10,9 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trajframe.kernels.jit import fused_kernel
-
-Floats = NDArray[np.floating[Any]]
-Flags = NDArray[np.bool_]
+from trajframe.kernels.types import Flags, Floats
 
 _TILE = 16_384
 

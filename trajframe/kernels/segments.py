@@ -5,15 +5,14 @@ another, so a NaN stays in its own.
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
 from trajframe.kernels.jit import fused_kernel
-from trajframe.kernels.scans import Floats
+from trajframe.kernels.types import Floats, Integers
 
 
 @fused_kernel
 def gae_segments(
-    reward: Floats, value: Floats, stops: NDArray[np.int64], ahead: Floats, gamma: float, lam: float, out: Floats
+    reward: Floats, value: Floats, stops: Integers, ahead: Floats, gamma: float, lam: float, out: Floats
 ) -> None:
     """y[t] = reward[t] + γ·value[t+1] − value[t] + γ·λ·y[t+1]."""
     decay = gamma * lam
@@ -28,7 +27,7 @@ def gae_segments(
 
 @fused_kernel
 def gae_discounts(
-    reward: Floats, value: Floats, stops: NDArray[np.int64], ahead: Floats, gamma: Floats, lam: float, out: Floats
+    reward: Floats, value: Floats, stops: Integers, ahead: Floats, gamma: Floats, lam: float, out: Floats
 ) -> None:
     """`gae_segments` with a column of `out` for each column of `gamma`, which has one row or one for each step.
 

@@ -18,6 +18,7 @@ from trajframe.store.writer import FILE_BYTES, RunWriter, new_runs
 from trajframe.table.assembler import MEMORY_BUDGET
 from trajframe.table.boundaries import (
     BrokenEpisode,
+    Table,
     episode_name,
     goes_on_after_done,
     is_consecutive,
@@ -32,9 +33,7 @@ from trajframe.table.spaces import flatten_states
 _PLACE = "__place"
 
 
-def write(
-    steps: pl.DataFrame | pl.LazyFrame, out: StrPath, *, name: str | None = None, info: RunInfo | StrPath | None = None
-) -> Path:
+def write(steps: Table, out: StrPath, *, name: str | None = None, info: RunInfo | StrPath | None = None) -> Path:
     """Store `steps` as new runs in the folder `out`. Returns the run's folder, or `out` if there are several runs.
 
     A run is called `name`, else as its `run` column says. Missing keys are worked out, other missing columns are null,
@@ -77,7 +76,7 @@ def _provenance(info: RunInfo | StrPath | None) -> list[RunInfo]:
         )
     if not (infos := [run.info for run in stored_runs(info) if run.is_own]):
         raise TrajframeError(f"{source_text(info)} holds no run that trajframe stored. Give info as a tj.RunInfo.")
-    return infos
+    return [replace(own, history=[*own.history, {"command": "write", "source_run": own.run}]) for own in infos]
 
 
 def _source_of(run: str | None, sources: Sequence[RunInfo]) -> RunInfo:

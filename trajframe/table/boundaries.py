@@ -12,6 +12,7 @@ from trajframe.errors import TrajframeError
 from trajframe.table.flags import FLAGS, ends_episode, flags
 from trajframe.table.schema import KEY
 
+Table: TypeAlias = pl.DataFrame | pl.LazyFrame
 Frame = TypeVar("Frame", pl.DataFrame, pl.LazyFrame)
 Breakage: TypeAlias = Literal["hole", "repeated_key", "step_after_done"]
 
@@ -68,7 +69,7 @@ def episode_name(run: object, episode: object) -> str:
 
 
 def require_table(steps: object, caller: str) -> None:
-    if not isinstance(steps, pl.DataFrame | pl.LazyFrame):
+    if not isinstance(steps, Table):
         raise TrajframeError(
             f"{caller} takes a polars DataFrame or LazyFrame, not {type(steps).__name__}. "
             "Open files with tj.scan(source), or convert other tables with tj.as_steps(table)."

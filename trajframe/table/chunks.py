@@ -6,7 +6,7 @@ A scan returns many chunks. Joining them costs more than an estimator does, so t
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from trajframe.kernels.keys import read_bits
 from trajframe.kernels.scans import frozen
+from trajframe.kernels.types import Flags, Integers
+from trajframe.workers.pool import Result
 from trajframe.workers.threads import map_threads
-
-Result = TypeVar("Result")
 
 BLOCK_ROWS = 2**17
 _THREADED_ROWS = 2**19
@@ -39,7 +39,7 @@ class Chunks:
         ]
         return frozen(np.concatenate(pieces))
 
-    def take(self, rows: NDArray[np.int64]) -> NDArray[Any]:
+    def take(self, rows: Integers) -> NDArray[Any]:
         """The entries at `rows`, which must rise."""
         shares = pairwise(np.searchsorted(rows, self.edges).tolist())
         chunks = zip(self._arrays, self.edges, shares, strict=False)
@@ -54,7 +54,7 @@ class Chunks:
         return edges
 
 
-def flags_at(column: pl.Series, rows: NDArray[np.int64]) -> NDArray[np.bool_]:
+def flags_at(column: pl.Series, rows: Integers) -> Flags:
     """The entries at `rows` of a Boolean column, with False for null. Nothing is unpacked but those."""
     array = (column.fill_null(False) if column.has_nulls() else column).rechunk().to_arrow()
     out = np.empty(len(rows), np.bool_)
@@ -62,11 +62,11 @@ def flags_at(column: pl.Series, rows: NDArray[np.int64]) -> NDArray[np.bool_]:
     return out
 
 
-def true_rows(column: pl.Series) -> NDArray[np.int64]:
+def true_rows(column: pl.Series) -> Integers:
     return column.arg_true().to_numpy().astype(np.int64)
 
 
-def merge_rows(*rising: NDArray[np.int64]) -> NDArray[np.int64]:
+def merge_rows(*rising: Integers) -> Integers:
     """The union of lists of rows that each rise."""
     rows = np.sort(np.concatenate(rising), kind="stable")
     return rows[np.diff(rows, prepend=-1) > 0]

@@ -12,13 +12,12 @@ import polars as pl
 from numpy.typing import NDArray
 
 from trajframe.kernels.keys import find_breaks, find_new_pairs
-from trajframe.kernels.scans import Flags, frozen
+from trajframe.kernels.scans import frozen
+from trajframe.kernels.types import Flags, Integers
 from trajframe.table.boundaries import BrokenEpisode, NullColumn
 from trajframe.table.chunks import Chunks, flags_at, map_blocks, merge_rows, true_rows
 from trajframe.table.flags import FLAGS, WrongType, flags
 from trajframe.table.schema import KEY
-
-Integers = NDArray[np.int64]
 
 BOUNDARY_COLUMNS = (*KEY, *FLAGS)
 _HIGHEST = 2**63 - 1
