@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,9 @@ from trajframe.table import spaces
 from trajframe.table.batch import StepBatch
 from trajframe.table.spaces import SpaceValues
 
-_no_entries = partial(np.empty, 0, np.int64)
+
+def _no_entries() -> NDArray[Any]:
+    return np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class BlockReport:
     rows_by_tick: NDArray[np.int64] = field(default_factory=_no_entries)
     episode_ticks: NDArray[np.int64] = field(default_factory=_no_entries)
     episode_lengths: NDArray[np.int64] = field(default_factory=_no_entries)
-    episode_returns: NDArray[Any] = field(default_factory=_no_entries)
+    episode_returns: NDArray[np.float64] = field(default_factory=_no_entries)
 
 
 class _Buffer:
