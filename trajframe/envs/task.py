@@ -22,8 +22,8 @@ from trajframe.errors import TrajframeError, install_hint, note, option, require
 from trajframe.table.space_json import space_to_json
 from trajframe.table.spaces import NUMERIC, Space, arrow_type, leaves, parts
 
-Env: TypeAlias = gymnasium.Env[Any, Any]
-EnvSource: TypeAlias = str | Callable[[], Env]
+GymEnv: TypeAlias = gymnasium.Env[Any, Any]
+EnvSource: TypeAlias = str | Callable[[], GymEnv]
 
 DEFAULT_TIME_LIMIT = 10_000
 
@@ -33,14 +33,14 @@ class Task:
     """`time_limit` bounds every episode. `observation_space` has the dtypes that the environment really gives."""
 
     id: str
-    source: EnvSpec | Callable[[], Env]
+    source: EnvSpec | Callable[[], GymEnv]
     env_args: dict[str, Any]
     time_limit: int
     observation_space: Space
     action_space: Space
     is_vectorized: bool = False
 
-    def make(self) -> Env:
+    def make(self) -> GymEnv:
         if isinstance(self.source, EnvSpec):
             return _make(self.id, replace(self.source, max_episode_steps=self.time_limit), self.env_args)
         return TimeLimit(_make(self.id, self.source, {}), self.time_limit)
@@ -105,7 +105,7 @@ def find_task(
     limit = args.pop("max_episode_steps", None)
     limit = limit if max_episode_steps is None else max_episode_steps
     limit = None if limit is None else require_whole("max_episode_steps", limit)
-    source: EnvSpec | Callable[[], Env]
+    source: EnvSpec | Callable[[], GymEnv]
     if isinstance(env, str):
         spec, implied = find_spec(env, is_stored=is_stored)
         source, name, args = _portable(spec), spec.id, implied | args
@@ -180,7 +180,7 @@ def _portable(spec: EnvSpec) -> EnvSpec:
     return replace(spec, **entry_points)
 
 
-def _make(name: str, source: EnvSpec | Callable[[], Env], args: dict[str, Any]) -> Env:
+def _make(name: str, source: EnvSpec | Callable[[], GymEnv], args: dict[str, Any]) -> GymEnv:
     try:
         env = gymnasium.make(source, disable_env_checker=True, **args) if isinstance(source, EnvSpec) else source()
     except Exception as error:
@@ -197,7 +197,7 @@ def _make(name: str, source: EnvSpec | Callable[[], Env], args: dict[str, Any]) 
     return env
 
 
-def own_time_limit(env: Env) -> int | None:
+def own_time_limit(env: GymEnv) -> int | None:
     limits = []
     # Atari counts frames, of which a step takes one or more.
     if env.spec and (frames := env.spec.kwargs.get("max_num_frames_per_episode")):

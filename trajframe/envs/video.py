@@ -14,12 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trajframe.envs.lanes import SeparateLanes, actions_to_give
-from trajframe.envs.task import Env, Task, environment_error
+from trajframe.envs.task import GymEnv, Task, environment_error
 from trajframe.errors import TrajframeError, import_extra, install_hint, option
 from trajframe.nets.policy import Policy
 from trajframe.store.files import StrPath, atomic_file, user_path, writing
 
-Frame = NDArray[np.uint8]
 # Viewers slow down a GIF whose frames are shorter than 20 ms, and a GIF is built in memory.
 _GIF_RATE, _GIF_FRAMES = 25, 1000
 
@@ -57,7 +56,7 @@ def _choose_offscreen_gl() -> None:
 
 def _frames(
     task: Task, lanes: SeparateLanes, policy: Policy, rng: np.random.Generator, deterministic: bool
-) -> Iterator[Frame]:
+) -> Iterator[NDArray[np.uint8]]:
     state, valid = lanes.observe(np.ones(1, np.bool_))
     yield _render(task, lanes.envs[0])
     done = False
@@ -68,7 +67,7 @@ def _frames(
         yield _render(task, lanes.envs[0])
 
 
-def _render(task: Task, env: Env) -> Frame:
+def _render(task: Task, env: GymEnv) -> NDArray[np.uint8]:
     try:
         frame: Any = env.render()
     except gymnasium.error.DependencyNotInstalled as error:
@@ -80,7 +79,7 @@ def _render(task: Task, env: Env) -> Frame:
     return np.ascontiguousarray(frame, np.uint8)
 
 
-def _write_mp4(path: Path, frames: Iterator[Frame], rate: float) -> None:
+def _write_mp4(path: Path, frames: Iterator[NDArray[np.uint8]], rate: float) -> None:
     ffmpeg = import_extra("imageio_ffmpeg", extra="video", purpose="an MP4")
     first = next(frames)
     size = (first.shape[1], first.shape[0])
@@ -92,7 +91,7 @@ def _write_mp4(path: Path, frames: Iterator[Frame], rate: float) -> None:
             encoder.send(frame)
 
 
-def _write_gif(path: Path, frames: Iterator[Frame], rate: float) -> None:
+def _write_gif(path: Path, frames: Iterator[NDArray[np.uint8]], rate: float) -> None:
     image = import_extra("PIL.Image", extra="video", purpose="a GIF")
     every, pictures = max(1, round(rate / _GIF_RATE)), []
     for number, frame in enumerate(frames):

@@ -14,8 +14,6 @@ from trajframe.table.schema import FINAL_COLUMNS
 
 MEMORY_BUDGET = 256 * 2**20
 
-Integers = NDArray[np.int64]
-
 
 class Assembled(NamedTuple):
     """Episodes, each contiguous. `split` names those that have more rows in another such table."""
@@ -112,7 +110,7 @@ class Assembler:
         step = np.arange(total, dtype=np.int32) - np.repeat((stop[chosen] - sizes - first_step).astype(np.int32), sizes)
         return Assembled(_with_keys(_take(rows, order[:total], stale), np.repeat(number, sizes), step), split)
 
-    def rank(self, episode: Integers) -> Integers:
+    def rank(self, episode: NDArray[np.int64]) -> NDArray[np.int64]:
         """The place of each episode number among those that this assembler gives."""
         return episode // self._stride
 
@@ -124,7 +122,9 @@ class Assembler:
             self._closes = [self._closes[0][kept]]
         self._heads = {lane: head for lane, head in self._heads.items() if lane not in lanes}
 
-    def _make_room(self, given: Integers, length: Integers, closing: NDArray[np.bool_], *, row_bytes: float) -> None:
+    def _make_room(
+        self, given: NDArray[np.int64], length: NDArray[np.int64], closing: NDArray[np.bool_], *, row_bytes: float
+    ) -> None:
         still_open = np.flatnonzero(~closing)
         held = int(length[still_open].sum())
         if held * row_bytes <= self._budget:
@@ -137,8 +137,8 @@ class Assembler:
                 return
 
     def _number(
-        self, lane: NDArray[np.int32], sizes: Integers, closing: NDArray[np.bool_]
-    ) -> tuple[Integers, Integers, tuple[int, ...]]:
+        self, lane: NDArray[np.int32], sizes: NDArray[np.int64], closing: NDArray[np.bool_]
+    ) -> tuple[NDArray[np.int64], NDArray[np.int64], tuple[int, ...]]:
         """Each piece's episode number and first step, and the numbers of those that are not whole."""
         number, first_step = np.full(len(lane), -1), np.zeros_like(sizes)
         for headed in self._heads.keys() & set(lane.tolist() if self._heads else ()):
@@ -152,7 +152,9 @@ class Assembler:
         return number, first_step, tuple(number[~fresh | ~closing].tolist())
 
 
-def _label(lane: NDArray[np.int32], done: NDArray[np.bool_]) -> tuple[Integers, Integers, Integers]:
+def _label(
+    lane: NDArray[np.int32], done: NDArray[np.bool_]
+) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
     lanes = int(lane.max()) + 1
     label = np.empty(len(lane), np.int64)
     length, last_row = np.empty((2, np.count_nonzero(done) + lanes), np.int64)
@@ -162,7 +164,7 @@ def _label(lane: NDArray[np.int32], done: NDArray[np.bool_]) -> tuple[Integers, 
 
 def order_by_lane(
     lane: NDArray[np.integer[Any]], closes_episode: NDArray[np.bool_], iteration: NDArray[np.int32] | None
-) -> tuple[Integers, NDArray[np.bool_]]:
+) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     """The order that puts each lane's rows together, and which rows in that order are ends.
 
     A row is an end unless the next one continues its episode within its iteration. Only an end keeps final columns.
@@ -175,7 +177,7 @@ def order_by_lane(
 
 
 def _stale_finals(
-    rows: pa.Table, closes_episode: NDArray[np.bool_], label: Integers, last_row: Integers
+    rows: pa.Table, closes_episode: NDArray[np.bool_], label: NDArray[np.int64], last_row: NDArray[np.int64]
 ) -> NDArray[np.bool_] | None:
     """Which rows may have final columns that a later row outdates; None if no row has."""
     finals = [name for name in FINAL_COLUMNS if name in rows.column_names]
@@ -195,7 +197,7 @@ def _stale_finals(
     return stale
 
 
-def _take(rows: pa.Table, order: Integers, stale: NDArray[np.bool_] | None) -> pa.Table:
+def _take(rows: pa.Table, order: NDArray[np.int64], stale: NDArray[np.bool_] | None) -> pa.Table:
     """The rows in `order`, with null in the final columns of those that are `stale`."""
     every = arrow.from_numpy(order)
     if stale is None:
@@ -204,5 +206,5 @@ def _take(rows: pa.Table, order: Integers, stale: NDArray[np.bool_] | None) -> p
     return pa.table({name: rows[name].take(fresh if name in FINAL_COLUMNS else every) for name in rows.column_names})
 
 
-def _with_keys(rows: pa.Table, episode: Integers, step: NDArray[np.int32]) -> pa.Table:
+def _with_keys(rows: pa.Table, episode: NDArray[np.int64], step: NDArray[np.int32]) -> pa.Table:
     return rows.add_column(0, "episode", arrow.from_numpy(episode)).add_column(1, "step", arrow.from_numpy(step))
