@@ -52,8 +52,8 @@ def _returning_steps(run: Callable[Arguments, Collected]) -> "Callable[Arguments
     def steps(*args: Arguments.args, **kwargs: Arguments.kwargs) -> "pl.DataFrame | pl.LazyFrame":
         import polars as pl
 
-        from trajframe.store.catalog import scan_runs, union
         from trajframe.store.parts import stored_runs
+        from trajframe.store.reading import scan_runs, union
 
         kept = run(*args, **kwargs).kept
         return union(scan_runs(stored_runs(kept), verify=False)) if isinstance(kept, Path) else pl.DataFrame(kept)

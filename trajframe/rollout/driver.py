@@ -29,9 +29,6 @@ BLOCK_ROUND_BYTES = 8 * 2**20
 SECONDS_THAT_PAY, STEP_SECONDS_THAT_PAY = 5.0, 20e-6
 
 
-Plan = RolloutPlan
-
-
 class Round(NamedTuple):
     """The episodes are those that ended, in order. `batches` are those that reached the driver."""
 
@@ -40,10 +37,6 @@ class Round(NamedTuple):
     episode_lengths: NDArray[np.int64]
     batches: list[StepBatch]
     has_lost_worker: bool
-
-    @property
-    def segments(self) -> list[StepBatch]:
-        return self.batches
 
 
 class WorkerLost(Exception):

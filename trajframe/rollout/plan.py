@@ -28,9 +28,7 @@ class LanePlan:
         return [range(self.lanes * block // count, self.lanes * (block + 1) // count) for block in range(count)]
 
 
-def plan_lanes(
-    task: Task, *, lanes: int | None, block_lanes: int | None, usual: int, most: int, workers: object = None
-) -> LanePlan:
+def plan_lanes(task: Task, *, lanes: int | None, block_lanes: int | None, usual: int, most: int) -> LanePlan:
     """The user's `lanes` and `block_lanes`; or else `usual` lanes, but no more than `most`.
 
     Separate environments make at least two blocks, so that a second core can help.

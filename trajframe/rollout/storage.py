@@ -194,6 +194,3 @@ def _add_on_worker(state: WorkerState, storage: WorkerStorage, clocks: Clocks, i
 def _close_on_worker(state: WorkerState, status: str, keep_open: bool) -> None:
     for reports in (state.take(_BlockSinks) or _BlockSinks()).by_block.values():
         reports.sink.close(status, keep_open=keep_open)
-
-
-SharedRun = WorkerStorage

@@ -41,7 +41,7 @@ def roll_blocks(state: WorkerState, plan: WorkerPlan | None, actor: Actor, ticks
     """One round of this worker's blocks. `plan` comes with the first."""
     if plan is not None:
         state.keep(RolloutWorker(plan)).require_distinct()
-    worker = state["worker"] = state.require(RolloutWorker)
+    worker = state.require(RolloutWorker)
     worker.latest = []
     for block in worker.blocks:
         # After a failure the other blocks report no ticks, so that the error is not kept waiting.
@@ -58,10 +58,6 @@ def take_kept_batches(state: WorkerState) -> dict[int, list[StepBatch]]:
         return {}
     kept, worker.kept = worker.kept, {}
     return kept
-
-
-def worker_in(state: WorkerState) -> RolloutWorker:
-    return state.require(RolloutWorker)
 
 
 def close_blocks(state: WorkerState) -> None:

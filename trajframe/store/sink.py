@@ -5,16 +5,12 @@ import threading
 from collections.abc import Callable, Collection
 from typing import Protocol
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from trajframe.table import arrow
 from trajframe.table.assembler import Assembler
 from trajframe.table.batch import StepBatch
 from trajframe.table.spaces import Space
-
-LaneRows = tuple[pa.Table, NDArray[np.int32]]
 
 
 class Destination(Protocol):
@@ -50,7 +46,7 @@ class Sink:
     def __init__(
         self,
         destination: Destination,
-        spaces: tuple[Space, Space] | None = None,
+        spaces: tuple[Space, Space],
         *,
         assembler: Assembler | None = None,
         store_every: int = 1,
@@ -109,14 +105,11 @@ class Sink:
 
     def _add(self, batches: list[StepBatch]) -> None:
         for batch in batches:
-            if isinstance(batch, tuple):
-                (rows, lane), closes = batch, None
-            else:
-                rows, lane, closes = batch.to_arrow(*self._spaces), batch.lane, batch.closes_episode
+            rows = batch.to_arrow(*self._spaces)
             if self._store_every:
-                self._assembler.add(rows, lane, closes)
+                self._assembler.add(rows, batch.lane, batch.closes_episode)
             else:  # only the schema is kept, for the file that carries the footer
-                self._assembler.add(pa.Table.from_batches([], rows.schema), lane[:0])
+                self._assembler.add(pa.Table.from_batches([], rows.schema), batch.lane[:0])
         self._has_news = True
         if self._assembler.is_ripe:
             self._pass_on(unfinished=False)

@@ -49,9 +49,6 @@ class StepBatch:
     annotations: dict[str, NDArray[Any]] = field(default_factory=dict)
     extras: dict[str, pa.Array] = field(default_factory=dict)
 
-    values = property(lambda self: self.value_heads)
-    final_values = property(lambda self: self.final_value_heads)
-
     def __len__(self) -> int:
         return len(self.lane)
 

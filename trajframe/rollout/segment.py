@@ -1,1 +1,0 @@
-from trajframe.table.batch import StepBatch as Segment  # noqa: F401
