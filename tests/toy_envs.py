@@ -94,6 +94,8 @@ class FixedVector(gym.vector.VectorEnv):
 
     def __init__(self, num_envs, state, max_episode_steps):
         self.num_envs, self.states = num_envs, np.stack([state] * num_envs)
+        self.observation_space = gym.vector.utils.batch_space(Fixed.observation_space, num_envs)
+        self.action_space = gym.vector.utils.batch_space(Fixed.action_space, num_envs)
         self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}
 
     def reset(self, *, seed=None, options=None):

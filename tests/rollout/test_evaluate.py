@@ -21,7 +21,7 @@ def test_it_remakes_the_environment_as_it_was_trained_on(run):
 
 def test_an_environment_made_by_a_function_must_be_given_again(tmp_path):
     run = tj.train(Counter, n_steps=50, out=tmp_path, max_episode_steps=2)
-    with pytest.raises(tj.TrajframeError, match="Use env= to give it"):
+    with pytest.raises(tj.TrajframeError, match="Give it with env="):
         tj.evaluate(run)
     assert tj.evaluate(run, Counter)["returns"] == [2] * 20
 

@@ -145,9 +145,7 @@ def restore_task(
 ) -> Task:
     """The task that a checkpoint was trained on, or the one given. The same id keeps its stored arguments and limit."""
     if env is None and not (stored and stored["is_registered"]):
-        raise TrajframeError(
-            f"this policy does not record how to make its environment. Use {option('env')} to give it."
-        )
+        raise TrajframeError(f"this policy does not record how to make its environment. Give it with {option('env')}.")
     if stored and isinstance(env, str) and find_spec(env)[0].id != stored["id"]:
         stored = None
     if stored is None:
