@@ -258,3 +258,49 @@ def test_worker_processes_write_the_same_files(runs, tmp_path):
     options = {"critic": tj.Critic.new(PLANE), "normalize": True}
     alone, shared = (tj.recompute(runs, tmp_path / str(workers), workers=workers, **options) for workers in (1, 2))
     assert contents(alone) == contents(shared)
+
+
+@pytest.mark.filterwarnings("ignore::trajframe.TrajframeNote")
+@pytest.mark.parametrize("name", ["log.csv", "log.parquet"])
+def test_a_source_that_changed_but_kept_its_size_is_refused(tmp_path, name):
+    def job(reward):
+        steps = pl.DataFrame(
+            {"run": "a", "episode": 0, "step": 0, "state": 0, "action": 0, "reward": reward, "done": 1}
+        )
+        steps.write_csv(source) if source.suffix == ".csv" else steps.write_parquet(source, compression="uncompressed")
+        sizes.add(source.stat().st_size)
+        tj.recompute(source, tmp_path / "out", estimator="returns", gamma=1)
+
+    source, sizes = tmp_path / name, set()
+    job(1.0)
+    job(1.0)
+    with pytest.raises(tj.TrajframeError, match="has changed since"):
+        job(2.0)
+    assert len(sizes) == 1
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "added"),
+    [
+        ({}, {"estimator": "returns"}, {"returns"}),
+        ({"estimator": "nstep"}, {"estimator": "td"}, {"advantage", "returns", "td_error"}),
+        ({"policy": tj.Policy.new(PLANE, spaces.Discrete(2))}, {}, {"advantage", "returns", "lambda_returns"}),
+        ({"critic": "fit", "gamma": [0.9, 0.8]}, {"critic": tj.Critic.new(PLANE), "estimator": "returns"}, {"returns"}),
+    ],
+)
+def test_no_column_of_other_settings_is_left(tmp_path, first, second, added):
+    source = tj.write(random_run([4, 3]), tmp_path / "runs", info=INFO)
+    again = tj.read(tj.recompute(tj.recompute(source, tmp_path / "1", **first), tmp_path / "2", gamma=0.5, **second))
+    assert set(again.columns) == {*tj.read(source).columns, *added}
+    assert_frame_equal(
+        again, tj.read(tj.recompute(source, tmp_path / "3", gamma=0.5, **second)), check_column_order=False
+    )
+
+
+def test_what_is_assumed_or_left_out_is_announced(tmp_path):
+    source = tj.write(random_run([3]).with_columns(tj.td_error(0.5)), tmp_path / "runs")
+    with pytest.warns(tj.TrajframeNote) as caught:
+        assert "td_error" not in tj.read(tj.recompute(source, tmp_path / "out"))
+    left_out, assumed = (str(each.message) for each in caught)
+    assert "left td_error out" in left_out
+    assert "0.99 is used. Choose another with gamma=" in assumed

@@ -61,6 +61,7 @@ def test_damage_is_not_copied(tmp_path):
 
 
 def description(path):
+    """The bytes before a file's description, and its fields."""
     data = path.read_bytes()
     start = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
     return data[:start], thrift.Reader(data[start:-8]).struct()

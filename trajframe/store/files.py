@@ -13,6 +13,7 @@ from trajframe.errors import TrajframeError, option, phrase
 
 TRAIN_FOLDER = "_train"
 METRICS_FILE = "metrics.jsonl"
+_LOCK_FILE = ".lock"
 
 StrPath = str | os.PathLike[str]
 
@@ -194,12 +195,22 @@ def block_parts(run: Path, number: int, block: int) -> list[Path]:
     return [path for path, numbers in numbered_parts(run).items() if numbers[:2] == (number, block)]
 
 
+def remove_unstarted(run: Path) -> None:
+    """Remove a training run that was killed as it started, and has left only its folders and its lock."""
+    if [path.name for path in sorted(run.rglob("*"))] in ([], [TRAIN_FOLDER], [TRAIN_FOLDER, _LOCK_FILE]):
+        with suppress(OSError):
+            (run / TRAIN_FOLDER / _LOCK_FILE).unlink(missing_ok=True)
+            (run / TRAIN_FOLDER).rmdir()
+        with suppress(OSError):
+            run.rmdir()
+
+
 @contextmanager
 def locked(run: Path) -> Iterator[None]:
     """Be a training run's only writer. The system drops the lock when its holder dies."""
     with writing(run):
         (run / TRAIN_FOLDER).mkdir(exist_ok=True)
-        file = (run / TRAIN_FOLDER / ".lock").open("ab")
+        file = (run / TRAIN_FOLDER / _LOCK_FILE).open("ab")
     with file:
         try:
             if sys.platform == "win32":

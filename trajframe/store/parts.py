@@ -6,9 +6,9 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fnmatch import fnmatch
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from trajframe.errors import TrajframeError, phrase
 from trajframe.store.files import DamagedFile, PathError, StrPath, numbered_parts, part_name, real_path, user_path
 from trajframe.store.info import FOOTER_KEY, Footer, RunInfo
 from trajframe.store.metrics_log import read_metrics
+from trajframe.store.pages import ColumnChunk, list_chunks
 from trajframe.table import arrow
 from trajframe.table.schema import KEY
 from trajframe.workers.threads import map_threads, usable_threads
@@ -36,7 +37,11 @@ class Part:
     rows: int
     stored_bytes: int
     footer: Footer | None
-    metadata: pq.FileMetaData = field(compare=False, repr=False)
+
+    @cached_property
+    def chunks(self) -> list[ColumnChunk]:
+        with reading(self.path):
+            return list_chunks(self.path, self.schema.names)
 
     @property
     def is_steps_table(self) -> bool:
@@ -184,7 +189,7 @@ def open_part(path: Path) -> Part:
             raise ValueError("its counts of rows disagree")
         size = path.stat().st_size
     footer = Footer.decode(entries[FOOTER_KEY], path) if FOOTER_KEY in entries else None
-    return Part(path, schema, metadata.num_rows, size, footer, metadata)
+    return Part(path, schema, metadata.num_rows, size, footer)
 
 
 def read_part(path: Path, columns: Sequence[str] | None = None, *, threads: bool = True) -> pa.Table:

@@ -4,26 +4,23 @@ polars decodes Parquet fastest, but ignores checksums. So the pages of the colum
 without being decoded, before polars is given the file.
 """
 
-import zlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import accumulate, groupby
-from pathlib import Path
+from functools import partial
+from itertools import groupby
 
 import polars as pl
 import pyarrow as pa
 from polars.io.plugins import register_io_source
 
 from trajframe.errors import option, warn
-from trajframe.store import thrift
 from trajframe.store.files import DamagedFile
+from trajframe.store.pages import verify_chunks
 from trajframe.store.parts import Part, StoredRun, reading
 from trajframe.workers.threads import map_threads
 
 RANGE_BYTES = 64 * 2**20
-# Field numbers from parquet.thrift.
-_PAGE_STORED_BYTES, _PAGE_CHECKSUM, _PAGE_DATA, _PAGE_DATA_V2, _DATA_VALUES = 3, 4, 5, 8, 1
 _THREADED_BYTES = 4 * 2**20
 _DECODING_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError)
 
@@ -43,10 +40,6 @@ class RowRange:
     def scan(self) -> pl.LazyFrame:
         return _verified_scan([self])
 
-    def read(self, columns: Sequence[str] | None = None) -> pl.DataFrame:
-        self.verify(columns)
-        return self.decode(columns)
-
     def decode(self, columns: Sequence[str] | None) -> pl.DataFrame:
         """The rows, unverified."""
         with _decoding(self.part):
@@ -55,52 +48,17 @@ class RowRange:
 
     def verify(self, columns: Collection[str] | None = None) -> None:
         """Raise `DamagedFile` unless the pages that hold these rows of `columns`, or of all columns, are sound."""
-        path, metadata = self.part.path, self.part.metadata
-        with reading(path):
-            leaves = list(range(metadata.num_columns))
-            if columns is not None:
-                prefixes = tuple(f"{name}." for name in columns)
-                leaves = [leaf for leaf in leaves if f"{metadata.schema.column(leaf).path}.".startswith(prefixes)]
-            groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-            chunks = [
-                (chunk.dictionary_page_offset or chunk.data_page_offset, chunk.total_compressed_size, chunk.num_values)
-                for group, stop in zip(groups, accumulate(group.num_rows for group in groups), strict=True)
-                if max(self.offset, stop - group.num_rows) < min(self.offset + self.length, stop)
-                for chunk in map(group.column, leaves)
-            ]
-            if not all(0 <= start <= start + size <= self.part.stored_bytes for start, size, _ in chunks):
-                raise ValueError("a column runs past the end of the file")
-            threads = min(pl.thread_pool_size(), 1 + sum(size for _, size, _ in chunks) // _THREADED_BYTES)
-            shares = [chunks[len(chunks) * n // threads : len(chunks) * (n + 1) // threads] for n in range(threads)]
-            map_threads(lambda share: _verify_chunks(path, share), shares, threads)
-
-
-def _verify_chunks(path: Path, chunks: Sequence[tuple[int, int, int]]) -> None:
-    """Each chunk is its start, its size in bytes, and how many values it should have."""
-    with pa.OSFile(str(path)) as file:
-        for start, size, values in chunks:
-            file.seek(start)
-            try:
-                found = _count_verified_values(memoryview(file.read_buffer(size)).cast("B"))
-            except (LookupError, TypeError, RecursionError) as error:
-                raise ValueError("a page's header makes no sense") from error
-            if found != values:
-                raise ValueError("a column's pages do not add up to its length")
-
-
-def _count_verified_values(pages: memoryview) -> int:
-    reader, values = thrift.Reader(pages), 0
-    while reader.position < len(pages):
-        header = reader.struct()
-        start, stop = reader.position, reader.position + header[_PAGE_STORED_BYTES]
-        if not start <= stop <= len(pages):
-            raise ValueError("a page runs past its column")
-        if _PAGE_CHECKSUM in header and zlib.crc32(pages[start:stop]) != header[_PAGE_CHECKSUM] % 2**32:
-            raise ValueError("a page fails its checksum")
-        if data := header.get(_PAGE_DATA) or header.get(_PAGE_DATA_V2):
-            values += data[_DATA_VALUES]
-        reader.position = stop
-    return values
+        stop = self.offset + self.length
+        chunks = [
+            chunk
+            for chunk in self.part.chunks
+            if (columns is None or chunk.column in columns)
+            and max(self.offset, chunk.rows.start) < min(stop, chunk.rows.stop)
+        ]
+        threads = min(pl.thread_pool_size(), 1 + sum(chunk.size for chunk in chunks) // _THREADED_BYTES)
+        shares = [chunks[len(chunks) * n // threads : len(chunks) * (n + 1) // threads] for n in range(threads)]
+        with reading(self.part.path):
+            map_threads(partial(verify_chunks, self.part.path), shares, threads)
 
 
 def whole(part: Part) -> RowRange:

@@ -16,16 +16,28 @@ import pyarrow.parquet as pq
 from trajframe.store import thrift
 from trajframe.store.files import DamagedFile, atomic_file
 from trajframe.store.info import FOOTER_KEY, Footer
+from trajframe.store.pages import (
+    CHUNK_COLUMN,
+    CHUNK_OFFSET,
+    COLUMN_BYTES,
+    COLUMN_PAGES,
+    COLUMN_PATH,
+    COLUMN_STORED_BYTES,
+    FILE_GROUPS,
+    FILE_ROWS,
+    GROUP_BYTES,
+    GROUP_CHUNKS,
+    GROUP_ROWS,
+    first_page,
+    read_description,
+)
 from trajframe.store.parts import Part, open_part, read_part
 from trajframe.store.reading import whole
 from trajframe.store.writer import PAGE_OPTIONS, write_part
 
 _MAGIC = b"PAR1"
 # Field numbers from parquet.thrift.
-_FILE_ROWS, _FILE_GROUPS = 3, 4
-_GROUP_CHUNKS, _GROUP_BYTES, _GROUP_ROWS, _GROUP_OPTIONAL = 1, 2, 3, (4, 5, 6)
-_CHUNK_OFFSET, _CHUNK_COLUMN, _CHUNK_INDEXES = 2, 3, (4, 5, 6, 7)
-_COLUMN_PATH, _COLUMN_BYTES, _COLUMN_STORED_BYTES, _COLUMN_PAGES, _COLUMN_FILTER = 3, 6, 7, (9, 10, 11), (14, 15)
+_GROUP_OPTIONAL, _CHUNK_INDEXES, _COLUMN_FILTER = (4, 5, 6), (4, 5, 6, 7), (14, 15)
 _COLUMN_STATISTICS, _COLUMN_ENCODINGS, _COLUMN_SIZES = 12, 13, 16
 
 # The fields that the splice knows how to treat. Any other might hold an offset, which a copy would leave wrong.
@@ -39,8 +51,8 @@ def _fields(first: int, last: int, nested: _KnownFields | None = None) -> _Known
 _KNOWN_COLUMN = _fields(
     1, 16, {_COLUMN_STATISTICS: _fields(1, 9), _COLUMN_ENCODINGS: _fields(1, 3), _COLUMN_SIZES: _fields(1, 3)}
 )
-_KNOWN_GROUP = _fields(1, 7, {_GROUP_CHUNKS: _fields(2, 7, {_CHUNK_COLUMN: _KNOWN_COLUMN})})
-_KNOWN_FILE = _fields(1, 7, {_FILE_GROUPS: _KNOWN_GROUP})
+_KNOWN_GROUP = _fields(1, 7, {GROUP_CHUNKS: _fields(2, 7, {CHUNK_COLUMN: _KNOWN_COLUMN})})
+_KNOWN_FILE = _fields(1, 7, {FILE_GROUPS: _KNOWN_GROUP})
 
 
 class _CannotSplice(Exception):
@@ -73,33 +85,33 @@ def copy_part(source_path: Path, path: Path, footer: Footer, columns: pa.Table, 
 
 def _splice(source: Part, old: BinaryIO, columns: pa.Table, empty: pa.Table, file: BinaryIO) -> None:
     before = _known_description(source, old)
-    new = _encode(columns, [group[_GROUP_ROWS] for group in before[_FILE_GROUPS]])
+    new = _encode(columns, [group[GROUP_ROWS] for group in before[FILE_GROUPS]])
     file.write(_MAGIC)
-    for group, added in zip(before[_FILE_GROUPS], _description(new)[_FILE_GROUPS], strict=True):
+    for group, added in zip(before[FILE_GROUPS], read_description(new)[FILE_GROUPS], strict=True):
         chunks = thrift.List()
         for name in empty.column_names:
             stream, owner = (new, added) if name in columns.column_names else (old, group)
-            for chunk in owner[_GROUP_CHUNKS]:
-                if chunk[_CHUNK_COLUMN][_COLUMN_PATH][0] == name.encode():
+            for chunk in owner[GROUP_CHUNKS]:
+                if chunk[CHUNK_COLUMN][COLUMN_PATH][0] == name.encode():
                     _move(chunk, stream, file)
                     chunks.append(chunk)
-        group[_GROUP_CHUNKS], group[_GROUP_BYTES] = chunks, sum(c[_CHUNK_COLUMN][_COLUMN_BYTES] for c in chunks)
+        group[GROUP_CHUNKS], group[GROUP_BYTES] = chunks, sum(c[CHUNK_COLUMN][COLUMN_BYTES] for c in chunks)
         _forget(group, _GROUP_OPTIONAL)
-    description = _description(_encode(empty, []))
-    description[_FILE_ROWS], description[_FILE_GROUPS] = before[_FILE_ROWS], before[_FILE_GROUPS]
+    description = read_description(_encode(empty, []))
+    description[FILE_ROWS], description[FILE_GROUPS] = before[FILE_ROWS], before[FILE_GROUPS]
     encoded = thrift.encode(description)
     file.write(encoded + len(encoded).to_bytes(4, "little") + _MAGIC)
 
 
 def _known_description(source: Part, stream: BinaryIO) -> thrift.Struct:
     """That of a file which has rows, describes its columns as this pyarrow would, and has no unknown field."""
-    try:
-        description = _description(stream)
-    except (ValueError, IndexError) as error:
-        raise _CannotSplice from error
-    rows = [group[_GROUP_ROWS] for group in description[_FILE_GROUPS]]
+    if not source.chunks:
+        raise _CannotSplice
+    description = read_description(stream)
+    rows = [group[GROUP_ROWS] for group in description[FILE_GROUPS]]
     rewritten = pq.read_metadata(_encode(pa.Table.from_batches([], source.schema), []))
-    if rows and all(rows) and rewritten.schema.equals(source.metadata.schema) and _is_known(description, _KNOWN_FILE):
+    is_alike = rewritten.schema.equals(pq.read_metadata(stream).schema)
+    if all(rows) and is_alike and _is_known(description, _KNOWN_FILE):
         return description
     raise _CannotSplice
 
@@ -132,26 +144,15 @@ def _encode(table: pa.Table, group_rows: list[int]) -> io.BytesIO:
     return io.BytesIO(stream.getvalue())
 
 
-def _description(stream: BinaryIO) -> thrift.Struct:
-    stream.seek(-8, io.SEEK_END)
-    size = int.from_bytes(stream.read(4), "little")
-    stream.seek(-8 - size, io.SEEK_END)
-    return thrift.Reader(stream.read(size)).struct()
-
-
 def _move(chunk: thrift.Struct, stream: BinaryIO, file: BinaryIO) -> None:
     """Copy a column chunk's pages, and make `chunk` say where they now are."""
-    column = chunk[_CHUNK_COLUMN]
-    offsets = [field for field in _COLUMN_PAGES if column.get(field)]
-    start, size = min((column[field] for field in offsets), default=-1), column[_COLUMN_STORED_BYTES]
-    if not 0 <= start <= start + size <= stream.seek(0, io.SEEK_END):
-        raise _CannotSplice
-    column |= {field: column[field] - start + file.tell() for field in offsets}
-    chunk[_CHUNK_OFFSET] = 0
+    column = chunk[CHUNK_COLUMN]
+    start = stream.seek(first_page(column))
+    column |= {field: column[field] - start + file.tell() for field in COLUMN_PAGES if column.get(field)}
+    chunk[CHUNK_OFFSET] = 0
     _forget(chunk, _CHUNK_INDEXES)
     _forget(column, _COLUMN_FILTER)
-    stream.seek(start)
-    file.write(stream.read(size))
+    file.write(stream.read(column[COLUMN_STORED_BYTES]))
 
 
 def _forget(struct: thrift.Struct, fields: tuple[int, ...]) -> None:

@@ -1,0 +1,105 @@
+import pickle
+from contextlib import suppress
+
+import numpy as np
+import polars as pl
+import pyarrow.parquet as pq
+import pytest
+from polars.testing import assert_frame_equal
+
+import trajframe as tj
+from tests.estimators.reference import random_run
+from trajframe.store import reading, writer
+from trajframe.store.files import DamagedFile
+from trajframe.store.parts import open_part, stored_runs
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tj.write(random_run([30, 20, 10]), tmp_path / "runs") / "part-000000.parquet"
+
+
+def flip(path, place, bit=0):
+    data = bytearray(path.read_bytes())
+    data[place] ^= 1 << bit
+    path.write_bytes(data)
+
+
+def damage(path, column):
+    chunk = next(chunk for chunk in open_part(path).chunks if chunk.column == column)
+    flip(path, chunk.start + chunk.size - 9)
+
+
+@pytest.mark.parametrize(
+    "verb",
+    [
+        lambda source, out: tj.read(source),
+        lambda source, out: tj.describe(source),
+        lambda source, out: tj.compare(source),
+        lambda source, out: tj.convert(source, out),
+        lambda source, out: tj.convert(source, out / "steps.csv"),
+        lambda source, out: tj.recompute(source, out, gamma=0.9),
+        lambda source, out: tj.plot.returns(source),
+    ],
+)
+def test_every_verb_names_a_file_with_a_flipped_bit(file, tmp_path, verb):
+    damage(file, "reward")
+    with pytest.raises(DamagedFile, match="checksum") as caught:
+        verb(file.parent, tmp_path / "out")
+    assert pickle.loads(pickle.dumps(caught.value)).path == file
+
+
+def test_only_the_columns_that_are_read_are_verified(file):
+    expected = tj.describe(file)
+    damage(file, "state")
+    assert_frame_equal(tj.describe(file), expected)
+    with pytest.raises(DamagedFile):
+        tj.read(file)
+
+
+def test_a_flipped_bit_anywhere_is_refused_or_harmless(file):
+    sound, expected, rng = file.read_bytes(), tj.read(file), np.random.default_rng(0)
+    names = [sound.rindex(text) + 3 for text in (b"parquet-cpp", b"ARROW:schema", b"trajframe\x18", b"global_step")]
+    places = [*rng.integers(len(sound), size=150), sound.index(b"logprob")]
+    for place, bit in [*((place, 7) for place in names), *((place, rng.integers(8)) for place in places)]:
+        file.write_bytes(sound)
+        flip(file, place, bit)
+        with suppress(tj.TrajframeError):
+            assert_frame_equal(tj.read(file), expected)
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        lambda steps: steps,
+        lambda steps: steps.select(pl.len()),
+        lambda steps: steps.head(0),
+        lambda steps: steps.slice(45, 100).select("reward", "step"),
+        lambda steps: steps.tail(3),
+        lambda steps: steps.filter(pl.col("step") > 7).select("reward").head(70),
+        lambda steps: steps.head(70).filter(pl.col("step") > 7).select("reward"),
+        lambda steps: steps.with_row_index().filter("done").select("index"),
+        lambda steps: steps.join(steps.group_by("episode").agg(total=pl.sum("step")), "episode").sort(
+            "episode", "step"
+        ),
+    ],
+)
+def test_a_verified_scan_answers_as_polars_does(tmp_path, monkeypatch, query):
+    monkeypatch.setattr(reading, "RANGE_BYTES", 2000)
+    steps = tj.read(tj.write(random_run([150, 20, 90]), tmp_path / "whole"))
+    for number, rows in enumerate((steps[:30], steps[:0], steps[30:])):
+        pq.write_table(rows.to_arrow(), tmp_path / f"{number}.parquet", row_group_size=50, write_page_checksum=True)
+    parts = stored_runs(tmp_path / "*.parquet")[0].parts
+    assert len(reading.row_ranges(parts[-1])) > 3
+    assert_frame_equal(query(reading.scan_parts(parts)[0]).collect(), query(steps.lazy()).collect())
+
+
+def test_looking_at_the_first_rows_does_not_vouch_for_the_rest(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "ROW_GROUP_BYTES", 5000)
+    path = tj.write(random_run([300]), tmp_path) / "part-000000.parquet"
+    last = [chunk for chunk in open_part(path).chunks if chunk.column == "reward"][-1]
+    flip(path, last.start + last.size - 1)
+    (scan,) = reading.scan_parts([open_part(path)])
+    assert len(scan.head(1).collect()) == 1
+    with pytest.raises(DamagedFile):
+        scan.collect()
