@@ -39,7 +39,7 @@ def damage(path, column):
         lambda source, out: tj.convert(source, out),
         lambda source, out: tj.convert(source, out / "steps.csv"),
         lambda source, out: tj.recompute(source, out, gamma=0.9),
-        lambda source, out: tj.plot.returns(source),
+        lambda source, out: tj.plot.return_distribution(source),
     ],
 )
 def test_every_verb_names_a_file_with_a_flipped_bit(file, tmp_path, verb):

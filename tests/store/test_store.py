@@ -160,3 +160,9 @@ def test_only_a_torn_last_line_of_metrics_is_ignored(tmp_path, tail, kept):
     metrics_path(tmp_path).write_text("oops\n" + metrics_path(tmp_path).read_text())
     with pytest.raises(tj.TrajframeError, match="line 1"):
         tj.metrics(tmp_path)
+
+
+@pytest.mark.parametrize(("seed", "shown"), [(None, None), (3, 3), (2**64, str(2**64))])
+def test_runs_lists_any_seed(tmp_path, seed, shown):
+    seeds = tj.runs(tj.write(pl.DataFrame({"done": [True]}), tmp_path, info=tj.RunInfo(seed=seed)))["seed"]
+    assert (seeds.item(), seeds.dtype) == (shown, pl.String if isinstance(shown, str) else pl.Int64)

@@ -39,11 +39,14 @@ def count_steps(run: StoredRun) -> int:
 def runs_table(entries: Sequence[tuple[RunInfo, int, str | None]]) -> pl.DataFrame:
     """A row for each (info, steps, status). `tags` and `settings` are Structs of every key that any run has."""
     rows = [
-        (info.run, info.env, info.seed, info.group, info.algo, info.gamma, info.lam, steps, status)
+        (info.run, info.env, None, info.group, info.algo, info.gamma, info.lam, steps, status)
         for info, steps, status in entries
     ]
+    seeds = _series("seed", [info.seed for info, _, _ in entries])  # text, if one does not fit in 64 bits
     return pl.DataFrame(rows, RUNS_SCHEMA, orient="row").with_columns(
-        tags=_struct([info.tags for info, _, _ in entries]), settings=_struct([info.settings for info, _, _ in entries])
+        seeds.cast(pl.Int64) if seeds.dtype == pl.Null else seeds,
+        tags=_struct([info.tags for info, _, _ in entries]),
+        settings=_struct([info.settings for info, _, _ in entries]),
     )
 
 

@@ -83,8 +83,8 @@ class Footer:
             document = json.loads(text)
             require_known_format(document["format"], path)
             info = RunInfo.from_json(document)
-            if not all(isinstance(part, dict) for part in (info.env_args, info.tags, info.settings)):
-                raise TypeError("env_args, tags and settings must be objects")
+            if not all(isinstance(part, dict) for part in (info.env_args, info.tags, info.settings, *info.history)):
+                raise TypeError("env_args, tags, settings and history's entries must be objects")
             return cls(info, document.get("status"), tuple(document.get("split_episodes", ())))
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise DamagedFile(Path(path), f"a damaged footer: {error}") from error

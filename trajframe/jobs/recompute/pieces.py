@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from trajframe.errors import TrajframeError, phrase
 from trajframe.jobs.recompute.settings import AdvantageSettings, Estimates
-from trajframe.kernels.scans import Floats
+from trajframe.kernels.types import Floats
 from trajframe.store.files import exists
 from trajframe.store.info import Footer
 from trajframe.store.parts import Part, StoredRun, open_part, read_part

@@ -94,7 +94,7 @@ class AdvantageSettings:
     def outdated(self, columns: Collection[str], *, has_earlier_policy: bool) -> list[str]:
         """Those of a run's `columns` that other settings made, and that these would not replace."""
         stale = _RESULTS - set(ESTIMATORS[self.estimator])
-        if self.critic is not None and len(self.critic.gammas) == 1:
+        if self.critic is not None and len(self.critic.gammas) <= 1:
             stale |= set(_VALUES[2:])
         if has_earlier_policy and self.estimator != "vtrace":
             stale.add("target_logprob")
