@@ -9,29 +9,31 @@ from benchmarks.harness import best_seconds, report, scratch
 from trajframe.envs.task import find_task
 from trajframe.learn.learner import Learner
 from trajframe.learn.settings import Settings
-from trajframe.rollout.block import BlockOrder
+from trajframe.rollout.plan import BlockPlan, LanePlan, RolloutPlan
 from trajframe.rollout.storage import DriverStorage
-from trajframe.rollout.worker import Setup, roll_blocks
+from trajframe.rollout.worker import WorkerPlan, roll_blocks
 from trajframe.store.info import RunInfo
 from trajframe.store.writer import RunWriter
 from trajframe.workers.messages import answer, decode_answer, encode_call
 from trajframe.workers.processes import Processes
+from trajframe.workers.state import WorkerState
 
 LANES, TICKS, ROUNDS = 8, 256, 200
 
 
-def echo(_: dict, vector: np.ndarray) -> np.ndarray:
+def echo(_: WorkerState, vector: np.ndarray) -> np.ndarray:
     return vector
 
 
 def measure(env: str, pool: Processes) -> None:
-    task, memory, steps = find_task(env), {}, LANES * TICKS
+    task, state, steps = find_task(env), WorkerState(), LANES * TICKS
     learner = Learner.new(task, Settings(), seed=0)
-    setup = Setup(task, [BlockOrder(0, range(LANES), (0,))], (), keeps_rows=False, sends_rows=True)
-    answer(memory, encode_call(roll_blocks, (setup, learner.actor(), 2)))
+    rollout = RolloutPlan(task, LanePlan(LANES, LANES), (0,))
+    plan = WorkerPlan(rollout, [BlockPlan(0, range(LANES), (0,))], sends_rows=True)
+    answer(state, encode_call(roll_blocks, (plan, learner.actor(), 2)))
     request = encode_call(roll_blocks, (None, learner.actor(), TICKS))
     start = time.perf_counter()
-    reply = answer(memory, request)
+    reply = answer(state, request)
     report(f"{env}: a worker's time for a step", (time.perf_counter() - start) / steps * 1e6, "µs")
     report("  the policy and critic, sent for each round", len(request) / 1e3, "kB")
     report("  a step, sent back", len(reply) / steps, "B")
@@ -40,8 +42,8 @@ def measure(env: str, pool: Processes) -> None:
         with scratch() as out:
             storage = DriverStorage(RunWriter.create(out, RunInfo()), task, ())
             for number in range(ROUNDS):
-                storage.add(decode_answer(reply), {0: number * steps + LANES * np.arange(TICKS)}, 0)
-            storage.close("finished", keep_open=True)
+                storage.add(pool, decode_answer(reply), {0: number * steps + LANES * np.arange(TICKS)}, 0)
+            storage.close(pool, "finished", keep_open=True)
 
     report("  the driver's time to unpack and store a step", best_seconds(store, 1) / ROUNDS / steps * 1e6, "µs")
     vector = learner.policy.parameters

@@ -101,15 +101,17 @@ def test_an_exception_under_mpi_ends_the_job_with_a_readable_run(tmp_path):
 
 @pytest.mark.parametrize(
     ("backend", "stop"),
-    [("ray", signal.SIGINT), ("ray", signal.SIGKILL), ("mpi", signal.SIGINT), ("mpi", signal.SIGKILL)],
+    [(backend, stop) for backend in ("ray", "mpi") for stop in (signal.SIGINT, signal.SIGHUP, signal.SIGKILL)],
 )
 def test_a_stopped_job_leaves_a_readable_run_and_no_orphans(tmp_path, backend, stop):
     options = ("--env-arg", "pause=0.01", "--steps", "1e8", "--workers", 2, "--backend", backend, "--out", tmp_path)
     with background("collect", "--env", COUNTER, *options, launcher=mpiexec(2) if backend == "mpi" else ()) as driver:
         wait_until(lambda: list(tmp_path.glob("*/*.parquet")))
         family = driver.children(recursive=True)
-        # Under MPI, SIGKILL falls on a rank and SIGINT on mpiexec.
-        (family[-1] if (backend, stop) == ("mpi", signal.SIGKILL) else driver).send_signal(stop)
+        # Under MPI, SIGKILL falls on a rank, SIGHUP on every rank, and SIGINT on mpiexec.
+        ranks = {signal.SIGKILL: family[-1:], signal.SIGHUP: family[-2:]} if backend == "mpi" else {}
+        for process in ranks.get(stop, [driver]):
+            process.send_signal(stop)
         wait_until(lambda: all(map(is_gone, [driver, *family])), 30)
     assert_sound(tj.read(tmp_path))
-    assert tj.runs(tmp_path)["status"].item() == ("interrupted" if stop == signal.SIGINT else "unfinished")
+    assert tj.runs(tmp_path)["status"].item() == ("unfinished" if stop == signal.SIGKILL else "interrupted")

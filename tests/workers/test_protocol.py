@@ -8,8 +8,7 @@ import pytest
 import trajframe as tj
 from trajframe.errors import option, use_flags
 from trajframe.workers.interrupts import Interrupted, deferred_interrupts
-from trajframe.workers.messages import answer, decode_answer, encode_call
-from trajframe.workers.pool import raise_failures
+from trajframe.workers.messages import answer, decode_answer, encode_call, raise_failures
 from trajframe.workers.state import WorkerState
 
 

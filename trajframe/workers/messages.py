@@ -1,13 +1,13 @@
 """Calls and answers as bytes. Pickles pass only between a driver and its own workers, and never touch a disk."""
 
 import pickle
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
 
 from trajframe.errors import TrajframeError, flags_in_use, option, use_flags
-from trajframe.workers.pool import Failure, attempt
 from trajframe.workers.state import WorkerState
 
 
@@ -30,11 +30,22 @@ def can_send(value: object) -> bool:
     return True
 
 
+def attempt(state: WorkerState, load: Callable[[], tuple[Callable[..., Any], tuple[Any, ...]]]) -> Any:
+    """On a worker: the result of the call that `load` returns, or a `TrajframeError` in its place."""
+    try:
+        function, arguments = load()
+        return function(state, *arguments)
+    except TrajframeError as error:
+        return error
+    except Exception:  # as text, since it might not survive pickling
+        return TrajframeError(f"a worker raised an exception:\n{traceback.format_exc().rstrip()}")
+
+
 def answer(state: WorkerState, call: bytes) -> bytes:
-    """On a worker: run an encoded call, and encode its result or its failure."""
+    """On a worker: run an encoded call, and encode its result or its error."""
     result = attempt(state, lambda: _decode_call(call))
-    if isinstance(result, Failure) and not can_send(result):
-        result = Failure(result.message)
+    if isinstance(result, TrajframeError) and not can_send(result):
+        result = TrajframeError(str(result))
     return bytes(cloudpickle.dumps(result, protocol=5))
 
 
@@ -46,3 +57,10 @@ def _decode_call(call: bytes) -> tuple[Callable[..., Any], tuple[Any, ...]]:
 
 def decode_answer(message: bytes) -> Any:
     return pickle.loads(message)
+
+
+def raise_failures(answers: list[Any]) -> list[Any]:
+    for each in answers:
+        if isinstance(each, TrajframeError):
+            raise each
+    return answers

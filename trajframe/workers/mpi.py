@@ -8,8 +8,8 @@ from typing import Any
 
 from trajframe.errors import TrajframeError, import_extra, option
 from trajframe.workers.interrupts import STOP_SIGNALS
-from trajframe.workers.messages import answer, decode_answer, encode_call
-from trajframe.workers.pool import Lost, Pool, Result, attempt, raise_failures
+from trajframe.workers.messages import answer, attempt, decode_answer, encode_call, raise_failures
+from trajframe.workers.pool import Lost, Pool, Result
 from trajframe.workers.state import WorkerState
 from trajframe.workers.threads import one_blas_thread
 

@@ -1,9 +1,8 @@
 """The protocol that every engine serves: call this on every worker."""
 
 import os
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from trajframe.errors import TrajframeError, option
@@ -11,7 +10,6 @@ from trajframe.workers.state import WorkerState
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Memory = WorkerState
 
 MOST_LOSSES_IN_A_ROW = 3
 # Workers are the parallelism, so each keeps its libraries to one thread.
@@ -34,7 +32,8 @@ class Pool(Protocol):
     def call(self, function: Callable[..., Result], arguments: Sequence[tuple[Any, ...]]) -> list[Result | Lost]:
         """Run `function(state, *arguments[i])` on each worker i at once. `state` is its `WorkerState`.
 
-        An exception on a worker is raised here, with its traceback, once all have answered.
+        An exception on a worker is raised here once all have answered: a `TrajframeError` as itself, and any other
+        as one that quotes its traceback.
         """
 
     def close(self) -> None: ...
@@ -54,38 +53,6 @@ class InProcess:
 
     def close(self) -> None:
         self._state = WorkerState()
-
-
-@dataclass(frozen=True)
-class Failure:
-    """An error on its way from a worker, in parts: pickle would rebuild it by calling its class with the message."""
-
-    message: str
-    kind: type[TrajframeError] = TrajframeError
-    facts: dict[str, object] = field(default_factory=dict)
-
-    def error(self) -> TrajframeError:
-        error = self.kind.__new__(self.kind, self.message)
-        vars(error).update(self.facts)
-        return error
-
-
-def attempt(state: WorkerState, load: Callable[[], tuple[Callable[..., Any], tuple[Any, ...]]]) -> Any:
-    """On a worker: the result of the call that `load` returns, or its `Failure`."""
-    try:
-        function, arguments = load()
-        return function(state, *arguments)
-    except TrajframeError as error:
-        return Failure(str(error), type(error), vars(error))
-    except Exception:
-        return Failure(f"a worker raised an exception:\n{traceback.format_exc().rstrip()}")
-
-
-def raise_failures(answers: list[Any]) -> list[Any]:
-    for answer in answers:
-        if isinstance(answer, Failure):
-            raise answer.error()
-    return answers
 
 
 def available_cores() -> int:

@@ -16,8 +16,8 @@ from contextlib import suppress
 from typing import IO, Any
 
 from trajframe.errors import TrajframeError, counted, option, require_whole
-from trajframe.workers.messages import answer, decode_answer, encode_call
-from trajframe.workers.pool import WORKER_ENVIRONMENT, Lost, Result, available_cores, raise_failures
+from trajframe.workers.messages import answer, decode_answer, encode_call, raise_failures
+from trajframe.workers.pool import WORKER_ENVIRONMENT, Lost, Result, available_cores
 from trajframe.workers.state import WorkerState
 
 _HEADER_BYTES = 8

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from trajframe.errors import TrajframeError, import_extra, option
-from trajframe.workers.messages import answer, decode_answer, encode_call
-from trajframe.workers.pool import WORKER_ENVIRONMENT, Lost, Result, available_cores, raise_failures
+from trajframe.workers.messages import answer, decode_answer, encode_call, raise_failures
+from trajframe.workers.pool import WORKER_ENVIRONMENT, Lost, Result, available_cores
 from trajframe.workers.processes import require_process_count
 from trajframe.workers.state import WorkerState
 
