@@ -11,7 +11,7 @@ from trajframe.cli.train import train_and_report, training_options
 @passes_on(
     method=Option(str, "Behaviour cloning, or GAIL. Default: bc.", metavar="bc|gail"),
     n_episodes=Option(int, "Use only the first N demonstrations.", "--episodes"),
-    columns=options.COLUMNS,
+    **options.READING,
     **training_options(without=("algo", "clip", "reuse", "ratio_cap", "min_ess")),
 )
 def command(source: SourceArgument, env: RequiredEnv, out: RequiredOut, *, as_json: bool, **keywords: Any) -> None:

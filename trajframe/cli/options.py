@@ -104,9 +104,6 @@ SEED = Option(int, "The same seed and arguments give the same result. Default: 0
 ENV_ARGS = Option(
     list[str], "An argument for gymnasium.make; repeatable.", "--env-arg", metavar="KEY=VALUE", convert=_typed_pairs
 )
-COLUMNS = Option(
-    list[str], "Which of a file's columns is which; repeatable.", "--column", metavar="STANDARD=THEIRS", convert=_pairs
-)
 SHARED_DISK = Option(bool, "Workers write their own files into --out.", "--shared-disk")
 
 MAKING = {
@@ -114,7 +111,13 @@ MAKING = {
     "max_episode_steps": Option(int, "The time limit. Default: the environment's, else 10,000."),
 }
 READING = {
-    "columns": COLUMNS,
+    "columns": Option(
+        list[str],
+        "Which of a file's columns is which; repeatable.",
+        "--column",
+        metavar="STANDARD=THEIRS",
+        convert=_pairs,
+    ),
     "time_limit": Option(int, "In a file that does not say: episodes this long were truncated."),
 }
 CHOOSING = {

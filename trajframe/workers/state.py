@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 Kept = TypeVar("Kept")
 
 
-class WorkerState(dict[str, Any]):
+class WorkerState:
     """At most one object of each type, found by that type. Each job keeps its state in a class of its own."""
 
     def __init__(self, *kept: object) -> None:
@@ -29,4 +29,5 @@ class WorkerState(dict[str, Any]):
 
     def take(self, kind: type[Kept]) -> Kept | None:
         """Like `find`, and the worker keeps it no longer."""
-        return self._kept.pop(kind, None)
+        found: Kept | None = self._kept.pop(kind, None)
+        return found

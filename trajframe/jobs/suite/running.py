@@ -19,7 +19,7 @@ from trajframe.jobs.suite.experiments import Experiment, load_suite
 from trajframe.learn.settings import given_settings
 from trajframe.learn.training import train
 from trajframe.nets.checkpoint import LATEST
-from trajframe.store.files import TRAIN_FOLDER, StrPath, user_path
+from trajframe.store.files import TRAIN_FOLDER, StrPath, remove_unstarted, user_path
 from trajframe.store.metrics_log import read_metrics
 from trajframe.workers.interrupts import deferred_interrupts, keeping
 from trajframe.workers.pool import Lost
@@ -191,7 +191,7 @@ def _train(_: WorkerState, experiment: Experiment, out: Path, workers: int | Non
         if (run / TRAIN_FOLDER / LATEST).exists():
             train(experiment.env, resume=run, **options)
         else:
-            _remove_if_empty(run)
+            remove_unstarted(run)
             train(experiment.env, out=out, name=run.name, group=experiment.name, **options)
     except KeyboardInterrupt:
         return {"status": "failed", "error": "interrupted"}
@@ -203,13 +203,3 @@ def _train(_: WorkerState, experiment: Experiment, out: Path, workers: int | Non
         "mean_return": metrics[-1]["recent_return"],
         "seconds": sum(row.get(name, 0) for row in metrics for name in ("collect_s", "policy_s", "critic_s")),
     }
-
-
-def _remove_if_empty(run: Path) -> None:
-    """A run that was killed as it started has left only its folders and its lock."""
-    if [path.name for path in sorted(run.rglob("*"))] in ([], [TRAIN_FOLDER], [TRAIN_FOLDER, ".lock"]):
-        with suppress(OSError):
-            (run / TRAIN_FOLDER / ".lock").unlink(missing_ok=True)
-            (run / TRAIN_FOLDER).rmdir()
-        with suppress(OSError):
-            run.rmdir()
