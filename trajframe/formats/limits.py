@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from trajframe.errors import TrajframeError
+from trajframe.formats.errors import SourceError
 
 MAX_COLUMNS = 50_000
 MAX_NESTING = 16
@@ -13,22 +13,22 @@ CHUNK_BYTES = 8 * 2**20
 
 def check_columns(count: int, where: object) -> None:
     if count > MAX_COLUMNS:
-        raise TrajframeError(f"{where} has more than {MAX_COLUMNS:,} columns. Keep wide values as lists or arrays.")
+        raise SourceError(f"{where} has more than {MAX_COLUMNS:,} columns", "Keep wide values as lists or arrays.")
 
 
 def check_nesting(depth: int, where: object) -> None:
     if depth > MAX_NESTING:
-        raise TrajframeError(f"{where} is nested more than {MAX_NESTING} deep. Flatten it, or leave it out.")
+        raise SourceError(f"{where} is nested more than {MAX_NESTING} deep", "Flatten it, or leave it out.")
 
 
 def check_row(size: int, where: object) -> None:
     if size > MAX_ROW_BYTES:
-        raise TrajframeError(f"{where} takes more than {MAX_ROW_BYTES // 2**20} MB. Split it, or leave it out.")
+        raise SourceError(f"{where} takes more than {MAX_ROW_BYTES // 2**20} MB", "Split it, or leave it out.")
 
 
 def check_expansion(size: int, path: Path) -> None:
     if size > max(2**30, MAX_EXPANSION * path.stat().st_size):
-        raise TrajframeError(
-            f"{path} claims to hold {size / 2**30:,.1f} GB, over {MAX_EXPANSION:,} times its own size. "
-            "If that is right, save it again with less compression."
+        raise SourceError(
+            f"{path} claims to hold {size / 2**30:,.1f} GB, over {MAX_EXPANSION:,} times its own size",
+            "If that is right, save it again with less compression.",
         )

@@ -3,15 +3,16 @@
 import fnmatch
 import re
 import unicodedata
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from trajframe.errors import TrajframeError
-from trajframe.formats.raw import listed
+from trajframe.errors import TrajframeError, phrase
+from trajframe.formats.errors import Origin, SourceError, column_option, listed
 from trajframe.store.parts import natural_key
+from trajframe.table.flags import FLAGS
 
 # Beside the steps table's columns: `lane` tells parallel environments apart, `start` flags an episode's first row,
 # `next_state` and `next_value` supply the final columns, and `prob` is exp(logprob).
@@ -43,7 +44,9 @@ USUAL_NAMES = {
     "prob": "action_prob",
 }
 SPACE_ROLES = ("state", "action", "final_state", "next_state")
-FLAG_ROLES = ("done", "terminated", "truncated", "start")
+FLAG_ROLES = (*FLAGS, "start")
+# The roles that tell a run's rows apart as episodes.
+MARKER_ROLES = ("episode", "step", *FLAG_ROLES)
 
 ColumnNames: TypeAlias = Mapping[str, str | Sequence[str] | None]
 
@@ -52,7 +55,7 @@ _PART = re.compile(r"([^/.]+)(?:/|\.(?![0-9]+$))(.+)", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Match:
+class RoleColumns:
     """The columns of one role: a single one, the entries of an Array, or the fields of a Struct."""
 
     columns: tuple[str, ...]
@@ -62,7 +65,7 @@ class Match:
         return ", ".join(self.columns) if len(self.columns) < 3 else f"{self.columns[0]} … {self.columns[-1]}"
 
 
-Layout: TypeAlias = dict[str, Match]
+Roles: TypeAlias = dict[str, RoleColumns]
 
 
 @lru_cache(maxsize=4096)
@@ -79,6 +82,12 @@ def role_of(name: str) -> str | None:
     stem, form = _stem(name)
     role = _ROLES.get(_plain(stem))
     return role if form == "single" or role in SPACE_ROLES else None
+
+
+def roles_of(names: Iterable[str], chosen: ColumnNames) -> dict[str, str | None]:
+    """The role that is `chosen` for each name, else its usual one. Rivals for a role are not yet told apart."""
+    given = {name: role for role, name in chosen.items() if isinstance(name, str)}
+    return {name: given.get(name) or role_of(str(name)) for name in names}
 
 
 def field_path(name: str) -> list[str]:
@@ -100,16 +109,16 @@ def check_roles(chosen: ColumnNames) -> None:
         raise TrajframeError(f'columns must be a dict such as {{"reward": "r"}}, not {chosen!r}.')
     for role, name in chosen.items():
         if role not in USUAL_NAMES:
-            swapped = f" Did you mean --column {name}={role}?" if isinstance(name, str) and name in USUAL_NAMES else ""
-            raise TrajframeError(
-                f"--column takes ROLE=NAME, and {role!r} is none of: {listed(USUAL_NAMES, 30)}.{swapped}"
-            )
+            is_swapped = isinstance(name, str) and name in USUAL_NAMES
+            form = phrase(python="columns takes {role: name}", shell="--column takes ROLE=NAME")
+            hint = f" Did you mean {column_option(str(name), role)}?" if is_swapped else ""
+            raise TrajframeError(f"{form}, and {role!r} is none of: {listed(USUAL_NAMES, 30)}.{hint}")
 
 
-def match_columns(names: Sequence[str], chosen: ColumnNames, label: str, *, numeric: Collection[str] = ()) -> Layout:
+def match_columns(names: Sequence[str], chosen: ColumnNames, origin: Origin, *, numeric: Collection[str] = ()) -> Roles:
     """The columns of each role: those `chosen` (none for an empty name), else those with a usual name."""
-    layout = {role: _find(role, wanted, names, label) for role, wanted in chosen.items() if wanted}
-    taken = {name for match in layout.values() for name in match.columns}
+    roles = {role: _find(role, wanted, names, origin) for role, wanted in chosen.items() if wanted}
+    taken = {name for match in roles.values() for name in match.columns}
     groups: dict[tuple[str, str, str], list[str]] = {}
     for name in names:
         role = role_of(name)
@@ -117,66 +126,68 @@ def match_columns(names: Sequence[str], chosen: ColumnNames, label: str, *, nume
             role = "lane"
         if role is not None and role not in chosen and name not in taken:
             groups.setdefault((role, *_stem(name)), []).append(name)
-    rivals: dict[str, list[tuple[int, Match]]] = {}
+    rivals: dict[str, list[tuple[int, RoleColumns]]] = {}
     for (role, stem, _), members in groups.items():
-        if (match := _gather(members, label, strict=len(stem) > 1)) is not None:
+        if (match := _gather(members, origin, strict=len(stem) > 1)) is not None:
             rank = 0 if _plain(stem) == _plain(role) else 1 if len(stem) > 1 else 2
             rivals.setdefault(role, []).append((rank, match))
-    layout |= {role: _best(role, ranked, label) for role, ranked in rivals.items()}
-    if "logprob" in layout:
-        layout.pop("prob", None)
-    return {role: layout[role] for role in USUAL_NAMES if role in layout}
+    roles |= {role: _best(role, ranked, origin) for role, ranked in rivals.items()}
+    if "logprob" in roles:
+        roles.pop("prob", None)
+    return {role: roles[role] for role in USUAL_NAMES if role in roles}
 
 
-def _best(role: str, ranked: list[tuple[int, Match]], label: str) -> Match:
+def _best(role: str, ranked: list[tuple[int, RoleColumns]], origin: Origin) -> RoleColumns:
     """The role's own name comes before other words, and those before single letters."""
     best, *equals = [match for rank, match in ranked if rank == min(rank for rank, _ in ranked)]
     if equals:
-        raise TrajframeError(
-            f"{label}: both {best} and {equals[0]} could be {role}. "
-            f"Choose one, as in --column {role}={_stem(best.columns[0])[0]}."
+        raise SourceError(
+            f"{origin}: both {best} and {equals[0]} could be {role}",
+            f"Choose one, as in {column_option(role, _stem(best.columns[0])[0])}.",
         )
     return best
 
 
-def _gather(members: list[str], label: str, *, strict: bool) -> Match | None:
+def _gather(members: list[str], origin: Origin, *, strict: bool) -> RoleColumns | None:
     stem, form = _stem(members[0])
     if form != "entries":
-        return Match(tuple(members), form)
+        return RoleColumns(tuple(members), form)
     index = {name: int(re.findall(r"[0-9]+", name)[-1]) for name in members}
     ordered = sorted(members, key=index.__getitem__)
     for expected, name in enumerate(ordered, min(index[ordered[0]], 1)):
         if index[name] != expected:
             if not strict or len(members) == 1:
                 return None
-            raise TrajframeError(
-                f"{label}: the entries of {stem} have {name} where number {expected} should be. "
-                f"Restore that column, or take them as they are with --column '{role_of(name)}={stem}*'."
+            raise SourceError(
+                f"{origin}: the entries of {stem} have {name} where number {expected} should be",
+                f"Restore that column, or take them as they are with {column_option(str(role_of(name)), stem + '*')}.",
             )
-    return Match(tuple(ordered), form)
+    return RoleColumns(tuple(ordered), form)
 
 
-def _find(role: str, wanted: str | Sequence[str], names: Sequence[str], label: str) -> Match:
+def _find(role: str, wanted: str | Sequence[str], names: Sequence[str], origin: Origin) -> RoleColumns:
     """`wanted` is a name or, for a state or an action, a stem, a pattern with *, or several names."""
     if isinstance(wanted, str):
         if same := [name for name in names if name == wanted] or [n for n in names if _plain(n) == _plain(wanted)]:
-            return _best(role, [(0, Match((name,))) for name in same], label)
+            return _best(role, [(0, RoleColumns((name,))) for name in same], origin)
         if role in SPACE_ROLES and (several := _find_several(wanted, names)):
             return several
         if role not in SPACE_ROLES or "," not in wanted:
-            raise TrajframeError(f"{label} has no column {wanted!r} to be {role}. It has: {listed(names)}.")
+            raise SourceError(f"{origin} has no column {wanted!r} to be {role}", f"It has: {listed(names)}.")
         wanted = wanted.split(",")
     if role not in SPACE_ROLES:
         raise TrajframeError(f"{role} is one column, not {wanted!r}. Only states and actions gather several.")
-    return Match(tuple(name for part in wanted for name in _find(role, part.strip(), names, label).columns), "entries")
+    return RoleColumns(
+        tuple(name for part in wanted for name in _find(role, part.strip(), names, origin).columns), "entries"
+    )
 
 
-def _find_several(wanted: str, names: Sequence[str]) -> Match | None:
+def _find_several(wanted: str, names: Sequence[str]) -> RoleColumns | None:
     if fields := [name for name in names if (part := _PART.fullmatch(name)) and part[1] == wanted]:
-        return Match(tuple(fields), "fields")
+        return RoleColumns(tuple(fields), "fields")
     stems = {name: indexed[1] for name in names if (indexed := _INDEXED.fullmatch(name[:200]))}
     found = [name for name, stem in stems.items() if _plain(stem) == _plain(wanted)]
     found = found or [name for name in names if "*" in wanted and fnmatch.fnmatchcase(name, wanted)]
     if all(name in stems for name in found):
         found.sort(key=lambda name: natural_key(Path(name)))
-    return Match(tuple(found), "entries") if found else None
+    return RoleColumns(tuple(found), "entries") if found else None

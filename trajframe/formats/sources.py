@@ -12,7 +12,7 @@ import pyarrow as pa
 from trajframe.errors import TrajframeError, note, option, phrase, require_whole
 from trajframe.formats.errors import OnError, RepeatedRun, listed, reporting
 from trajframe.formats.names import ColumnNames, check_roles, role_of
-from trajframe.formats.readers.kinds import may_hold_steps, minari_folder
+from trajframe.formats.readers.raw import may_hold_steps, minari_folder
 from trajframe.store.catalog import count_steps, runs_table, scan_runs, union
 from trajframe.store.files import real_path
 from trajframe.store.info import RunInfo
@@ -33,7 +33,7 @@ from trajframe.table.boundaries import with_keys
 from trajframe.table.schema import KEY
 
 if TYPE_CHECKING:
-    from trajframe.formats.foreign import Imported
+    from trajframe.formats.layouts.files import ImportedRuns
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ def open_runs(
 
     There is at least one, unless `on_error` was told of a file. It is told of each that cannot be opened, which is
     left out, and of each `RepeatedRun`, which is kept. A fault that only a run's rows show is raised as they are read.
+    If one of the foreign files of a run is left out, each of the others comes as a `Run` of that name.
     """
     check_roles(columns or {})
     time_limit = None if time_limit is None else require_whole("time_limit", time_limit)
@@ -86,7 +87,7 @@ def open_runs(
                 others.append(path)
     found = _stored_runs(parts, on_error)
     if others := _without_strays(others, parts, source, entries):
-        from trajframe.formats.foreign import import_files
+        from trajframe.formats.layouts.files import import_files
 
         imports = import_files(others, entries, columns or {}, time_limit, on_error)
         found += [each for imported in imports for each in _runs_of(imported)]
@@ -165,6 +166,8 @@ def _require_distinct_names(runs: Sequence[Run], on_error: OnError | None) -> No
     firsts: dict[str, Run] = {}
     for run in runs:
         if (first := firsts.setdefault(name := str(run.info.run), run)) is not run:
+            if not (first.stored or run.stored) and first.info.run_id == run.info.run_id:
+                continue
             rename = phrase(python="tj.convert(source, out, name=...)", shell="`trajframe convert --name`")
             with reporting(home(run), on_error):
                 raise RepeatedRun(
@@ -188,7 +191,7 @@ def _stored_run(stored: StoredRun) -> Run:
 
 def _stored_batches(stored: StoredRun) -> Iterator[pa.Table]:
     if not stored.is_own:
-        from trajframe.formats.tables import as_steps
+        from trajframe.formats.layouts.memory import as_steps
 
         yield as_steps(union(scan_runs([stored]))).to_arrow()
         return
@@ -206,7 +209,7 @@ def _stored_batches(stored: StoredRun) -> Iterator[pa.Table]:
         )
 
 
-def _runs_of(imported: "Imported") -> list[Run]:
+def _runs_of(imported: "ImportedRuns") -> list[Run]:
     @cache
     def everything() -> pl.LazyFrame:
         if not (frames := [pl.DataFrame(batch) for batch in imported.batches()]):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from trajframe.errors import TrajframeError
+from trajframe.errors import TrajframeError, option
 from trajframe.formats.sources import Run
 
 
@@ -54,7 +54,7 @@ def contents(runs: Sequence[Run]) -> Contents:
             if known is not None and known[0] != column.dtype:
                 raise TrajframeError(
                     f"{column.name} is {known[0]} in {known[1]} and {column.dtype} in {frame['run'][0]}, so they "
-                    "cannot share an export. Choose runs with --env or --run."
+                    f"cannot share an export. Choose runs with {option('env')} or {option('run')}."
                 )
             types[column.name] = (column.dtype, frame["run"][0])
             values[column.name] = values.get(column.name, 0) + frame.height - column.null_count()
@@ -62,6 +62,11 @@ def contents(runs: Sequence[Run]) -> Contents:
         raise TrajframeError("the source holds no steps, so there is nothing to export.")
     schema = {name: known[0] for name, known in types.items() if known is not None}
     return Contents(runs, schema, {name for name, count in values.items() if count < steps}, steps, episodes)
+
+
+def cannot_hold(problem: str) -> TrajframeError:
+    """The error for values that only a stored run can keep."""
+    return TrajframeError(f"{problem}. Convert with {option('to', 'parquet')} instead.")
 
 
 def leaf_columns(column: pl.Series) -> Iterator[pl.Series]:

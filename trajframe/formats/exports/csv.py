@@ -8,7 +8,7 @@ import polars as pl
 
 from trajframe.formats import limits
 from trajframe.formats.exports.contents import Contents, leaf_columns
-from trajframe.formats.readers.cells import NEEDS_GUARD
+from trajframe.formats.readers.column_types import NEEDS_GUARD
 from trajframe.store.files import atomic_file
 
 # A state or action of up to this many entries gets a column for each.

@@ -2,7 +2,6 @@
 
 import re
 import tempfile
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,13 +13,14 @@ import polars as pl
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
-from trajframe.errors import TrajframeError, import_extra, note, warn
-from trajframe.formats.exports.contents import Contents, leaf_columns
+from trajframe.errors import TrajframeError, import_extra, note, option, warn
+from trajframe.formats.errors import listed
+from trajframe.formats.exports.contents import Contents, cannot_hold, leaf_columns
 from trajframe.formats.layouts.minari import KEPT_IN_INFOS
-from trajframe.formats.raw import listed
 from trajframe.store.files import writing
 from trajframe.store.info import RunInfo
 from trajframe.table import arrow
+from trajframe.table.flags import flags
 from trajframe.table.schema import COLUMNS
 from trajframe.table.space_json import space_from_json
 from trajframe.table.spaces import NUMERIC, Space, as_batch, leaves, parts, stored_dtype
@@ -32,30 +32,23 @@ def export_minari(contents: Contents, path: Path) -> None:
     storages = import_extra("minari.dataset.minari_storage", extra="minari", purpose="exporting to Minari")
     if not re.fullmatch(r"[-\w]+-v[0-9]+", path.name):
         raise TrajframeError(
-            f"Minari takes a dataset's id from its folder. End --out with a name such as {path.stem}-v0."
+            f"Minari takes a dataset's id from its folder. End {option('out')} with a name such as {path.stem}-v0."
         )
-    if missing := [
-        name for name in ("state", "action", "reward") if name not in contents.schema.keys() - contents.with_nulls
-    ]:
-        raise TrajframeError(
-            f"Minari needs every step's {missing[0]}, and this source lacks some. Export --to npz or csv."
-        )
+    for name in ("state", "action", "reward"):
+        if name not in contents.schema or name in contents.with_nulls:
+            others = f"{option('to', 'npz')} or {option('to', 'csv')}"
+            raise TrajframeError(f"Minari needs every step's {name}, and this source lacks some. Export with {others}.")
     state_space, action_space = _space(contents, "state"), _space(contents, "action")
-    tally: Counter[str] = Counter()
     with writing(path), tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
         folder = Path(scratch).absolute() / path.name
         folder.mkdir()
         storage = storages.MinariStorage.new(
             folder / "data", state_space, action_space, _spec(contents), jpeg_encoding=False
         )
-        episodes = _episodes(contents, state_space, action_space, tally)
+        episodes = _episodes(contents, state_space, action_space)
         storage.update_episodes(minari.data_collector.EpisodeBuffer(**episode) for episode in episodes)
         storage.update_metadata({"dataset_id": path.name, "minari_version": minari.__version__})
         folder.rename(path)
-    if count := tally["no final state"]:
-        warn(f"Minari needs each episode's final state, and {count:,} have none. Their last state is repeated instead.")
-    if count := tally["headless"]:
-        warn(f"{count:,} episodes lack their first steps, which Minari cannot mark. They will look whole.")
 
 
 def _spec(contents: Contents) -> EnvSpec | None:
@@ -82,7 +75,7 @@ def _space(contents: Contents, name: str) -> Space:
         space = _inferred(contents.schema[name], name, pl.concat(extremes))
         note(f"the source does not say what space {name} is in, so it is exported as {space}.")
     if odd := [leaf for leaf, _ in leaves(space) if not isinstance(leaf, (*NUMERIC, spaces.Text))]:
-        raise TrajframeError(f"Minari cannot hold values of {odd[0]}. Convert --to parquet instead.")
+        raise cannot_hold(f"Minari cannot hold values of {odd[0]}")
     return space
 
 
@@ -95,16 +88,13 @@ def _extremes(column: pl.Series) -> pl.DataFrame:
 def _inferred(dtype: pl.DataType, name: str, extremes: pl.DataFrame) -> Space:
     if isinstance(dtype, pl.Struct):
         inner = {field.name: _inferred(field.dtype, f"{name}/{field.name}", extremes) for field in dtype.fields}  # type: ignore[arg-type]
-        return (
-            spaces.Tuple(inner.values())
-            if list(inner) == [str(index) for index in range(len(inner))]
-            else spaces.Dict(list(inner.items()))
-        )
+        is_tuple = list(inner) == [str(index) for index in range(len(inner))]
+        return spaces.Tuple(inner.values()) if is_tuple else spaces.Dict(list(inner.items()))
     if name in extremes.columns:
         low, high = min(0, *extremes[name]), max(extremes[name])
         return spaces.Text(high, min_length=0) if dtype == pl.String else spaces.Discrete(high - low + 1, start=low)
     if dtype == pl.List:
-        raise TrajframeError(f"{name} has no fixed shape, so Minari cannot hold it. Convert --to parquet instead.")
+        raise cannot_hold(f"{name} has no fixed shape, so Minari cannot hold it")
     empty = arrow.to_numpy(pl.Series(dtype=dtype).to_arrow(), name)
     return spaces.Box(*_bounds(empty.dtype), empty.shape[1:], empty.dtype.type)
 
@@ -115,24 +105,12 @@ def _bounds(dtype: np.dtype[Any]) -> tuple[float, float]:
     return (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
 
 
-def _episodes(
-    contents: Contents, state_space: Space, action_space: Space, tally: Counter[str]
-) -> Iterator[dict[str, Any]]:
+def _episodes(contents: Contents, state_space: Space, action_space: Space) -> Iterator[dict[str, Any]]:
     left_out: dict[str, None] = {}
+    without_final = headless = 0
     for frame in contents.frames():
         infos = _infos(frame, contents, left_out)
-        flags = {
-            name: frame.get_column(name, default=pl.repeat(None, frame.height, eager=True))
-            for name in ("done", "terminated", "truncated")
-        }
-        truncated = flags["truncated"].cast(pl.Boolean).fill_null(False).to_numpy()
-        terminated = (
-            flags["terminated"]
-            .cast(pl.Boolean)
-            .fill_null(flags["done"] & pl.Series(~truncated))
-            .fill_null(False)
-            .to_numpy()
-        )
+        ends = frame.with_columns(**flags(frame.schema)).select("terminated", "truncated").fill_null(False)
         start = 0
         for length in frame["episode"].rle().struct.field("len"):
             rows, steps = slice(start, start + length), frame.slice(start, length)
@@ -140,20 +118,24 @@ def _episodes(
             final = steps["final_state"][-1:] if "final_state" in steps.columns else None
             if final is None or final.has_nulls():
                 final = steps["state"][-1:]
-                tally["no final state"] += 1
-            tally["headless"] += steps["step"][0] > 0
+                without_final += 1
+            headless += steps["step"][0] > 0
             yield {
                 "observations": _values(state_space, steps["state"], final),
                 "actions": _values(action_space, steps["action"]),
                 "rewards": steps["reward"].to_numpy(),
-                "terminations": terminated[rows],
-                "truncations": truncated[rows],
+                "terminations": ends["terminated"][rows].to_numpy(),
+                "truncations": ends["truncated"][rows].to_numpy(),
                 "infos": {
                     name: np.concatenate([np.zeros_like(values[:1]), values[rows]]) for name, values in infos.items()
                 },
             }
     if left_out:
         warn(f"left out {listed(left_out)}: Minari's infos hold only numbers of a fixed shape, with none missing.")
+    if without_final:
+        warn(f"Minari needs each episode's final state, and {without_final:,} have none. Their last state is repeated.")
+    if headless:
+        warn(f"{headless:,} episodes lack their first steps, which Minari cannot mark. They will look whole.")
 
 
 def _values(space: Space, *columns: pl.Series) -> Any:

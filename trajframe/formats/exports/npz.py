@@ -13,9 +13,9 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError, warn
-from trajframe.formats.exports.contents import Contents, leaf_columns
-from trajframe.formats.layouts.ndarrays import PRESENT
-from trajframe.formats.raw import listed
+from trajframe.formats.errors import listed
+from trajframe.formats.exports.contents import Contents, cannot_hold, leaf_columns
+from trajframe.formats.readers.arrays import PRESENT
 from trajframe.store.files import atomic_file
 from trajframe.store.info import FOOTER_KEY, Footer
 from trajframe.table import arrow
@@ -43,7 +43,7 @@ def export_npz(contents: Contents, path: Path) -> None:
                 if column.has_nulls():
                     has_nulls.add(column.name + PRESENT)
         if lost := [name for name in unfit if name.partition("/")[0] in ("state", "action")]:
-            raise TrajframeError(f"{lost[0]} has no fixed shape, so npz cannot hold it. Convert --to parquet instead.")
+            raise cannot_hold(f"{lost[0]} has no fixed shape, so npz cannot hold it")
         with zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             for name, spool in spools.items():
                 if name.removesuffix(PRESENT) not in unfit and (not name.endswith(PRESENT) or name in has_nulls):

@@ -1,23 +1,24 @@
 """Time-major [T, N] rollout buffers, as Stable-Baselines3 and CleanRL keep them."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from trajframe.errors import TrajframeError, note, warn
-from trajframe.formats.layouts.ndarrays import Opener, Rows, array_table, frame
-from trajframe.formats.names import ColumnNames, role_of
-from trajframe.formats.raw import LINE, RawTable, listed
+from trajframe.errors import TrajframeError, note, option, warn
+from trajframe.formats.errors import Origin, SourceError, column_option, listed
+from trajframe.formats.names import ColumnNames, roles_of
+from trajframe.formats.readers.arrays import NamedArrays, as_frame
+from trajframe.formats.readers.raw import LINE, RawTable
 from trajframe.table import arrow
+from trajframe.table.flags import FLAGS
 
-Arrays = dict[str, NDArray[Any]]
-Flags = NDArray[np.bool_]
+_Buffer: TypeAlias = dict[str, NDArray[Any]]
+_Mask: TypeAlias = NDArray[np.bool_]
 
 _SB3_ARRAYS = ("observations", "actions", "rewards", "episode_starts", "values", "log_probs")
-_ENDS = ("done", "terminated", "truncated")
 
 
 def is_sb3_buffer(table: object) -> bool:
@@ -43,16 +44,16 @@ def sb3_arrays(buffer: Any) -> dict[str, Any]:
     return {name: time_major(name, getattr(buffer, name)) for name in _SB3_ARRAYS}
 
 
-def _by_role(arrays: Mapping[str, Rows], columns: ColumnNames) -> dict[str, str]:
-    chosen = {role: name for role, name in columns.items() if isinstance(name, str) and name in arrays}
-    usual = {role: name for name in reversed([*arrays]) if (role := role_of(name)) and name not in chosen.values()}
-    return {role: name for role, name in usual.items() if role not in columns} | chosen
+def _by_role(arrays: NamedArrays, columns: ColumnNames) -> dict[str, str]:
+    """The first array of each role, unless another is chosen."""
+    found = reversed(roles_of(arrays, columns).items())
+    return {role: name for name, role in found if role and columns.get(role, name) == name}
 
 
-def is_time_major(arrays: Mapping[str, Rows], columns: ColumnNames) -> bool:
+def is_time_major(arrays: NamedArrays, columns: ColumnNames) -> bool:
     """Whether rewards and flags have a second axis, which states and actions share."""
     roles = _by_role(arrays, columns)
-    scalars = [arrays[roles[role]].shape for role in ("reward", "start", *_ENDS) if role in roles]
+    scalars = [arrays[roles[role]].shape for role in ("reward", "start", *FLAGS) if role in roles]
     if not scalars or "ep_rets" in arrays or any(len(shape) < 2 for shape in scalars):
         return False
     if scalars[0][1] > 1:
@@ -61,46 +62,38 @@ def is_time_major(arrays: Mapping[str, Rows], columns: ColumnNames) -> bool:
     return len(state) > 2 and state[1] == 1 and "episode" not in roles
 
 
-def array_or_buffer_table(label: str, opened: Opener, columns: ColumnNames) -> RawTable:
-    """A file's arrays, which are read whole if they are a buffer."""
-    with opened() as arrays:
-        if is_time_major(arrays, columns):
-            return buffer_table({name: array[:] for name, array in arrays.items() if array.shape}, columns, None, label)
-    return array_table(label, opened, columns)
-
-
-def buffer_table(arrays: Arrays, columns: ColumnNames, autoreset: str | None, label: str) -> RawTable:
+def buffer_table(arrays: _Buffer, columns: ColumnNames, autoreset: str | None, origin: Origin) -> RawTable:
     """The buffer's rows with `episode` and `step`. An array of shape [N, …] tells what followed the last row."""
     if autoreset not in (None, "next_step", "same_step"):
         raise TrajframeError(f'autoreset must be "next_step" or "same_step", not {autoreset!r}.')
     roles = _by_role(arrays, columns)
-    steps, lanes = next(arrays[roles[role]].shape[:2] for role in ("reward", "start", *_ENDS) if role in roles)
-    if roles.get("done") == "dones" and "done" not in columns and not roles.keys() & {"start", *_ENDS[1:]}:
-        raise TrajframeError(
-            f"{label}: in a [T, N] buffer, dones may flag an episode's first row, as in CleanRL, or its last. Say "
-            'which, with --column start=dones or --column done=dones; in Python, columns={"start": "dones"}.'
+    steps, lanes = next(arrays[roles[role]].shape[:2] for role in ("reward", "start", *FLAGS) if role in roles)
+    if roles.get("done") == "dones" and "done" not in columns and not roles.keys() & {"start", *FLAGS[1:]}:
+        raise SourceError(
+            f"{origin}: in a [T, N] buffer, dones may flag an episode's first row, as in CleanRL, or its last",
+            f"Say which, with {column_option('start', 'dones')} or {column_option('done', 'dones')}.",
         )
     after = _take_what_follows(arrays, roles, steps, lanes)
     for name, array in arrays.items():
         if array.shape[:2] != (steps, lanes):
-            raise TrajframeError(f"{name} has shape {array.shape}, but the buffer has {steps} steps of {lanes} lanes.")
+            raise SourceError(f"{name} has shape {array.shape}, but the buffer has {steps} steps of {lanes} lanes")
     ended, is_headless = _ends(arrays, roles, after)
     begun = "" if "start" in roles else ", each taken to begin an episode on the first row"
-    note(f"{label}: read as a time-major buffer of {steps:,} steps in {lanes:,} lanes{begun}.")
+    note(f"{origin}: read as a time-major buffer of {steps:,} steps in {lanes:,} lanes{begun}.")
     is_reset = _resets(arrays, roles, ended, autoreset)
-    rows = frame({name: array.reshape(steps * lanes, *array.shape[2:]) for name, array in arrays.items()})
+    rows = as_frame({name: array.reshape(steps * lanes, *array.shape[2:]) for name, array in arrays.items()})
     rows = rows.with_columns(
         *_finals(arrays, roles, after, ended, is_reset), pl.Series(LINE, np.repeat(np.arange(steps), lanes))
     )
-    if not roles.keys() & set(_ENDS):
+    if not roles.keys() & set(FLAGS):
         rows = rows.with_columns(done=ended.reshape(-1))
     keys = _episodes(ended, is_reset, is_headless)
     rows = rows.rename({name: f"source_{name}" for name in ("episode", "step") if name in rows.columns})
     rows = pl.concat([keys.drop("row"), rows[keys["row"]]], how="horizontal")
-    return RawTable(label, lambda: [rows], continues=False, is_buffer=True)
+    return RawTable(origin, lambda: [rows], continues=False, is_buffer=True)
 
 
-def _take_what_follows(arrays: Arrays, roles: dict[str, str], steps: int, lanes: int) -> Arrays:
+def _take_what_follows(arrays: _Buffer, roles: dict[str, str], steps: int, lanes: int) -> _Buffer:
     """Remove the states, values and flags that come after the last step from `arrays`, and return them by role."""
     after = {}
     for name in arrays.keys() & {"next_done", "last_done"}:
@@ -118,19 +111,19 @@ def _take_what_follows(arrays: Arrays, roles: dict[str, str], steps: int, lanes:
     return after
 
 
-def _flag(array: NDArray[Any], name: str, lanes: int | None = None) -> Flags:
+def _flag(array: NDArray[Any], name: str, lanes: int | None = None) -> _Mask:
     if not np.isin(array, (0, 1)).all() or array.size != array.shape[0] * (lanes or array.shape[1]):
-        raise TrajframeError(f"{name} must hold one flag, true, false, 1 or 0, for each step of each lane.")
+        raise SourceError(f"{name} must hold one flag, true, false, 1 or 0, for each step of each lane")
     return array.reshape(array.shape[:2]).astype(bool)
 
 
-def _ends(arrays: Arrays, roles: dict[str, str], after: Arrays) -> tuple[Flags, Flags]:
+def _ends(arrays: _Buffer, roles: dict[str, str], after: _Buffer) -> tuple[_Mask, _Mask]:
     """Which rows end an episode, and which lanes were in the middle of one when the buffer began."""
-    flags = [_flag(arrays[roles[role]], roles[role]) for role in _ENDS if role in roles]
+    flags = [_flag(arrays[roles[role]], roles[role]) for role in FLAGS if role in roles]
     if "start" not in roles:
         if not flags:
-            raise TrajframeError(
-                f'nothing says where episodes end. Name one of {listed(arrays)} in columns={{"done": NAME}}.'
+            raise SourceError(
+                "nothing says where episodes end", f"Name one of {listed(arrays)} in {column_option('done')}."
             )
         return np.logical_or.reduce(flags), np.zeros(flags[0].shape[1], bool)
     starts = _flag(arrays[roles["start"]], roles["start"])
@@ -138,7 +131,7 @@ def _ends(arrays: Arrays, roles: dict[str, str], after: Arrays) -> tuple[Flags, 
     return np.logical_or.reduce(flags) if flags else np.concatenate([starts[1:], last[None]]), ~starts[0]
 
 
-def _resets(arrays: Arrays, roles: dict[str, str], ended: Flags, autoreset: str | None) -> Flags:
+def _resets(arrays: _Buffer, roles: dict[str, str], ended: _Mask, autoreset: str | None) -> _Mask:
     first = _flag(arrays[roles["start"]], "")[:1] if "start" in roles else np.zeros_like(ended[:1])
     follows_end = np.concatenate([first, ended[:-1]])
     if autoreset == "next_step":
@@ -148,12 +141,13 @@ def _resets(arrays: Arrays, roles: dict[str, str], ended: Flags, autoreset: str 
         if is_zero[1:][follows_end[1:]].all() and is_zero[~follows_end].mean() < 0.5:
             warn(
                 "the reward is 0 on every row after an episode's end, as in Gymnasium's default autoreset, where that "
-                'row is no step. If so pass autoreset="next_step", and else autoreset="same_step".'
+                f"row is no step. If so give the arrays to tj.as_steps with {option('autoreset', 'next_step')}, and else "
+                f"with {option('autoreset', 'same_step')}."
             )
     return np.zeros_like(ended)
 
 
-def _finals(arrays: Arrays, roles: dict[str, str], after: Arrays, ended: Flags, is_reset: Flags) -> list[pl.Series]:
+def _finals(arrays: _Buffer, roles: dict[str, str], after: _Buffer, ended: _Mask, is_reset: _Mask) -> list[pl.Series]:
     """What follows a row is its final state if that is a reset row; after the last row, if no reset came between."""
     has_resets = bool(is_reset.any())
     finals = []
@@ -171,16 +165,13 @@ def _finals(arrays: Arrays, roles: dict[str, str], after: Arrays, ended: Flags, 
     return finals
 
 
-def _episodes(ended: Flags, is_reset: Flags, is_headless: Flags) -> pl.DataFrame:
+def _episodes(ended: _Mask, is_reset: _Mask, is_headless: _Mask) -> pl.DataFrame:
     """The buffer's `row` for each `episode` and `step`. Where the head is missing, steps count from 1."""
     from trajframe.table.assembler import Assembler  # loads numba, which flat arrays do without
 
     row = np.flatnonzero(~is_reset)
-    lane = row % ended.shape[1]
-    lacks_head = is_headless & (np.cumsum(ended, axis=0) - ended == 0)
-    columns = {"row": row, "done": ended.reshape(-1)[row], "offset": lacks_head.reshape(-1)[row].astype(np.int32)}
-    assembler = Assembler(memory_budget=2**62)
-    assembler.add(pl.DataFrame(columns).to_arrow(), lane.astype(np.int32))
+    assembler = Assembler(midway_lanes=np.flatnonzero(is_headless).tolist(), memory_budget=2**62)
+    assembler.add(pl.DataFrame({"row": row, "done": ended.reshape(-1)[row]}).to_arrow(), row % ended.shape[1])
     episodes = assembler.take(unfinished=True)
     assert episodes is not None
-    return pl.DataFrame(episodes.steps).select("episode", pl.col("step") + pl.col("offset"), "row")
+    return pl.DataFrame(episodes.steps).drop("done")

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError, import_extra, note, warn
 from trajframe.formats import limits
-from trajframe.formats.raw import reading
+from trajframe.formats.errors import SourceError, reading
+from trajframe.formats.layouts.roles import riding_name
+from trajframe.formats.readers.arrays import decoding_text, hdf5_datasets, open_hdf5
 from trajframe.formats.readers.columnar import record_batches
-from trajframe.formats.readers.hdf5 import datasets, is_text, open_hdf5
-from trajframe.formats.roles import riding_name
 from trajframe.store.info import RunInfo
 from trajframe.store.parts import natural_key
 from trajframe.table import arrow
@@ -27,14 +27,14 @@ from trajframe.table.space_json import space_from_json, space_to_json
 from trajframe.table.spaces import Space, flatten_states, parts, stored_dtype
 
 # Arrays by their paths, such as observations/0/position.
-Episode = dict[str, NDArray[Any]]
+_EpisodeArrays: TypeAlias = dict[str, NDArray[Any]]
 
 # Columns of the steps table that an export keeps among the infos. NaN stands for null.
 KEPT_IN_INFOS = ("logprob", "value", "final_value", "iteration", "global_step")
 _FAULTS = (LookupError, TypeError, AttributeError, RecursionError)
 
 
-class MinariReader:
+class MinariLayout:
     """The dataset whose `data` folder is `folder`."""
 
     def __init__(self, folder: Path, name: str) -> None:
@@ -64,7 +64,7 @@ class MinariReader:
         steps = pa.concat_tables(episodes, promote_options="permissive").combine_chunks()
         return with_all_columns(steps, run=str(self.info.run), env=self.info.env)
 
-    def _steps(self, number: int, episode: Episode) -> pa.Table:
+    def _steps(self, number: int, episode: _EpisodeArrays) -> pa.Table:
         length = len(episode["rewards"])
         states = _column(self._state_space, episode, "observations")
         if len(states) != length + 1:
@@ -88,7 +88,7 @@ class MinariReader:
         }
         return pa.table(columns | self._infos(episode, length))
 
-    def _infos(self, episode: Episode, length: int) -> dict[str, pa.Array]:
+    def _infos(self, episode: _EpisodeArrays, length: int) -> dict[str, pa.Array]:
         """A step's info is the one that it returned; the reset's is dropped."""
         columns = {}
         for path, values in episode.items():
@@ -130,10 +130,8 @@ def _space(space: dict[str, Any], depth: int = 0) -> dict[str, Any]:
     limits.check_nesting(depth, "the dataset's space")
     match space["type"]:
         case "Dict":
-            return {
-                "type": "Dict",
-                "spaces": [[key, _space(part, depth + 1)] for key, part in space["subspaces"].items()],
-            }
+            inner = [[key, _space(part, depth + 1)] for key, part in space["subspaces"].items()]
+            return {"type": "Dict", "spaces": inner}
         case "Tuple":
             return {"type": "Tuple", "spaces": [_space(part, depth + 1) for part in space["subspaces"]]}
         case "MultiBinary":
@@ -142,7 +140,7 @@ def _space(space: dict[str, Any], depth: int = 0) -> dict[str, Any]:
     return space_to_json(space_from_json(space))
 
 
-def _column(space: Space | None, episode: Episode, path: str) -> pa.Array:
+def _column(space: Space | None, episode: _EpisodeArrays, path: str) -> pa.Array:
     """The values at `path`. Without a space they are taken as they are stored."""
     if path not in episode:
         found = {name[len(path) + 1 :].partition("/")[0]: None for name in episode if name.startswith(f"{path}/")}
@@ -171,23 +169,23 @@ def _decoded(jpeg: bytes, shape: tuple[int, ...]) -> NDArray[Any]:
         return np.asarray(image)
 
 
-def _hdf5_episodes(folder: Path) -> Iterator[tuple[int, Episode]]:
+def _hdf5_episodes(folder: Path) -> Iterator[tuple[int, _EpisodeArrays]]:
     path = folder / "main_data.hdf5"
     with open_hdf5(path) as file:
         for number in sorted(int(name.removeprefix("episode_")) for name in file if name.startswith("episode_")):
             if type(file.get(f"episode_{number}", getlink=True)).__name__ != "HardLink":
-                raise TrajframeError(f"{path}: episode_{number} is a link, which is not followed. Copy its data in.")
-            items = datasets(file[f"episode_{number}"], path).items()
-            arrays = {name: (item.asstr(errors="replace") if is_text(item) else item)[()] for name, item in items}
+                raise SourceError(f"{path}: episode_{number} is a link, which is not followed", "Copy its data in.")
+            items = hdf5_datasets(file[f"episode_{number}"], path).items()
+            arrays = {name: decoding_text(item)[()] for name, item in items}
             yield number, {name.replace("/_index_", "/"): np.atleast_1d(values) for name, values in arrays.items()}
 
 
-def _arrow_episodes(folder: Path) -> Iterator[tuple[int, Episode]]:
+def _arrow_episodes(folder: Path) -> Iterator[tuple[int, _EpisodeArrays]]:
     """Each has a last row that is padding but for its observation and infos."""
     for inner in sorted((path for path in folder.iterdir() if path.name.isdecimal()), key=natural_key):
         files = sorted((path for path in inner.iterdir() if path.suffix in (".arrow", ".parquet")), key=natural_key)
         table = _in_order([piece for file in files for piece in _pieces(file)], inner)
-        episode: Episode = {}
+        episode: _EpisodeArrays = {}
         for field, column in zip(table.schema, table.columns, strict=True):
             episode |= _arrays(field, column.combine_chunks(), field.name)
         yield (
@@ -199,7 +197,7 @@ def _arrow_episodes(folder: Path) -> Iterator[tuple[int, Episode]]:
 def _pieces(path: Path) -> list[pa.Table]:
     if path.suffix == ".arrow":
         return [pa.Table.from_batches([batch]) for batch in record_batches(path)]
-    with pq.ParquetFile(path, arrow_extensions_enabled=False) as file:
+    with pq.ParquetFile(path, arrow_extensions_enabled=False, page_checksum_verification=True) as file:
         return [file.read_row_group(index) for index in range(file.num_row_groups)]
 
 
@@ -214,7 +212,7 @@ def _in_order(pieces: list[pa.Table], folder: Path) -> pa.Table:
     return pa.concat_tables(ordered)
 
 
-def _arrays(field: pa.Field, column: pa.Array, path: str) -> Episode:
+def _arrays(field: pa.Field, column: pa.Array, path: str) -> _EpisodeArrays:
     limits.check_nesting(path.count("/"), path[:60])
     if pa.types.is_struct(column.type):
         inner = (

@@ -9,16 +9,14 @@ import pyarrow.parquet as pq
 
 from trajframe.errors import note
 from trajframe.formats import limits
-from trajframe.formats.names import ColumnNames
-from trajframe.formats.raw import RawTable, numbered, reading
+from trajframe.formats.errors import Origin, reading
+from trajframe.formats.readers.raw import RawTable, numbered
 from trajframe.table import arrow
 
 
-def read_columnar(path: Path, columns: ColumnNames) -> RawTable:
+def read_columnar(path: Path) -> RawTable:
     pickled: set[str] = set()
-    return RawTable(
-        str(path), lambda: numbered(from_arrow(batch, str(path), pickled) for batch in record_batches(path))
-    )
+    return RawTable(path, lambda: numbered(from_arrow(batch, path, pickled) for batch in record_batches(path)))
 
 
 def record_batches(path: Path) -> Iterator[pa.RecordBatch]:
@@ -27,7 +25,7 @@ def record_batches(path: Path) -> Iterator[pa.RecordBatch]:
         magic = stream.read(6)
         stream.seek(0)
         if magic.startswith(b"PAR1"):
-            yield from _parquet_batches(pq.ParquetFile(stream, arrow_extensions_enabled=False), path)
+            yield from _parquet_batches(stream, path)
         elif magic == b"ARROW1":
             file = pa.ipc.open_file(stream)
             yield from map(file.get_batch, range(file.num_record_batches))
@@ -35,7 +33,8 @@ def record_batches(path: Path) -> Iterator[pa.RecordBatch]:
             yield from pa.ipc.open_stream(stream)
 
 
-def _parquet_batches(file: pq.ParquetFile, path: Path) -> Iterator[pa.RecordBatch]:
+def _parquet_batches(stream: pa.NativeFile, path: Path) -> Iterator[pa.RecordBatch]:
+    file = pq.ParquetFile(stream, arrow_extensions_enabled=False, page_checksum_verification=True)
     for index in range(file.num_row_groups):
         group = file.metadata.row_group(index)
         # Encoding may have made the stored size far smaller than the values.
@@ -45,15 +44,15 @@ def _parquet_batches(file: pq.ParquetFile, path: Path) -> Iterator[pa.RecordBatc
         yield from file.iter_batches(max(1, limits.CHUNK_BYTES // row_bytes), row_groups=[index])
 
 
-def from_arrow(table: pa.Table | pa.RecordBatch, label: str, skipped: set[str]) -> pl.DataFrame:
+def from_arrow(table: pa.Table | pa.RecordBatch, origin: Origin, skipped: set[str]) -> pl.DataFrame:
     """As polars, with plain types. Pickled columns are added to `skipped`, with a note if they are new."""
-    limits.check_columns(table.num_columns, label)
+    limits.check_columns(table.num_columns, origin)
     columns = []
     for field, column in zip(table.schema, table.columns, strict=True):
-        limits.check_nesting(_depth(field.type), f"{label}: {field.name}")
+        limits.check_nesting(_depth(field.type), f"{origin}: {field.name}")
         if b"pickle" in (field.metadata or {}).get(b"ARROW:extension:name", b"") or "pickle" in str(field.type):
             if field.name not in skipped:
-                note(f"{label}: skipped {field.name}, as pickled content is never loaded.")
+                note(f"{origin}: skipped {field.name}, as pickled content is never loaded.")
             skipped.add(field.name)
         else:
             columns.append(plain(pl.Series(field.name, _storage(column))))

@@ -14,12 +14,12 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.csv
 
-from trajframe.errors import TrajframeError
 from trajframe.formats import limits
+from trajframe.formats.errors import NotSteps, Place, SourceError
 from trajframe.formats.names import ColumnNames, role_of
-from trajframe.formats.raw import LINE, NotSteps, RawTable
-from trajframe.formats.readers.cells import as_text
-from trajframe.formats.readers.text_files import each_line, find_encoding, is_remark, open_text, read_block
+from trajframe.formats.readers.column_types import as_text
+from trajframe.formats.readers.raw import LINE, RawTable
+from trajframe.formats.readers.text import each_line, find_encoding, is_remark, open_text, read_block
 
 SEPARATORS = (",", "\t", ";", "|", " ")
 HEADER_WITHIN = 100
@@ -50,7 +50,7 @@ def read_delimited(path: Path, columns: ColumnNames) -> RawTable:
                 )
                 yield _without_fillers(rows, header).rename(dict(zip(rows.columns, [*names, LINE], strict=True)))
 
-    return RawTable(str(path), chunks, unit="line", decimal_comma=header.separator == ";")
+    return RawTable(path, chunks, unit="line", decimal_comma=header.separator == ";")
 
 
 def _rows(lines: Iterable[str], separator: str, *, strict: bool = False) -> "_csv.Reader":
@@ -77,10 +77,10 @@ def _find_header(lines: Iterable[str], given: set[str], path: Path) -> Header:
         if (size := size + len(line)) > limits.CHUNK_BYTES:
             break
     if best is None:
-        raise NotSteps(f"{path} is empty.")
+        raise NotSteps(f"{path} is empty")
     if not best_score[0] and all(re.fullmatch(r"[-+.,\deE]*", cell) for cell in best.cells):
         raise NotSteps(
-            f"{path} has no header. Add a first line that names the columns, such as state,action,reward,done."
+            f"{path} has no header", "Add a first line that names the columns, such as state,action,reward,done."
         )
     return best
 
@@ -89,9 +89,8 @@ def _names(header: Header, path: Path) -> list[str]:
     names = [name or "" for name in as_text(pl.Series(header.cells, dtype=pl.String))]
     names = [name or ("" if index == 0 else f"column_{index + 1}") for index, name in enumerate(names)]
     if repeated := [name for name, count in Counter([*names, LINE]).items() if count > 1]:
-        raise TrajframeError(
-            f"{path}, line {header.line}: two columns are named {repeated[0]!r}. Rename or delete one."
-        )
+        place = Place(path, "line", header.line)
+        raise SourceError(f"two columns are named {repeated[0]!r}", "Rename or delete one.", place)
     return names
 
 
@@ -122,12 +121,12 @@ def _carefully(block: str, rest: Iterator[str], line: int, header: Header, path:
     lines = io.StringIO(block, newline="").readlines()
     reader, rows, numbers = _rows(chain(lines, rest), header.separator, strict=True), [], []
     while (taken := reader.line_num) < len(lines):
-        place = f"{path}, line {line + taken}"
+        place = Place(path, "line", line + taken)
         try:
             cells = next(reader)
         except csv.Error as error:
-            raise TrajframeError(
-                f"{place}: a quotation mark is out of place or never closed ({error}). Fix the line."
+            raise SourceError(
+                f"a quotation mark is out of place or never closed ({error})", "Fix the line.", place
             ) from error
         if len(cells) != len(header.cells) or lines[taken].startswith("# "):
             if is_remark(lines[taken]) or not "".join(cells).strip():
@@ -139,7 +138,7 @@ def _carefully(block: str, rest: Iterator[str], line: int, header: Header, path:
     return frame.with_columns(pl.all().replace("", None), pl.Series(LINE, numbers, pl.Int64)), line + reader.line_num
 
 
-def _fitted(cells: list[str], header: Header, place: str) -> list[str]:
+def _fitted(cells: list[str], header: Header, place: Place) -> list[str]:
     """A row as long as the header: a list that lacks its quotes is one cell, and empty cells at the end are none."""
     pieces: list[list[str]] = []
     depth, width = 0, len(header.cells)
@@ -149,18 +148,11 @@ def _fitted(cells: list[str], header: Header, place: str) -> list[str]:
         pieces[-1].append(cell)
         depth = max(depth, 0) + cell.count("[") + cell.count("(") - cell.count("]") - cell.count(")")
     fitted = [header.separator.join(piece) for piece in pieces] if len(cells) > width else cells
-    if (
-        len(fitted) < max(index + 1 for index, name in enumerate(header.cells) if name)
-        or "".join(fitted[width:]).strip()
-    ):
-        remedy = (
-            "Complete or delete it"
-            if len(cells) < width
-            else f"Put quotes around a cell with {header.separator!r} in it"
-        )
-        raise TrajframeError(
-            f"{place} has {len(cells):,} cells, but the header on line {header.line} has {width:,}. {remedy}."
-        )
+    named = max(index + 1 for index, name in enumerate(header.cells) if name)
+    if len(fitted) < named or "".join(fitted[width:]).strip():
+        problem = f"{place} has {len(cells):,} cells, but the header on line {header.line} has {width:,}"
+        quote = f"Put quotes around a cell with {header.separator!r} in it."
+        raise SourceError(problem, "Complete or delete it." if len(cells) < width else quote)
     return (fitted + [""] * width)[:width]
 
 

@@ -1,18 +1,20 @@
-"""JSON Lines, or one JSON array: an object for each step, or for each episode or batch of steps as RLlib writes."""
+"""JSON Lines, or one JSON array: an object for each step, episode or batch of steps; or a table as pandas saves it."""
 
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, TextIO
 
 import polars as pl
 
-from trajframe.errors import TrajframeError
 from trajframe.formats import limits
-from trajframe.formats.names import SPACE_ROLES, ColumnNames, role_of
-from trajframe.formats.raw import LINE, NotSteps, RawTable, shown
-from trajframe.formats.readers.text_files import find_encoding, open_text, read_block
+from trajframe.formats.errors import NotSteps, Place, SourceError, shown
+from trajframe.formats.names import SPACE_ROLES, ColumnNames, role_of, roles_of
+from trajframe.formats.readers.raw import LINE, RawTable
+from trajframe.formats.readers.text import find_encoding, open_text, read_block
+from trajframe.table.flags import FLAGS
 
 Record = dict[str, Any]
 
@@ -26,17 +28,21 @@ def read_json_lines(path: Path, columns: ColumnNames) -> RawTable:
 
     def chunks() -> Iterator[pl.DataFrame]:
         with open_text(path, encoding) as file:
-            episodes = 0
-            for block in _blocks(file, path):
-                rows = []
-                for line, record in block:
-                    steps = _steps(record, columns, f"{path}, line {line}", episodes)
-                    episodes += 1
-                    rows += [step | {LINE: line} for step in steps]
+            blocks, numbers = filter(None, _blocks(file, path)), count()
+            head = list(islice(blocks, 2))
+            if sum(map(len, head)) == 1:
+                line, whole = head[0][0]
+                head = [[(line, record) for record in _pandas_rows(whole, columns) or [whole]]]
+            for block in chain((head.pop(0) for _ in range(len(head))), blocks):
+                rows = [
+                    step | {LINE: line}
+                    for line, record in block
+                    for step in _steps(record, columns, Place(path, "line", line), next(numbers))
+                ]
                 if rows:
                     yield _frame(rows, path)
 
-    return RawTable(str(path), chunks, unit="line")
+    return RawTable(path, chunks, unit="line")
 
 
 def _blocks(file: TextIO, path: Path) -> Iterator[list[tuple[int, Record]]]:
@@ -59,18 +65,36 @@ def _blocks(file: TextIO, path: Path) -> Iterator[list[tuple[int, Record]]]:
                 if more and fault >= len(text.rstrip()):
                     limits.check_row(len(text) - at, f"the object on line {line} of {path}")
                     break
-                kind = TrajframeError if text[at] == "{" or line > 1 else NotSteps
+                kind = SourceError if text[at] == "{" or line > 1 else NotSteps
                 cause = f"{getattr(error, 'msg', error)}, at {shown(text[fault : fault + 20])}"
-                raise kind(f"{path}, line {line}: not valid JSON ({cause}). Mend or delete the line.") from None
+                raise kind(f"not valid JSON ({cause})", "Mend or delete the line.", Place(path, "line", line)) from None
             if not isinstance(record, dict):
-                raise NotSteps(f'{path}, line {line}: {shown(record)} is not an object such as {{"reward": 1.0, …}}.')
+                raise NotSteps(f'{path}, line {line}: {shown(record)} is not an object such as {{"reward": 1.0, …}}')
             records.append((line, record))
             line, at = line + len(_LINE_END.findall(text, at, end)), end
         yield records
         text = text[at:] + more
 
 
-def _steps(record: Record, columns: ColumnNames, place: str, number: int) -> list[Record]:
+def _pandas_rows(whole: Record, columns: ColumnNames) -> list[Record] | None:
+    """The rows, if a file's only object is a table in one of the orients of pandas' to_json. The index is dropped."""
+    match whole:
+        case {"schema": {"fields": _}, "data": list(rows)} if all(isinstance(row, dict) for row in rows):
+            return rows
+        case {"columns": list(names), "data": list(rows)}:
+            fits = all(isinstance(row, list) and len(row) == len(names) for row in rows)
+            return [dict(zip(map(str, names), row, strict=True)) for row in rows] if fits else None
+    parts = list(whole.values())
+    if not parts or not all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
+        return None
+    is_by_row = any(roles_of(parts[0], columns).values()) and not any(roles_of(whole, columns).values())
+    if is_by_row:
+        # Under other keys these may be agents or runs, whose names must not be lost.
+        return parts if all(key.isdecimal() for key in whole) else None
+    return [{name: column[key] for name, column in whole.items()} for key in parts[0]]
+
+
+def _steps(record: Record, columns: ColumnNames, place: Place, number: int) -> list[Record]:
     if isinstance(batches := record.get("policy_batches"), dict):
         return [
             step | ({"lane": policy} if len(batches) > 1 and "agent_index" not in step else {})
@@ -90,7 +114,7 @@ def _is_batch_of_one(record: Record) -> bool:
     return all(isinstance(value, dict | str) or (isinstance(value, list) and len(value) in (1, 2)) for value in marks)
 
 
-def _unbatched(batch: Record, length: int, place: str, number: int) -> list[Record]:
+def _unbatched(batch: Record, length: int, place: Place, number: int) -> list[Record]:
     """A row for each step. A state beyond the last makes a row of its own, and what is no list is on every row."""
     steps: list[Record] = [{} for _ in range(length)]
     closing: Record = {}
@@ -98,7 +122,7 @@ def _unbatched(batch: Record, length: int, place: str, number: int) -> list[Reco
     for name, values in batch.items():
         role = roles[name]
         if not isinstance(values, list):
-            on_last = role in ("done", "terminated", "truncated")
+            on_last = role in FLAGS
             for step in steps[-1:] if on_last else () if (name, values) == ("type", "SampleBatch") else steps:
                 step[name] = values
         elif len(values) == length or (len(values) == length + 1 and role in ("state", "value")):
@@ -106,17 +130,17 @@ def _unbatched(batch: Record, length: int, place: str, number: int) -> list[Reco
                 step[name] = value
             closing |= {name: values[-1]} if len(values) > length else {}
         elif role is not None:
-            raise TrajframeError(f"{place}: {name} has {len(values):,} entries for {length:,} rewards. Fix the line.")
+            raise SourceError(f"{name} has {len(values):,} entries for {length:,} rewards", "Fix the line.", place)
     if closing and steps:
         steps.append(
             closing | {name: value for name, value in steps[-1].items() if roles[name] in ("run", "episode", "lane")}
         )
-    is_episode = closing or not {"done", "terminated", "truncated", "step", "start"} & set(roles.values())
+    is_episode = closing or not {*FLAGS, "step", "start"} & set(roles.values())
     own_id = {"episode": number} if is_episode and "episode" not in roles.values() else {}
     return [_flat(step | own_id, place) for step in steps]
 
 
-def _flat(record: Record, place: str, *, as_text: bool = True, depth: int = 0) -> Record:
+def _flat(record: Record, place: Place, *, as_text: bool = True, depth: int = 0) -> Record:
     """Nested objects as names such as obs/position; values as the text that a CSV file would have."""
     limits.check_nesting(depth, place)
     flat = {}

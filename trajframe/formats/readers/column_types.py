@@ -1,18 +1,22 @@
-"""Text cells as the numbers, flags and lists that they spell.
+"""The type of each of a raw table's columns, and text cells as the numbers, flags and lists that they spell.
 
-A column's type is settled by all of its cells, so a table is surveyed chunk by chunk before any is parsed.
+A column's type is settled by all of its cells, so every chunk is looked at before any is parsed.
 """
 
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
 import polars as pl
 
-from trajframe.formats.limits import check_nesting
-from trajframe.formats.raw import RawTable
+from trajframe.errors import note
+from trajframe.formats.errors import Origin, Place, SourceError
+from trajframe.formats.limits import check_columns, check_nesting
+from trajframe.formats.names import SPACE_ROLES, role_of
+from trajframe.formats.readers.raw import LINE, RawTable
 
 # Text that a spreadsheet would run, or that would be read back as something else, is exported behind an apostrophe.
 NEEDS_GUARD = (
@@ -36,10 +40,14 @@ _SPELLINGS = {
 }
 _POINT_NUMBERS = {"integer", "float", "point", "1.234"}
 _COMMA_NUMBERS = {"integer", "float", "comma", "1,234"}
+_INDEX_NAMES = re.compile(r"|Unnamed: 0(\.[0-9]+)?|__index_level_[0-9]+__|index")
+_UNNAMED = re.compile(r"|column_[0-9]+|Unnamed: [0-9]+")
+# How RLlib's packed values begin: base64 of an LZ4 frame, or of a pickle.
+_PICKLE = re.compile(r"(BCJNG|gA[JNSUW])[A-Za-z0-9+/=\s]{20}")
 
 
 class Example(NamedTuple):
-    place: str
+    place: Place
     cell: str
 
 
@@ -52,7 +60,7 @@ class Spellings:
     shapes: dict[tuple[int, ...], Example] = field(default_factory=dict)
     decimal_comma: bool = False
 
-    def survey(self, column: pl.Series, lines: pl.Series, table: RawTable) -> None:
+    def add(self, column: pl.Series, lines: pl.Series, table: RawTable) -> None:
         def example(row: int) -> Example:
             return Example(table.place(lines[row]), column[row])
 
@@ -119,7 +127,116 @@ class Spellings:
         return flat.reshape((len(flat), *dtype.shape)).zip_with(flat.is_not_null(), pl.Series([None], dtype=dtype))
 
 
-def settle_decimal_mark(columns: list[Spellings], table: RawTable) -> None:
+@dataclass
+class ColumnTypes:
+    """`types` has each column that holds a value. Those that are text to be parsed are in `spellings` too.
+
+    `blank` has the type of each column that was wholly null in some chunk, and `names` the order of them all.
+    """
+
+    types: dict[str, pl.DataType] = field(default_factory=dict)
+    spellings: dict[str, Spellings] = field(default_factory=dict)
+    blank: dict[str, pl.DataType] = field(default_factory=dict)
+    fractional: set[str] = field(default_factory=set)
+    names: dict[str, None] = field(default_factory=dict)
+    rows: int = 0
+
+    def dtype(self, name: str) -> pl.DataType:
+        if name not in self.types:
+            return self.blank[name]
+        return self.spellings[name].dtype if name in self.spellings else self.types[name]
+
+    def column(self, chunk: pl.DataFrame, name: str) -> pl.Series:
+        """One of a chunk's columns, in the type that it has throughout the table."""
+        column: pl.Series | None = chunk.get_column(name, default=None)
+        if column is None or column.null_count() == len(column) or name not in self.types:
+            return pl.Series(name, dtype=self.dtype(name)).clear(chunk.height)
+        if column.dtype == pl.String and name in self.spellings:
+            return self.spellings[name].parse(column).alias(name)
+        return column.cast(self.dtype(name))
+
+    def add(self, column: pl.Series, lines: pl.Series, table: RawTable, wanted: Collection[str]) -> None:
+        """Where a format has types, text is taken at its word, except in a column that is to play a role."""
+        name = column.name
+        self._widen(name, column.dtype, table.origin)
+        is_parsed = table.unit == "line" or name in wanted or role_of(name) not in (None, "run", "env")
+        if column.dtype == pl.String and is_parsed and not table.exact:
+            self.spellings.setdefault(name, Spellings()).add(column, lines, table)
+        if name not in self.fractional and (column.dtype.is_float() or name in self.spellings):
+            if column.dtype == pl.String and column.cast(pl.Float64, strict=False).null_count() > column.null_count():
+                column = _trimmed(column).str.replace(",", ".", literal=True)
+            numbers = column.drop_nulls().cast(pl.Float64, strict=False)
+            if not (numbers.cast(pl.Int64, strict=False) == numbers).fill_null(False).all():
+                self.fractional.add(name)
+
+    def merge(self, other: "ColumnTypes", origin: Origin) -> None:
+        for name, dtype in other.types.items():
+            self._widen(name, dtype, origin)
+        for name, spellings in other.spellings.items():
+            self.spellings.setdefault(name, Spellings()).merge(spellings)
+        self.fractional |= other.fractional
+        self.names |= other.names
+        self.blank |= other.blank
+        self.rows += other.rows
+
+    def _widen(self, name: str, dtype: pl.DataType, origin: Origin) -> None:
+        known = self.types.setdefault(name, dtype)
+        if known == dtype:
+            return
+        try:
+            if pl.String in (known, dtype):
+                raise pl.exceptions.SchemaError
+            both = [pl.DataFrame(schema={"column": kind}) for kind in (known, dtype)]
+            self.types[name] = pl.concat(both, how="vertical_relaxed").dtypes[0]
+        except pl.exceptions.PolarsError:
+            raise SourceError(
+                f"{origin}: {name} is {dtype}, but it was {known} before", "Give it one type, or read the files apart."
+            ) from None
+
+
+def find_types(table: RawTable, wanted: Collection[str]) -> ColumnTypes:
+    """Pickles are left out, and so is a column that only numbers the rows, unless it is `wanted`."""
+    found, pickled, kept = ColumnTypes(), set(), set(wanted)
+    for chunk in table.chunks():
+        found.names |= dict.fromkeys(name for name in chunk.columns if name != LINE)
+        check_columns(len(found.names), table.origin)
+        for column in chunk.drop(LINE):
+            if column.null_count() == len(column):
+                if not _UNNAMED.fullmatch(column.name):
+                    found.blank[column.name] = column.dtype
+            elif column.name in pickled or _is_pickled(column):
+                pickled.add(column.name)
+            else:
+                if column.name == "index" and not _counts_from(found.rows, column):
+                    kept.add(column.name)
+                found.add(column, chunk[LINE], table, wanted)
+        found.rows += chunk.height
+    if pickled:
+        note(f"{table.origin}: skipped {', '.join(sorted(pickled))}, as pickled content is never loaded.")
+    _settle_decimal_mark(found.spellings.values(), table)
+    empty = {name for name, spellings in found.spellings.items() if not spellings.cells}
+    indexes = {name for name in found.types.keys() - kept if _INDEX_NAMES.fullmatch(name)}
+    indexes = {name for name in indexes if found.dtype(name).is_numeric() and not table.exact}
+    found.types = {name: found.types[name] for name in found.names if name in found.types}
+    for name in pickled | empty | indexes:
+        for facts in (found.types, found.blank, found.spellings):
+            facts.pop(name, None)
+    return found
+
+
+def _is_pickled(column: pl.Series) -> bool:
+    if column.dtype == pl.Binary:
+        return role_of(column.name) in SPACE_ROLES
+    return column.dtype == pl.String and bool(_PICKLE.match(column.drop_nulls()[0]))
+
+
+def _counts_from(first: int, column: pl.Series) -> bool:
+    if column.dtype.is_nested():
+        return False
+    return column.cast(pl.Int64, strict=False).equals(pl.int_range(first, first + len(column), eager=True))
+
+
+def _settle_decimal_mark(columns: Collection[Spellings], table: RawTable) -> None:
     """1,234 is a fraction only beside semicolons or a cell such as 0,5; and then 1.234 is not surely one."""
     kinds = {kind for column in columns for kind in column.cells}
     uses_commas = "comma" in kinds or (table.decimal_comma and "1,234" in kinds and "point" not in kinds)

@@ -1,6 +1,7 @@
 """Tables in memory as steps tables."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -8,19 +9,20 @@ from typing import Any
 import numpy as np
 import polars as pl
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from trajframe.errors import TrajframeError, require_whole
-from trajframe.formats import limits
-from trajframe.formats.importing import Cache, Importer, survey
+from trajframe.errors import TrajframeError, option, require_whole
+from trajframe.formats.errors import SourceError, column_option
 from trajframe.formats.layouts import buffers
-from trajframe.formats.layouts.ndarrays import array_table, frame
-from trajframe.formats.names import ColumnNames, check_roles, role_of
-from trajframe.formats.raw import LINE, RawTable, numbered
-from trajframe.formats.readers.columnar import from_arrow, plain
-from trajframe.formats.roles import nested
+from trajframe.formats.layouts.arrays import array_table
+from trajframe.formats.layouts.rows import RowLayout, match_table
+from trajframe.formats.names import ColumnNames, check_roles, role_of, roles_of
+from trajframe.formats.readers.arrays import RawArrays
+from trajframe.formats.readers.columnar import from_arrow
+from trajframe.formats.readers.objects import from_pandas, from_polars, from_values, named_arrays, on_host
+from trajframe.formats.readers.raw import LINE, ChunkCache, RawTable, numbered
+from trajframe.table.flags import FLAGS
 
-LABEL = "the table"
+_ORIGIN = "the table"
 
 
 def as_steps(
@@ -43,9 +45,9 @@ def as_steps(
     columns = {} if columns is None else columns
     check_roles(columns)
     time_limit = None if time_limit is None else require_whole("time_limit", time_limit)
-    raw = Cache(budget=2**62)(_raw_table(table, columns, autoreset))
-    importer = Importer([survey(raw, columns)], name=run, label=LABEL, time_limit=time_limit)
-    return pl.concat([pl.DataFrame(batch) for batch in importer.batches()], how="diagonal_relaxed")
+    raw = ChunkCache(room=math.inf).keep(_raw_table(table, columns, autoreset))
+    layout = RowLayout([match_table(raw, columns)], name=run, origin=_ORIGIN, time_limit=time_limit)
+    return pl.concat([pl.DataFrame(batch) for batch in layout.batches()], how="diagonal_relaxed")
 
 
 def _raw_table(table: Any, columns: ColumnNames, autoreset: str | None) -> RawTable:
@@ -56,24 +58,23 @@ def _raw_table(table: Any, columns: ColumnNames, autoreset: str | None) -> RawTa
     if isinstance(table, Mapping) and not all(isinstance(column, pl.Series) for column in table.values()):
         arrays = named_arrays(table)
         if buffers.is_time_major(arrays, columns):
-            return buffers.buffer_table(arrays, columns, autoreset, LABEL)
-        raw = array_table(LABEL, lambda: nullcontext(arrays), columns)
+            return buffers.buffer_table(arrays, columns, autoreset, _ORIGIN)
+        raw = array_table(RawArrays(_ORIGIN, lambda: nullcontext(arrays)), columns)
     else:
         rows = _frame(table, columns)
-        raw = RawTable(LABEL, lambda: numbered([rows]))
+        raw = RawTable(_ORIGIN, lambda: numbered([rows]))
     if autoreset is not None:
-        raise TrajframeError("autoreset= is for a dict of [T, N] arrays. Leave it out for any other table.")
+        raise TrajframeError(f"{option('autoreset')} is for a dict of [T, N] arrays. Leave it out for any other table.")
     return raw
 
 
 def _frame(table: Any, columns: ColumnNames) -> pl.DataFrame:
     if isinstance(table, pl.DataFrame | pl.LazyFrame | Mapping):
-        rows = pl.DataFrame(table) if isinstance(table, Mapping) else table.lazy().collect()
-        return pl.DataFrame([_from_objects(column) if column.dtype == pl.Object else plain(column) for column in rows])
+        return from_polars(pl.DataFrame(table) if isinstance(table, Mapping) else table.lazy().collect())
     if type(table).__module__.partition(".")[0] == "pandas" and hasattr(table, "columns"):
-        return _from_pandas(table)
+        return from_pandas(table)
     if hasattr(table, "__arrow_c_stream__"):
-        return from_arrow(pa.table(table), LABEL, set())
+        return from_arrow(pa.table(table), _ORIGIN, set())
     if hasattr(table, "__iter__") and not isinstance(table, str | bytes | np.ndarray):
         return _from_items(list(table), columns)
     remedy = (
@@ -84,48 +85,13 @@ def _frame(table: Any, columns: ColumnNames) -> pl.DataFrame:
     )
 
 
-def _from_objects(column: pl.Series) -> pl.Series:
-    return _from_values(column.name, column.to_list())
-
-
-def _from_values(name: str, values: Sequence[Any]) -> pl.Series:
-    """Python's values, NumPy's arrays and tensors among them, as a column."""
-    present = [row for row, value in enumerate(values) if value is not None]
-    arrays = named_arrays({"cell": [values[row] for row in present]})
-    parts = [(part.name.split("/")[1:], part) for part in frame(arrays, exact=True)]
-    column = nested(parts) if parts else pl.Series([None] * len(present))
-    return column.gather(pl.Series([None] * len(values), dtype=pl.Int64).scatter(present, range(len(present)))).alias(
-        name
-    )
-
-
-def _from_pandas(table: Any) -> pl.DataFrame:
-    """An index that has names becomes columns. NaN is how pandas says null."""
-    if any(name is not None and name not in table.columns for name in table.index.names):
-        table = table.reset_index()
-    if table.columns.has_duplicates:
-        raise TrajframeError(
-            f"two columns are named {table.columns[table.columns.duplicated()][0]!r}. Rename or drop one."
-        )
-    return pl.DataFrame(
-        [
-            _from_values(
-                str(name), [None if absent else value for value, absent in zip(column, column.isna(), strict=True)]
-            )
-            if column.dtype == object
-            else plain(pl.Series(str(name), pa.array(column)))
-            for name, column in table.items()
-        ]
-    )
-
-
 def _from_items(items: list[Any], columns: ColumnNames) -> pl.DataFrame:
     """A list of steps, or of episodes: each a table, a dict of arrays or a list of steps."""
     records = [_as_mapping(item) for item in items]
     if all(isinstance(record, Mapping) and _is_step(record, columns) for record in records):
         records = [_with_flat_infos(record) for record in records]
         names = dict.fromkeys(name for record in records for name in record)
-        return pl.DataFrame([_from_values(str(name), [record.get(name) for record in records]) for name in names])
+        return pl.DataFrame([from_values(str(name), [record.get(name) for record in records]) for name in names])
     episodes = []
     for number, record in enumerate(records):
         if isinstance(record, np.ndarray | str) or not (hasattr(record, "__iter__") or hasattr(record, "columns")):
@@ -155,74 +121,35 @@ def _as_mapping(item: Any) -> Any:
     return item._asdict() if hasattr(item, "_asdict") else item
 
 
-def _roles(record: Mapping[Any, Any], columns: ColumnNames) -> dict[Any, str | None]:
-    chosen = {name: role for role, name in columns.items() if isinstance(name, str)}
-    return {name: chosen.get(name) or role_of(str(name)) for name in record}
-
-
 def _is_step(record: Mapping[Any, Any], columns: ColumnNames) -> bool:
-    roles = _roles(record, columns)
+    roles = roles_of(record, columns)
     scalars = [name for name in record if roles[name] == "reward"]
-    scalars = scalars or [name for name in record if roles[name] in ("done", "terminated", "truncated", "step")]
-    return any(np.ndim(_host(record[name])) == 0 for name in scalars)
+    scalars = scalars or [name for name in record if roles[name] in (*FLAGS, "step")]
+    return any(np.ndim(on_host(record[name])) == 0 for name in scalars)
 
 
 def _episode(record: Mapping[Any, Any], columns: ColumnNames, number: int) -> pl.DataFrame:
     """A value that is no array belongs to every step, or to the last if it is a flag."""
     arrays = named_arrays(record)
-    roles = _roles(arrays, columns)
+    roles = roles_of(arrays, columns)
     anchors = [
         arrays[name] for role in ("reward", "action") for name in arrays if roles[name] == role and arrays[name].ndim
     ]
     if not anchors:
-        raise TrajframeError(
-            f'episode {number} has no rewards or actions by a known name. Give columns={{"reward": NAME}}.'
+        raise SourceError(
+            f"episode {number} has no rewards or actions by a known name", f"Give {column_option('reward')}."
         )
     length = len(anchors[0])
     for name, array in arrays.items():
         if array.ndim == 0:
-            is_flag = roles[name] in ("done", "terminated", "truncated")
+            is_flag = roles[name] in FLAGS
             arrays[name] = (np.arange(length) == length - 1) & bool(array) if is_flag else np.full(length, array)
         elif len(array) == length + 1 and name.startswith("infos/"):
             arrays[name] = array[1:]
     if arrays.keys() >= {"acts", "terminal"}:  # imitation's, which is true at a time limit too
         arrays["done"] = arrays.pop("terminal")
-    chunks = [
-        chunk.drop(LINE) for chunk in array_table(f"episode {number}", lambda: nullcontext(arrays), columns).chunks()
-    ]
+    table = array_table(RawArrays(f"episode {number}", lambda: nullcontext(arrays)), columns)
+    chunks = [chunk.drop(LINE) for chunk in table.chunks()]
     if len(chunks) > 1 and (ids := [name for name in chunks[0].columns if roles.get(name) == "episode"]):
         chunks[-1] = chunks[-1].with_columns(pl.lit(chunks[0][name][0]).alias(name) for name in ids)
     return pl.concat(chunks, how="diagonal_relaxed") if chunks else pl.DataFrame()
-
-
-def _host(value: Any) -> Any:
-    return value.detach().cpu().numpy() if hasattr(value, "detach") else value
-
-
-def named_arrays(table: Mapping[Any, Any], prefix: str = "") -> dict[str, NDArray[Any]]:
-    """Each array by its path, such as obs/position. Tuples of arrays and lists of dicts are taken apart too."""
-    limits.check_nesting(prefix.count("/"), prefix)
-    arrays: dict[str, NDArray[Any]] = {}
-    for key, value in table.items():
-        name, value = f"{prefix}{key}", _host(value)
-        if isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1:
-            value = value.tolist()
-        if isinstance(value, list) and value and all(isinstance(item, Mapping) for item in value):
-            value = {
-                inner: [item.get(inner) for item in value] for inner in dict.fromkeys(k for item in value for k in item)
-            }
-        if isinstance(value, tuple) and value and all(isinstance(part, np.ndarray | Mapping) for part in value):
-            value = dict(enumerate(value))
-        if isinstance(value, Mapping):
-            arrays |= named_arrays(value, f"{name}/")
-        elif value is not None:
-            arrays[name] = _array(value)
-    return arrays
-
-
-def _array(value: Any) -> NDArray[Any]:
-    items = [_host(item) for item in value] if isinstance(value, list | tuple) else value
-    try:
-        return np.asarray(items)
-    except ValueError:
-        return np.fromiter((item.tolist() if hasattr(item, "tolist") else item for item in items), object)

@@ -11,7 +11,7 @@ from typing import IO, TextIO
 
 from trajframe.errors import note
 from trajframe.formats import limits
-from trajframe.formats.raw import NotSteps, reading
+from trajframe.formats.errors import NotSteps, reading
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -40,7 +40,7 @@ def find_encoding(path: Path) -> str:
         if max(even, odd) > len(head) / 4 > 10 * min(even, odd):
             return "utf-16-be" if even > odd else "utf-16-le"
         if sum(byte < 9 or 14 <= byte < 27 for byte in head) > 2 + len(head) / 100:
-            raise NotSteps(f"{path} is not text. Give a table, or a file in one of the formats that trajframe reads.")
+            raise NotSteps(f"{path} is not text", "Give a table, or a file in one of the formats that trajframe reads.")
         decoder, size = codecs.getincrementaldecoder("utf-8")(), 0
         try:
             while head:
