@@ -67,11 +67,11 @@ def test_integer_ids_are_kept_and_others_ride_along():
     [
         ({"episode": [0, 0, 0], "t": [0, 1, 3]}, "row 2: t goes from 1 to 3"),
         ({"episode": [0, 0, 0], "t": [0, 1, 0]}, "row 2: this episode already has a row where t is 0"),
-        ({"t": [0, 0, 1, 1]}, "row 3: an episode seems to begin where t is 1.*--column lane="),
+        ({"t": [0, 0, 1, 1]}, 'row 3: an episode seems to begin where t is 1.*columns={"lane"'),
         ({"episode": [0, 0], "done": [1, 0]}, "row 1: this episode goes on"),
         ({"done": [0, 0, 1], "time_limit": 2}, "row 2: this episode runs past the time limit"),
         ({"done": [0, 0], "terminated": [0, 1]}, "row 1: done disagrees with terminated"),
-        ({"done": [1], "columns": {"r": "reward"}}, "Did you mean --column reward=r"),
+        ({"done": [1], "columns": {"r": "reward"}}, 'Did you mean columns={"reward": "r"}'),
         ({"done": [1], "columns": {"reward": "gain"}}, "no column 'gain'"),
     ],
 )

@@ -109,19 +109,19 @@ def test_an_empty_column_rides_along(tmp_path):
 
 def test_ids_that_lie_apart_are_joined_with_a_note(tmp_path):
     _, notes = said(lambda: read_text(tmp_path, "seed,episode,r\n0,0,1\n0,1,1\n1,0,1\n1,1,1\n"))
-    assert "--column run=NAME" in notes[0]
+    assert 'columns={"run": "NAME"}' in notes[0]
 
 
 def test_what_was_assumed_is_said_once(tmp_path):
     _, notes = said(lambda: read_text(tmp_path, WAYS["other names"]))
     assert len(notes) == 2 and "rew as reward" in notes[0] and "Obs[0], Obs[1] as state" in notes[0]
-    assert "2 episode ends counted as terminated" in notes[1] and "--time-limit" in notes[1]
+    assert "2 episode ends counted as terminated" in notes[1] and "time_limit=" in notes[1]
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("title\n\n" + CLEAN.replace("-1234.5", "n/a"), r"line 5: reward is 'n/a'.*--column reward=NAME"),
+        ("title\n\n" + CLEAN.replace("-1234.5", "n/a"), r"line 5: reward is 'n/a'.*columns=..reward"),
         (CLEAN.replace("a b", '"a\nb"').replace("3.0,true", ",true"), "line 5: reward is empty"),
         (CLEAN.replace("-1234.5", '"1,234"'), "line 3: reward is '1,234', whose mark could be"),
         (SEMICOLONS.replace("-1234,5", "1.234"), "line 3: reward is '1.234', whose mark could be"),
@@ -138,7 +138,7 @@ def test_what_was_assumed_is_said_once(tmp_path):
         ("obs,r,done\n[1 2],1,0\n[1 2 3],1,1\n", "line 3: obs has 3 entries"),
         ("obs,r,done\n[1 ... 2],1,1\n", "line 2: obs is .*shortened"),
         ("obs,r,done\n" + "[" * 40 + "1" + "]" * 40 + ",1,1\n", "nested more than 16"),
-        ("x,gain\n1,2\n", "--column reward=NAME.*x, gain"),
+        ("x,gain\n1,2\n", "columns=..reward.*x, gain"),
         ("reward,done\n(2.5),1\n", r"line 2: reward is '\(2.5\)'"),
         ("episode,steps,reward\n0,9,9\n1,20,20\n2,11,11\n", "lists episodes, not steps"),
         ("reward\n1\n2\n", "nothing says where episodes end"),

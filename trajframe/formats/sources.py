@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import polars as pl
 import pyarrow as pa
@@ -72,7 +72,8 @@ def open_runs(
     """
     check_roles(columns or {})
     time_limit = None if time_limit is None else require_whole("time_limit", time_limit)
-    has_options = bool(columns or time_limit)
+    # A caller that looks for faults holds stored runs against the time limit too, as they stand.
+    has_options = bool(columns or (time_limit and on_error is None))
     entries = set(named_paths(source))
     parts, others, is_empty = [], [], True
     for path in list_files(source):
@@ -102,21 +103,22 @@ def open_runs(
     return select_runs(found, run=run, env=env)
 
 
-def table_runs(steps: pl.DataFrame | pl.LazyFrame, labels: Sequence[str] = ()) -> list[Run]:
-    """The runs of a table in memory. Those of its columns that `labels` names become each run's tags."""
-    keyed = with_keys(steps.lazy())
-    columns = [name for name in dict.fromkeys(["env", *labels]) if name != "run" and name in keyed.collect_schema()]
-    name = pl.col("run").cast(pl.String)
-    found = keyed.group_by(name, maintain_order=True).agg(pl.col(columns).first()).collect()
+def table_runs(steps: pl.DataFrame | pl.LazyFrame) -> list[Run]:
+    """The runs of a table in memory. There is at least one."""
+    keyed = with_keys(steps.lazy()) if isinstance(steps, pl.LazyFrame) else with_keys(steps).lazy()
+    name, env = pl.col("run").cast(pl.String), pl.col("env") if "env" in keyed.collect_schema() else pl.lit(None)
+    rows = keyed.select(name, env=env).with_row_index().group_by("run", maintain_order=True)
+    found = rows.agg(pl.first("env"), pl.len(), start=pl.min("index"), stop=pl.max("index") + 1).collect()
     if found.is_empty():
         raise TrajframeError("the table has no rows. Check the filter that made it.")
 
-    def as_run(tags: dict[str, Any]) -> Run:
-        rows = keyed.filter(name.eq_missing(tags["run"])) if found.height > 1 else keyed
-        info = RunInfo(run=tags["run"], env=tags.get("env"), tags=tags, versions={})
-        return Run(info, None, lambda: iter([rows.sort(KEY).collect().to_arrow()]), lambda: rows)
+    def as_run(run: str | None, env: str | None, size: int, start: int, stop: int) -> Run:
+        is_slice = isinstance(steps, pl.DataFrame) and size == stop - start
+        own = keyed if found.height == 1 else keyed[start:stop] if is_slice else keyed.filter(name.eq_missing(run))
+        info = RunInfo(run=run, env=env, versions={})
+        return Run(info, None, lambda: iter([own.sort(KEY).collect().to_arrow()]), lambda: own)
 
-    return [as_run(tags) for tags in found.iter_rows(named=True)]
+    return [as_run(*row) for row in found.rows()]
 
 
 def select_runs(runs: Sequence[Run], *, run: Names = None, env: Names = None) -> list[Run]:

@@ -141,8 +141,8 @@ def _resets(arrays: _Buffer, roles: dict[str, str], ended: _Mask, autoreset: str
         if is_zero[1:][follows_end[1:]].all() and is_zero[~follows_end].mean() < 0.5:
             warn(
                 "the reward is 0 on every row after an episode's end, as in Gymnasium's default autoreset, where that "
-                f"row is no step. If so give the arrays to tj.as_steps with {option('autoreset', 'next_step')}, and else "
-                f"with {option('autoreset', 'same_step')}."
+                f"row is no step. If so give the arrays to tj.as_steps with {option('autoreset', 'next_step')}, and "
+                f"else with {option('autoreset', 'same_step')}."
             )
     return np.zeros_like(ended)
 

@@ -104,8 +104,8 @@ class RowLayout:
         is_bare = roles.keys() <= {*KEY, "global_step", "reward"}
         if is_bare and "episode" in roles and streams.ends.height == types.rows > 2:
             raise SourceError(
-                f"{origin} has one row for each {roles['episode']} and no states or actions: it lists episodes, not steps",
-                "Read it with polars; tj.Recorder stores steps.",
+                f"{origin} has one row for each {roles['episode']} and no states or actions",
+                "It lists episodes, not steps. Read it with polars; tj.Recorder stores steps.",
             )
         self.envs = _envs(streams.ends)
         first_step, knows_heads = int(streams.counts_from_one and not is_counted), "step" in roles and not raw.is_buffer

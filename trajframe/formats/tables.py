@@ -1,0 +1,3 @@
+"""The former home of `as_steps`."""
+
+from trajframe.formats.layouts.memory import as_steps as as_steps
