@@ -1,14 +1,9 @@
 """Loops over independent categorical distributions laid side by side: part p has columns edges[p]:edges[p + 1]."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from trajframe.kernels.jit import kernel
-
-Floats = NDArray[Any]
-Integers = NDArray[np.int64]
+from trajframe.kernels.types import Floats, Integers
 
 
 @kernel

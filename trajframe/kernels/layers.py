@@ -1,13 +1,9 @@
 """The steps of a network that lie between its matrix products, each in one pass over the rows, in place."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from trajframe.kernels.jit import fused_kernel, kernel
-
-Floats = NDArray[Any]
+from trajframe.kernels.types import Floats
 
 # tanh(x) ≈ x·P(x²)/Q(x²): a minimax fit on |x| ≤ 8.7, with relative error 2e-8. Beyond that tanh is 1 in float32.
 _EDGE = np.float32(8.7)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from trajframe.kernels.types import Floats
 from trajframe.learn.experience import (
     BatchShard,
     BatchSums,
@@ -16,7 +17,7 @@ from trajframe.learn.experience import (
 from trajframe.learn.settings import Settings
 from trajframe.nets.adam import Adam
 from trajframe.nets.critic import Critic
-from trajframe.nets.mlp import MLP, Floats
+from trajframe.nets.mlp import MLP
 
 # The share of the targets' running mean and spread that each batch replaces.
 _SCALE_UPDATE = 0.1

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from trajframe import arrays
+from trajframe.kernels.types import Floats, Integers
 from trajframe.learn.shards import Shard, Shards, ShardsInUse
 from trajframe.nets.features import encode
-from trajframe.nets.mlp import MLP, Floats
+from trajframe.nets.mlp import MLP
 from trajframe.nets.policy import Policy
 from trajframe.rollout.worker import take_kept_batches
 from trajframe.table.batch import StepBatch, join_lanes
@@ -59,7 +60,7 @@ class BatchShard(Shard):
         super().__init__(features, policy.head.from_actions(steps.action), steps.column("logprob"))
         self.steps, self.block, self.estimation, self.age = steps, block, estimation, 0
         self.reward = steps.column(estimation.reward_column).astype(np.float64, copy=False)
-        self._order: tuple[tuple[int, ...], Floats] | None = None
+        self._order: tuple[tuple[int, ...], Integers] | None = None
         values = steps.column("value_heads").astype(np.float64)
         following = steps.next_values(values, steps.column("final_value_heads"))
         self.advantage = self.estimate(arrays.gae, values, following)
@@ -81,7 +82,7 @@ class BatchShard(Shard):
         ]
         return np.stack(columns, axis=1)
 
-    def rows_of(self, minibatch: Minibatch) -> Floats:
+    def rows_of(self, minibatch: Minibatch) -> Integers:
         if self._order is None or self._order[0] != minibatch.seed:
             rng = np.random.default_rng([*minibatch.seed, self.block, self.age])
             self._order = minibatch.seed, rng.permutation(len(self))

@@ -8,8 +8,9 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar, ca
 
 import numpy as np
 
-from trajframe.nets.distributions import Distribution
-from trajframe.nets.mlp import Floats
+from trajframe.kernels.types import Floats
+from trajframe.nets.distributions import Coordinates, Distribution
+from trajframe.nets.features import Features
 from trajframe.nets.model import chunks
 from trajframe.nets.policy import Policy, logprob_drift
 from trajframe.workers.pool import Item
@@ -62,8 +63,8 @@ class Shard:
     `bind` sets the fields from `policy` on.
     """
 
-    features: Floats
-    actions: Floats
+    features: Features
+    actions: Coordinates
     logprob: Floats
     advantage: Floats = field(init=False)
     weight: Floats | None = field(default=None, init=False)

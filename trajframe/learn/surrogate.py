@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trajframe.kernels.types import Floats
 from trajframe.learn.shards import ForwardPass, Shard, Shards, add, map_chunks
-from trajframe.nets.mlp import Floats
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ import pyarrow as pa
 
 from trajframe.errors import TrajframeError
 from trajframe.estimators.expressions import gae, vtrace
+from trajframe.kernels.types import Floats
 from trajframe.learn.algorithms.reuse import effective_share, weigh
 from trajframe.learn.algorithms.trpo import natural_step
 from trajframe.learn.settings import Settings
 from trajframe.learn.shards import Shard, Shards
 from trajframe.learn.surrogate import StepReport
 from trajframe.nets.features import encode
-from trajframe.nets.mlp import Floats
 from trajframe.nets.policy import Policy
 from trajframe.table import arrow
 from trajframe.table.spaces import as_batch

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trajframe.kernels.layers import adam_update
-from trajframe.nets.mlp import Floats
+from trajframe.kernels.types import Floats
 
 
 @dataclass

@@ -24,10 +24,8 @@ Loaded = TypeVar("Loaded")
 class DamagedCheckpoint(PathError):
     def __init__(self, path: Path, error: Exception) -> None:
         cause = f"it has no {error}" if isinstance(error, KeyError) else getattr(error, "strerror", None) or error
-        super().__init__(
-            path,
-            f"cannot load {path}: it is damaged or not the checkpoint needed ({cause}). Restore it, or use another.",
-        )
+        problem = f"cannot load {path}: it is damaged or not the checkpoint needed ({cause})"
+        super().__init__(path, problem, "Restore it, or use another")
 
 
 def checkpoint_name(iteration: int) -> str:

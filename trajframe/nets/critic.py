@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError, require_between, require_whole
+from trajframe.kernels.types import Floats
 from trajframe.nets.checkpoint import Section
-from trajframe.nets.mlp import MLP, Floats
+from trajframe.nets.mlp import MLP
 from trajframe.nets.model import Model
 from trajframe.nets.normalizer import Normalizer
 from trajframe.table.spaces import Space
@@ -71,13 +73,13 @@ class Critic(Model):
             values[rows] = self.values(inputs, steps[rows])
         return values
 
-    def with_time(self, inputs: Floats, step: Floats) -> Floats:
+    def with_time(self, inputs: Floats, step: NDArray[np.integer[Any]]) -> Floats:
         """What the network reads, given normalised states."""
         if self.time_limit is None:
             return inputs
         return np.concatenate([inputs, (step[..., None] / self.time_limit).astype(inputs.dtype)], axis=-1)
 
-    def values(self, inputs: Floats, step: Floats) -> Floats:
+    def values(self, inputs: Floats, step: NDArray[np.integer[Any]]) -> Floats:
         """`heads`, given normalised states."""
         values: Floats = self.network(self.with_time(inputs, step)) * self.scale + self.shift
         return values

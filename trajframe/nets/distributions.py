@@ -4,29 +4,32 @@ A derivative has two parts: one in the network's outputs, a row each, and one in
 """
 
 import math
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trajframe.kernels import categorical
-from trajframe.nets.mlp import Floats
+from trajframe.kernels.types import Floats, Integers
 
+# Actions as a distribution takes them, a row each: indices from 0 for a categorical, real numbers for a Gaussian.
+Coordinates = NDArray[Any]
 Derivative = tuple[Floats, Floats]
 
 
 class Distribution(Protocol):
     """Actions here are in the head's own coordinates: see `heads`."""
 
-    def sample(self, rng: np.random.Generator) -> Floats: ...
-    def mode(self) -> Floats: ...
-    def logprob(self, actions: Floats) -> Floats: ...
+    def sample(self, rng: np.random.Generator) -> Coordinates: ...
+    def mode(self) -> Coordinates: ...
+    def logprob(self, actions: Coordinates) -> Floats: ...
 
     def total_entropy(self) -> float: ...
 
     def total_kl(self, other: Self) -> float:
         """Σ KL(self‖other) over rows."""
 
-    def gradient(self, actions: Floats, weights: Floats, entropy_weight: float) -> Derivative:
+    def gradient(self, actions: Coordinates, weights: Floats, entropy_weight: float) -> Derivative:
         """Of Σ weights·logprob(actions) + entropy_weight·Σ entropy."""
 
     def fisher_product(self, outputs: Floats, log_std: Floats) -> Derivative:
@@ -36,19 +39,19 @@ class Distribution(Protocol):
 class Categorical:
     """Independent choices side by side: choice p has the logits in columns edges[p]:edges[p + 1]."""
 
-    def __init__(self, logits: Floats, edges: Floats) -> None:
+    def __init__(self, logits: Floats, edges: Integers) -> None:
         self.edges, self.p, self.log_p = edges, np.empty_like(logits), np.empty_like(logits)
         categorical.softmax(logits, edges, self.p, self.log_p)
 
-    def sample(self, rng: np.random.Generator) -> Floats:
+    def sample(self, rng: np.random.Generator) -> Coordinates:
         choice = np.empty((len(self.p), len(self.edges) - 1), np.int64)
         categorical.draw(self.p, self.edges, rng.random(choice.shape), choice)
         return choice
 
-    def mode(self) -> Floats:
+    def mode(self) -> Coordinates:
         return np.stack([part.argmax(axis=1) for part in np.split(self.log_p, self.edges[1:-1], axis=1)], axis=1)
 
-    def logprob(self, actions: Floats) -> Floats:
+    def logprob(self, actions: Coordinates) -> Floats:
         logprob = np.empty(len(actions), self.p.dtype)
         categorical.sum_chosen(self.log_p, self.edges, actions, logprob)
         return logprob
@@ -59,7 +62,7 @@ class Categorical:
     def total_kl(self, other: Self) -> float:
         return float((self.p * (self.log_p - other.log_p)).sum(dtype=np.float64))
 
-    def gradient(self, actions: Floats, weights: Floats, entropy_weight: float) -> Derivative:
+    def gradient(self, actions: Coordinates, weights: Floats, entropy_weight: float) -> Derivative:
         gradient = self.p * -weights[:, None]
         gradient[np.arange(len(actions))[:, None], actions + self.edges[:-1]] += weights[:, None]
         if entropy_weight:
@@ -81,14 +84,14 @@ class Gaussian:
         self.mean, self.log_std, self.std = mean, log_std, np.exp(log_std)
         self._log_normalizer = float(log_std.sum()) + log_volume + len(log_std) * math.log(2 * math.pi) / 2
 
-    def sample(self, rng: np.random.Generator) -> Floats:
+    def sample(self, rng: np.random.Generator) -> Coordinates:
         sample: Floats = self.mean + self.std * rng.standard_normal(self.mean.shape, np.float32)
         return sample
 
-    def mode(self) -> Floats:
+    def mode(self) -> Coordinates:
         return self.mean
 
-    def logprob(self, actions: Floats) -> Floats:
+    def logprob(self, actions: Coordinates) -> Floats:
         z = (actions - self.mean) / self.std
         logprob: Floats = np.vecdot(z, z) * -0.5 - self._log_normalizer
         return logprob
@@ -101,7 +104,7 @@ class Gaussian:
         moved = np.square((self.mean - other.mean) / other.std).sum(dtype=np.float64)
         return float(len(self.mean) * (widening + np.expm1(-2 * widening) / 2).sum() + moved / 2)
 
-    def gradient(self, actions: Floats, weights: Floats, entropy_weight: float) -> Derivative:
+    def gradient(self, actions: Coordinates, weights: Floats, entropy_weight: float) -> Derivative:
         z = (actions - self.mean) / self.std
         return z * weights[:, None] / self.std, weights @ (z * z - 1) + entropy_weight * len(z)
 

@@ -5,10 +5,14 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError, option
-from trajframe.nets.mlp import Floats
+from trajframe.kernels.types import Integers
 from trajframe.table.spaces import NUMERIC, Space, SpaceValues, leaves
+
+# Encoded states, a row each, before they are normalised: floats, or bytes where those suffice.
+Features = NDArray[Any]
 
 MOST_FEATURES = 2**20
 _ONE_HOT = (spaces.Discrete, spaces.MultiDiscrete)
@@ -19,7 +23,7 @@ def without_network() -> str:
     return f"To collect, use {option('policy', 'random')}."
 
 
-def choices(space: Any) -> tuple[Floats, Floats]:
+def choices(space: Any) -> tuple[Integers, Integers]:
     """For each entry of a space of whole numbers: its least value, and how many values it can take."""
     if isinstance(space, spaces.Discrete):
         return np.array([space.start], np.int64), np.array([space.n], np.int64)
@@ -31,7 +35,7 @@ def choices(space: Any) -> tuple[Floats, Floats]:
     return low, high - low + 1
 
 
-def choice_indices(space: Space, values: Floats, name: str) -> Floats:
+def choice_indices(space: Space, values: NDArray[Any], name: str) -> Integers:
     """Values of a space of whole numbers as [rows, entries] indices from 0. Any outside the space is an error."""
     start, count = choices(space)
     shifted = values.reshape(len(values), len(start)) - start
@@ -40,7 +44,7 @@ def choice_indices(space: Space, values: Floats, name: str) -> Floats:
         valid &= shifted == np.floor(shifted)
     if not valid.all():
         raise TrajframeError(f"the {name} {values[np.argmin(valid.all(axis=1))]} is outside the space {space}.")
-    indices: Floats = shifted.astype(np.int64, copy=False)
+    indices: Integers = shifted.astype(np.int64, copy=False)
     return indices
 
 
@@ -59,14 +63,14 @@ def count_features(space: Space) -> int:
     return width
 
 
-def encode(space: Space, states: SpaceValues) -> Floats:
+def encode(space: Space, states: SpaceValues) -> Features:
     """A row for each state: Box and MultiBinary flattened, Discrete and MultiDiscrete one-hot, parts side by side."""
     if isinstance(space, spaces.Box):
         return _encode_leaf(space, states)
     return np.concatenate([_encode_leaf(leaf, values) for leaf, values in leaves(space, states)], axis=1)
 
 
-def _encode_leaf(space: Space, values: Floats) -> Floats:
+def _encode_leaf(space: Space, values: NDArray[Any]) -> Features:
     if isinstance(space, _ONE_HOT):
         count = choices(space)[1]
         one_hot = np.zeros((len(values), int(count.sum())), np.uint8)

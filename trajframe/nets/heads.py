@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError
-from trajframe.nets.distributions import Categorical, Distribution, Gaussian
+from trajframe.kernels.types import Floats
+from trajframe.nets.distributions import Categorical, Coordinates, Distribution, Gaussian
 from trajframe.nets.features import choice_indices, choices, without_network
-from trajframe.nets.mlp import Floats
 from trajframe.table.spaces import NUMERIC, Space, stored_dtype
 
 MOST_CHOICES = 2**16
@@ -32,20 +33,20 @@ class CategoricalHead:
     def distribution(self, outputs: Floats, log_std: Floats) -> Distribution:
         return Categorical(outputs, self._edges)
 
-    def to_actions(self, coordinates: Floats) -> Floats:
-        actions: Floats = (coordinates + self._start).astype(self._dtype, copy=False)
+    def to_actions(self, coordinates: Coordinates) -> NDArray[Any]:
+        actions: NDArray[Any] = (coordinates + self._start).astype(self._dtype, copy=False)
         return actions.reshape(len(actions), *(self._space.shape or ()))
 
-    def from_actions(self, actions: Floats) -> Floats:
+    def from_actions(self, actions: NDArray[Any]) -> Coordinates:
         return choice_indices(self._space, actions, "action")
 
-    def as_inputs(self, coordinates: Floats) -> Floats:
+    def as_inputs(self, coordinates: Coordinates) -> Floats:
         """Actions for a network to read: one-hot."""
         inputs = np.zeros((len(coordinates), self.outputs), np.float32)
         np.put_along_axis(inputs, coordinates + self._edges[:-1], 1, axis=1)
         return inputs
 
-    def sample(self, distribution: Distribution, rng: np.random.Generator) -> tuple[Floats, Floats]:
+    def sample(self, distribution: Distribution, rng: np.random.Generator) -> tuple[NDArray[Any], Floats]:
         choice = distribution.sample(rng)
         return self.to_actions(choice), distribution.logprob(choice)
 
@@ -66,21 +67,21 @@ class GaussianHead:
     def distribution(self, outputs: Floats, log_std: Floats) -> Distribution:
         return Gaussian(outputs, log_std, self._log_volume)
 
-    def to_actions(self, coordinates: Floats) -> Floats:
-        actions: Floats = (coordinates * self._radius + self._center).astype(self._space.dtype, copy=False)
+    def to_actions(self, coordinates: Coordinates) -> NDArray[Any]:
+        actions: NDArray[Any] = (coordinates * self._radius + self._center).astype(self._space.dtype, copy=False)
         return actions.reshape(len(actions), *self._space.shape)
 
-    def from_actions(self, actions: Floats) -> Floats:
-        coordinates: Floats = (actions.reshape(len(actions), self.outputs) - self._center) / self._radius
+    def from_actions(self, actions: NDArray[Any]) -> Coordinates:
+        coordinates: Coordinates = (actions.reshape(len(actions), self.outputs) - self._center) / self._radius
         return coordinates.astype(np.float32, copy=False)
 
-    def as_inputs(self, coordinates: Floats) -> Floats:
+    def as_inputs(self, coordinates: Coordinates) -> Floats:
         """Actions for a network to read: clipped, as the environment got them."""
         low, high = (self.from_actions(bound[None]) for bound in (self._space.low, self._space.high))
         inputs: Floats = np.clip(coordinates, low, high)
         return inputs
 
-    def sample(self, distribution: Distribution, rng: np.random.Generator) -> tuple[Floats, Floats]:
+    def sample(self, distribution: Distribution, rng: np.random.Generator) -> tuple[NDArray[Any], Floats]:
         """The logprob is that of the action as it is stored, rounding included."""
         actions = self.to_actions(distribution.sample(rng))
         return actions, distribution.logprob(self.from_actions(actions))

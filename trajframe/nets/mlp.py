@@ -5,12 +5,11 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError, require_whole
 from trajframe.kernels.layers import add_bias_floored, add_bias_tanh, pull_gradient, push_tangent
+from trajframe.kernels.types import Floats
 
-Floats = NDArray[Any]
 Layer = tuple[Floats, Floats]
 ACTIVATIONS = ("tanh", "relu")
 MOST_UNITS = 2**17

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+from trajframe.kernels.types import Floats
 from trajframe.nets.checkpoint import Section, find_checkpoint, load_checkpoint, save_checkpoint
 from trajframe.nets.features import count_features, encode
-from trajframe.nets.mlp import MLP, Floats
+from trajframe.nets.mlp import MLP
 from trajframe.nets.normalizer import Normalizer
 from trajframe.store.files import StrPath
 from trajframe.table.space_json import space_from_json, space_to_json

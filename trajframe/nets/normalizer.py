@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium import spaces
 
 from trajframe.kernels.layers import add_moments, standardize
-from trajframe.nets.features import count_features
-from trajframe.nets.mlp import Floats
+from trajframe.kernels.types import Floats
+from trajframe.nets.features import Features, count_features
 from trajframe.table.spaces import Space, leaves
 
 
@@ -35,14 +35,15 @@ class Normalizer:
 
     @cached_property
     def inverse_std(self) -> Floats:
-        return 1 / np.sqrt(self.variance + 1e-8)
+        inverse: Floats = 1 / np.sqrt(self.variance + 1e-8)
+        return inverse
 
-    def __call__(self, features: Floats, out: Floats | None = None) -> Floats:
+    def __call__(self, features: Features, out: Floats | None = None) -> Floats:
         inputs = np.empty(features.shape, np.float32) if out is None else out
         standardize(features, self.mean, self.inverse_std, float(self.clip), inputs)
         return inputs
 
-    def moments(self, features: Floats) -> Floats:
+    def moments(self, features: Features) -> Floats:
         """Sums over these rows that `updated` needs. Those of several shards add up."""
         sums = np.zeros((3, len(self.mean)))
         add_moments(features, self.mean, self.clip / self.inverse_std, sums)

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError, require_between, require_whole
+from trajframe.kernels.types import Floats
 from trajframe.nets.checkpoint import Section
-from trajframe.nets.distributions import Derivative, Distribution
+from trajframe.nets.distributions import Coordinates, Derivative, Distribution
 from trajframe.nets.heads import CategoricalHead, GaussianHead, head_for
-from trajframe.nets.mlp import MLP, Floats
+from trajframe.nets.mlp import MLP
 from trajframe.nets.model import Model
 from trajframe.nets.normalizer import Normalizer
 from trajframe.table.space_json import space_from_json, space_to_json
@@ -59,7 +61,9 @@ class Policy(Model):
         log_std = np.full(head.log_stds, np.log(require_between("initial_std", initial_std, 1e-6, 1e6)), np.float32)
         return cls(observation_space, normalizer, network, action_space, log_std, head=head)
 
-    def act(self, states: Any, *, seed: int | np.random.Generator | None = None, deterministic: bool = False) -> Floats:
+    def act(
+        self, states: Any, *, seed: int | np.random.Generator | None = None, deterministic: bool = False
+    ) -> NDArray[Any]:
         """An action for each state, sampled or else the likeliest. Box actions are not clipped to their bounds."""
         rng = np.random.default_rng(seed)
         distributions = (self.distribution(inputs) for _, inputs in self.chunked_inputs(states)[1])
@@ -77,7 +81,7 @@ class Policy(Model):
             logprob[rows] = self.distribution(inputs).logprob(coordinates[rows])
         return logprob
 
-    def coordinates(self, actions: Any) -> Floats:
+    def coordinates(self, actions: Any) -> Coordinates:
         """Actions as the distributions take them."""
         return self.head.from_actions(as_batch(self.action_space, actions, "action"))
 

@@ -13,14 +13,14 @@ from trajframe.errors import TrajframeError, require_whole, warn
 from trajframe.estimators.arguments import Discount
 from trajframe.estimators.expressions import partial_returns
 from trajframe.estimators.next_states import as_states
+from trajframe.kernels.types import Floats, Integers
 from trajframe.learn.critic_update import squared_error_gradient
 from trajframe.nets.adam import Adam
 from trajframe.nets.critic import Critic
 from trajframe.nets.features import encode
-from trajframe.nets.mlp import Floats
 from trajframe.nets.model import chunks
 from trajframe.table.boundaries import require_columns, require_table, with_keys
-from trajframe.table.episode_index import Integers, find_episodes
+from trajframe.table.episode_index import find_episodes
 from trajframe.table.schema import KEY
 from trajframe.table.spaces import Space, as_batch
 from trajframe.workers.threads import one_blas_thread
@@ -132,12 +132,13 @@ def _examples(table: pl.DataFrame, critic: Critic) -> tuple[Critic, _Examples]:
         raise TrajframeError("every step has NaN or infinity in its state or its return. See tj.check.")
     if not sound.all():
         warn(f"fit_critic left out {np.count_nonzero(~sound):,} steps with NaN or infinity in their state or return.")
-        features, step, sums, weight, episode = (array[sound] for array in (features, step, sums, weight, episode))
+        features, step, episode = features[sound], step[sound], episode[sound]
+        sums, weight = sums[sound], weight[sound]
 
     normalizer = critic.normalizer.updated(len(features), critic.normalizer.moments(features))
     inputs = critic.with_time(normalizer(features), step)
-    ends = critic.with_time(normalizer(np.nan_to_num(ends)), table["step"].to_numpy()[last_rows] + 1)
-    return replace(critic, normalizer=normalizer), _Examples(inputs, sums, weight, episode, ends)
+    end_inputs = critic.with_time(normalizer(np.nan_to_num(ends)), table["step"].to_numpy()[last_rows] + 1)
+    return replace(critic, normalizer=normalizer), _Examples(inputs, sums, weight, episode, end_inputs)
 
 
 def _fit(critic: Critic, examples: _Examples, updates: int, rng: np.random.Generator) -> Critic:

@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from trajframe.kernels.types import Floats
 from trajframe.learn.experience import Iteration
 from trajframe.learn.settings import Settings
 from trajframe.learn.surrogate import StepReport
 from trajframe.nets.adam import Adam
 from trajframe.nets.checkpoint import Section
 from trajframe.nets.critic import Critic
-from trajframe.nets.mlp import Floats
 from trajframe.nets.normalizer import Normalizer
 from trajframe.nets.policy import Policy
 from trajframe.table.spaces import SpaceValues

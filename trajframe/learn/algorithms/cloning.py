@@ -4,13 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trajframe.kernels.types import Floats
 from trajframe.learn.algorithms.base import Algorithm, PolicyUpdate
 from trajframe.learn.experience import Iteration, RandomStream
 from trajframe.learn.settings import Settings
 from trajframe.learn.solvers import ACCEPTED
 from trajframe.learn.surrogate import StepReport
 from trajframe.nets.critic import Critic
-from trajframe.nets.mlp import Floats
+from trajframe.nets.distributions import Coordinates
+from trajframe.nets.features import Features
 from trajframe.nets.normalizer import Normalizer
 from trajframe.nets.policy import Policy
 
@@ -24,13 +26,13 @@ _STEPS_AN_EPOCH = 50
 class Demonstrations:
     """Encoded states, and actions in the head's coordinates."""
 
-    features: Floats
-    actions: Floats
+    features: Features
+    actions: Coordinates
 
     def normalizer(self, blank: Normalizer) -> Normalizer:
         return blank.updated(len(self.features), blank.moments(self.features))
 
-    def sample(self, rows: int, rng: np.random.Generator) -> tuple[Floats, Floats]:
+    def sample(self, rows: int, rng: np.random.Generator) -> tuple[Features, Coordinates]:
         chosen = rng.integers(len(self.actions), size=rows)
         return self.features[chosen], self.actions[chosen]
 
@@ -62,7 +64,7 @@ class Cloning(Algorithm):
         return PolicyUpdate(cloned, report, {"cloning_loss": loss}, holds_normalizer=True)
 
 
-def likelihood_gradient(policy: Policy, inputs: Floats, actions: Floats, entropy_bonus: float) -> Floats:
+def likelihood_gradient(policy: Policy, inputs: Floats, actions: Coordinates, entropy_bonus: float) -> Floats:
     """Of Σ logprob + `entropy_bonus`·Σ entropy."""
     activations, distribution = policy.forward(inputs)
     with np.errstate(all="ignore"):  # Adam skips a gradient that overflows

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from trajframe.kernels.types import Floats
 from trajframe.learn.algorithms.base import PolicyUpdate
 from trajframe.learn.algorithms.cloning import Cloning, Demonstrations
 from trajframe.learn.algorithms.trpo import natural_step
@@ -13,9 +14,10 @@ from trajframe.learn.settings import Settings
 from trajframe.nets.adam import Adam
 from trajframe.nets.checkpoint import Section
 from trajframe.nets.critic import Critic
-from trajframe.nets.features import encode
+from trajframe.nets.distributions import Coordinates
+from trajframe.nets.features import Features, encode
 from trajframe.nets.heads import CategoricalHead, GaussianHead
-from trajframe.nets.mlp import MLP, Floats
+from trajframe.nets.mlp import MLP
 from trajframe.nets.normalizer import Normalizer
 from trajframe.nets.policy import Policy
 from trajframe.table.spaces import Space, SpaceValues
@@ -44,7 +46,7 @@ class Discriminator:
     def with_parameters(self, parameters: Floats) -> "Discriminator":
         return replace(self, network=self.network.with_parameters(parameters))
 
-    def inputs(self, features: Floats, coordinates: Floats) -> Floats:
+    def inputs(self, features: Features, coordinates: Coordinates) -> Floats:
         return np.concatenate([self.normalizer(features), self.head.as_inputs(coordinates)], axis=1)
 
     def annotate(self, states: SpaceValues, actions: SpaceValues) -> dict[str, Floats]:

@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
+from trajframe.kernels.types import Floats
 from trajframe.learn.algorithms.base import Algorithm, PolicyUpdate
 from trajframe.learn.experience import BatchShard, Iteration, Minibatch, RandomStream, minibatch_schedule
 from trajframe.learn.solvers import ACCEPTED
 from trajframe.learn.surrogate import StepReport, measure, standardize_advantages
 from trajframe.nets.critic import Critic
-from trajframe.nets.mlp import Floats
+from trajframe.nets.distributions import Coordinates
 from trajframe.nets.policy import Policy
 
 MAX_GRADIENT_NORM = 0.5
@@ -47,7 +48,7 @@ def _gradient(
 
 
 def clipped_gradient(
-    policy: Policy, inputs: Floats, actions: Floats, logprob: Floats, advantage: Floats, clip: float, bonus: float
+    policy: Policy, inputs: Floats, actions: Coordinates, logprob: Floats, advantage: Floats, clip: float, bonus: float
 ) -> Floats:
     """Of Σ rows mean over discounts of min(ratio·A, clip(ratio)·A), plus `bonus`·Σ entropy."""
     activations, distribution = policy.forward(inputs)

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from trajframe import arrays
+from trajframe.kernels.types import Floats
 from trajframe.learn.algorithms.base import PolicyUpdate
 from trajframe.learn.algorithms.trpo import TRPO
 from trajframe.learn.experience import BatchShard, Iteration, KeptShards
 from trajframe.learn.settings import Settings
 from trajframe.learn.shards import Shard, ShardsInUse, add
 from trajframe.nets.critic import Critic
-from trajframe.nets.mlp import Floats
 from trajframe.nets.policy import Policy
 from trajframe.workers.state import WorkerState
 

@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from trajframe.kernels.types import Floats
 from trajframe.learn.algorithms.base import Algorithm, PolicyUpdate
 from trajframe.learn.experience import Iteration
 from trajframe.learn.settings import Settings
@@ -15,7 +16,6 @@ from trajframe.learn.shards import ForwardPass, Shard, Shards, add, map_chunks
 from trajframe.learn.solvers import Vector, conjugate_gradient, line_search
 from trajframe.learn.surrogate import StepReport, measure, standardize_advantages
 from trajframe.nets.critic import Critic
-from trajframe.nets.mlp import Floats
 from trajframe.nets.model import chunks
 from trajframe.nets.policy import Policy
 
