@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import altair as alt
 import polars as pl
@@ -132,7 +132,7 @@ def _histograms(members: Sequence[_Earnings], colours: alt.Color, bins: int, siz
     order = alt.EncodingSortField("rank", "min")
     rows = alt.Row("run:N", title="episodes, each run on its own scale", header=header, sort=order)
     low = layers.properties(height=max(20, min(90, 300 // len(members))))
-    return low.facet(row=rows, spacing=5).resolve_scale(y="independent")
+    return cast(Panel, low.facet(row=rows, spacing=5).resolve_scale(y="independent"))
 
 
 def value_vs_return(

@@ -17,7 +17,7 @@ from trajframe.plot.distributions import return_distribution, value_vs_return
 from trajframe.plot.page import chart_html, heading_html, page, remark_html, table_html
 from trajframe.plot.states import visitation
 from trajframe.plot.style import Chart, NothingToDraw
-from trajframe.store.files import StrPath, atomic_file, user_path, writing
+from trajframe.store.files import StrPath, atomic_file, require_outside_runs, user_path, writing
 from trajframe.store.parts import Names
 
 _HEADINGS = {
@@ -115,8 +115,7 @@ def _destination(out: StrPath, suffixes: Sequence[str]) -> Path:
     path = user_path(out)
     if path.suffix.lower() not in suffixes or path.is_dir():
         raise TrajframeError(f"cannot write a chart to {path}. Name a file that ends in {' or '.join(suffixes)}.")
-    if any((folder / "part-000000.parquet").exists() for folder in path.resolve().parents):
-        raise TrajframeError(f"{path} is inside a run, and nothing is written into one. Choose another --out.")
+    require_outside_runs(path)
     return path
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import altair as alt
 import polars as pl
@@ -16,6 +16,7 @@ from trajframe.plot.style import (
     MOST_MARKS,
     Chart,
     NothingToDraw,
+    Panel,
     draw,
     env_title,
     finish,
@@ -181,7 +182,7 @@ def _bins(entry: Entry, low: float, high: float, bins: int, dimensions: int) -> 
     return _Bins(entry.name, low - 0.5, width, -(-span // width))
 
 
-def _panel(counts: pl.DataFrame, axes: Sequence[_Bins]) -> alt.Chart:
+def _panel(counts: pl.DataFrame, axes: Sequence[_Bins]) -> Panel:
     edges = [
         (axis.start + (pl.col(name) + side) * axis.width).alias(name + suffix)
         for name, axis in zip(_AXES, axes, strict=False)
@@ -193,7 +194,7 @@ def _panel(counts: pl.DataFrame, axes: Sequence[_Bins]) -> alt.Chart:
     )
     if len(axes) == 1:
         share = alt.Y("share:Q", title="share of steps", axis=alt.Axis(format="~%"))
-        return base.mark_rect(color=BLUE).encode(y=share, y2=alt.datum(0))
+        return cast(Panel, base.mark_rect(color=BLUE).encode(y=share, y2=alt.datum(0)))
     # Cells overlap a little, or anti-aliasing would leave hairlines between them.
     cells = base.mark_rect(x2Offset=0.5, y2Offset=-0.5)
-    return cells.encode(y=alt.Y("y:Q", **axes[1].encoding()), y2="y2:Q", color=share_of_steps("viridis"))
+    return cast(Panel, cells.encode(y=alt.Y("y:Q", **axes[1].encoding()), y2="y2:Q", color=share_of_steps("viridis")))

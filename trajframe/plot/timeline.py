@@ -89,6 +89,10 @@ def _entry_panels(rows: pl.DataFrame, entries: Sequence[Entry], column: str, x: 
     return [_heatmap(rows, entries, column, x)]
 
 
+def _sized(panel: alt.Chart, height: int) -> alt.Chart:
+    return panel.properties(width=_WIDTH, height=height)
+
+
 def _y(title: str, **axis: Any) -> alt.Y:
     """With a level title, which a low panel has room for."""
     level = alt.Axis(
@@ -105,7 +109,7 @@ def _line(rows: pl.DataFrame, entry: Entry, x: alt.X) -> alt.Chart:
     )
     extremes = table.select(low=pl.col("y").min(), high=pl.col("y").max()).drop_nulls().to_numpy().ravel().tolist()
     y = _y(entry.name, format="d", values=extremes) if is_whole else _y(entry.name, format=".5~g")
-    return line.encode(x=x, y=y, tooltip=["step:Q", "y:Q"]).properties(width=_WIDTH, height=58)
+    return _sized(line.encode(x=x, y=y, tooltip=["step:Q", "y:Q"]), 58)
 
 
 def _heatmap(rows: pl.DataFrame, entries: Sequence[Entry], column: str, x: alt.X) -> alt.Chart:
@@ -131,12 +135,7 @@ def _heatmap(rows: pl.DataFrame, entries: Sequence[Entry], column: str, x: alt.X
         legend=alt.Legend(gradientLength=60),
     )
     y = alt.Y("entry:N", title=title, sort=None, axis=alt.Axis(labelFontSize=10))
-    return (
-        draw(cells)
-        .mark_rect(clip=True)
-        .encode(x=x, x2="until:Q", y=y, color=shade)
-        .properties(width=_WIDTH, height=12 * len(places))
-    )
+    return _sized(draw(cells).mark_rect(clip=True).encode(x=x, x2="until:Q", y=y, color=shade), 12 * len(places))
 
 
 def _values(run: Run, rows: pl.DataFrame, gamma: float | None, x: alt.X) -> alt.Chart:
@@ -152,6 +151,4 @@ def _values(run: Run, rows: pl.DataFrame, gamma: float | None, x: alt.X) -> alt.
         legend=alt.Legend(orient="bottom"),
     )
     line = draw(table).mark_line(strokeWidth=1.5, point=rows.height <= 30)
-    return line.encode(x=x, y=_y("value"), color=colours, tooltip=["step:Q", "series:N", "y:Q"]).properties(
-        width=_WIDTH, height=110
-    )
+    return _sized(line.encode(x=x, y=_y("value"), color=colours, tooltip=["step:Q", "series:N", "y:Q"]), 110)

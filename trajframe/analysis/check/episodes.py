@@ -23,6 +23,8 @@ _HELD_BYTES = 32 * 2**20
 
 
 def broken_episodes(stretches: pl.DataFrame) -> Iterator[Finding]:
+    if stretches["episode"].is_unique().all():
+        return
     yield from found_in(holes(stretches), "error", "hole", "steps are missing inside an episode")
     yield from found_in(repeats(stretches), "error", "repeated_key", "two rows have the same run, episode and step")
     yield from found_in(

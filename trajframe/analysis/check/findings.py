@@ -7,7 +7,7 @@ import polars as pl
 
 from trajframe.errors import TrajframeError, phrase
 from trajframe.formats.errors import RepeatedRun, SourceError
-from trajframe.store.files import DamagedFile, StrPath
+from trajframe.store.files import PathError, StrPath
 from trajframe.table.boundaries import BrokenEpisode
 
 SEVERITIES = ("error", "warning", "note")
@@ -96,8 +96,8 @@ def found_in(rows: pl.DataFrame, severity: str, finding: str, message: str, subj
 def refusal(error: TrajframeError, path: StrPath | None) -> Finding:
     """The finding for a file or folder that could not be read."""
     found = Finding("error", "unreadable", str(error).rstrip("."), file=path, subject=str(error))
-    if isinstance(error, DamagedFile):
-        return replace(found, message=f"the file is damaged or not Parquet ({error.cause})", file=error.path)
+    if isinstance(error, PathError):
+        found = replace(found, message=error.problem, remedy=f"{error.remedy}.", file=error.path)
     if isinstance(error, SourceError):
         found = replace(found, message=error.problem, remedy=error.remedy)
         found = replace(found, file=error.place.file) if error.place and error.place.file else found

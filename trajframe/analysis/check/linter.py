@@ -21,10 +21,10 @@ from trajframe.formats.errors import NotSteps, listed
 from trajframe.formats.names import USUAL_NAMES, ColumnNames, check_roles
 from trajframe.formats.sources import Run, open_runs
 from trajframe.nets.policy import Policy
-from trajframe.store.files import StrPath, numbered_parts, part_name
+from trajframe.store.files import DamagedFile, StrPath, numbered_parts, part_name
 from trajframe.store.info import RunInfo
 from trajframe.store.metrics_log import metrics_path, read_metrics
-from trajframe.store.parts import Part, Source, StoredRun, open_parquet, source_text
+from trajframe.store.parts import Part, Source, StoredRun, read_batches, source_text
 from trajframe.table.boundaries import stretches, with_keys
 from trajframe.table.flags import FLAGS
 from trajframe.table.space_json import space_from_json
@@ -101,7 +101,7 @@ class _EnvFacts(NamedTuple):
         return cls(states, actions, info.max_episode_steps)
 
     def otherwise(self, other: "_EnvFacts") -> "_EnvFacts":
-        return self._make(own if own is not None else theirs for own, theirs in zip(self, other, strict=True))
+        return _EnvFacts._make(own if own is not None else theirs for own, theirs in zip(self, other, strict=True))
 
 
 class _Linter:
@@ -150,9 +150,13 @@ class _Linter:
 
     def _stored_pieces(self, parts: Iterable[Part]) -> Iterator[tuple[pl.DataFrame, Path | None]]:
         for part in parts:
-            with self._reporting(part.path), open_parquet(part.path) as file:
-                for batch in file.iter_batches(rows_within(_PIECE_BYTES, pl.Schema(part.schema))):
+            with self._reporting(part.path):
+                unread = part.rows
+                for batch in read_batches(part.path, rows_within(_PIECE_BYTES, pl.Schema(part.schema))):
+                    unread -= batch.num_rows
                     yield from ((rows, part.path) for rows in self._keyed_pieces(pl.DataFrame(batch), part.path))
+                if unread:
+                    raise DamagedFile(part.path, "its counts of rows disagree")
 
     def _imported_pieces(self, run: Run) -> Iterator[tuple[pl.DataFrame, Path | None]]:
         with self._reporting(run.path):
@@ -184,7 +188,8 @@ class _Linter:
         if info is not None:
             with self._reporting(file):
                 facts = facts.otherwise(_EnvFacts.of_run(info))
-        logprobs = self._policies and LogprobAudit(self._policies, is_own_run=self._policies.belong_to(name, file))
+        policies = self._policies
+        logprobs = LogprobAudit(policies, is_own_run=policies.belong_to(name, file)) if policies else None
         return _RunAudit(facts.otherwise(self._env), logprobs)
 
 
@@ -205,7 +210,8 @@ def _missing_files(run: StoredRun) -> Iterator[Finding]:
     for series, highest in {numbers[:-1]: numbers[-1] for numbers in sorted(asked)}.items():
         below = {numbers[-1] for numbers in present if numbers[:-1] == series and numbers[-1] < highest}
         if count := highest - len(below):
-            first = run.folder / part_name(*series, next(n for n in range(highest) if n not in below))
+            gap = next(number for number in range(highest) if number not in below)
+            first = run.folder / (part_name(series[0], series[1], gap) if series else part_name(gap))
             yield Finding("warning", "missing_file", "numbered files are missing", count, run=run.name, file=first)
 
 

@@ -19,6 +19,7 @@ from trajframe.table.spaces import NUMERIC, Space, as_batch, parts
 OPTIONAL_COLUMNS = ("state", "action", "logprob", "value")
 
 _NUMBERS = ("step", "reward", "logprob", "value", "final_value")
+_FLOATS = (pl.Float16, pl.Float32, pl.Float64)
 _MUST_BE_FINITE = (
     *("state", "action", "reward", "logprob", "value", "final_state", "final_value", "next_state"),
     *("advantage", "returns", "lambda_returns"),
@@ -28,7 +29,8 @@ _ROUNDING = 1e-5
 
 
 def _where(rows: pl.DataFrame, offends: pl.Expr | pl.Series) -> pl.DataFrame:
-    return rows.select(*PLACE, offends=offends).filter("offends")
+    mask = offends if isinstance(offends, pl.Series) else rows.select(offends).to_series()
+    return rows[list(PLACE)].filter(mask) if mask.any() else pl.DataFrame()
 
 
 def is_known(rows: pl.DataFrame, column: str) -> bool:
@@ -62,9 +64,9 @@ def not_finite(rows: pl.DataFrame) -> Iterator[Finding]:
 
 
 def _has_not_finite(column: pl.Series) -> pl.Series:
-    offends = pl.zeros(len(column), pl.Boolean, eager=True)
     if column.dtype.is_float():
         return ~column.is_finite().fill_null(True)
+    offends = pl.Series(np.zeros(len(column), np.bool_))
     if isinstance(column.dtype, pl.Struct):
         for field in column.struct.unnest():
             offends |= _has_not_finite(field)
@@ -76,10 +78,10 @@ def _has_not_finite(column: pl.Series) -> pl.Series:
     return offends
 
 
-def _holds_floats(dtype: pl.DataType | type[pl.DataType]) -> bool:
+def _holds_floats(dtype: object) -> bool:
     if isinstance(dtype, pl.Struct):
         return any(_holds_floats(field.dtype) for field in dtype.fields)
-    return _holds_floats(dtype.inner) if isinstance(dtype, pl.Array | pl.List) else dtype.is_float()
+    return _holds_floats(dtype.inner) if isinstance(dtype, pl.Array | pl.List) else dtype in _FLOATS
 
 
 def flags_disagree(rows: pl.DataFrame) -> Iterator[Finding]:
@@ -101,6 +103,8 @@ def state_jumps(rows: pl.DataFrame) -> Iterator[Finding]:
     for column in (name for name in ("next_state", "final_state") if is_known(rows, name) and is_known(rows, "state")):
         given = pl.col(column).is_not_null() & pl.col("state").is_not_null().shift(-1)
         places = rows.select((goes_on & given).arg_true()).to_series()
+        if places.is_empty():
+            continue
         offending = rows.select(PLACE)[places].filter(_differ(rows[column][places], rows["state"][places + 1]))
         yield from found_in(offending, "error", "state_jump", f"{column} is not the following row's state", column)
 
