@@ -113,6 +113,7 @@ def test_every_collected_episode_counts_since_those_that_end_last_are_the_long_o
     everyone = tj.episodes(steps).collect()["episode_return"].mean()
     for source in (tmp_path, steps, steps.collect().sample(fraction=1, shuffle=True, seed=0)):
         assert scores(source) == [approx(everyone)]
+        assert tj.describe(source)["last_100_return"].item() == approx(everyone)
 
 
 def side_by_side(*lanes):

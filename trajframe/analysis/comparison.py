@@ -11,15 +11,14 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from trajframe.analysis.inputs import MOST_STEPS, StepsOrSource, name_of_check, runs_of
 from trajframe.analysis.progress import Label, label_keys, labels, last_return, progress
 from trajframe.errors import TrajframeError, note, option, require_between, require_whole, warn
 from trajframe.formats.sources import Run
+from trajframe.kernels.types import Floats, Integers
 from trajframe.store.parts import Names
 
-Scores: TypeAlias = NDArray[np.float64]
 Labels: TypeAlias = tuple[Label, ...]
 Scales: TypeAlias = Mapping[str, tuple[float, float]] | Literal["range"] | None
 Interval: TypeAlias = tuple[float | None, float | None]
@@ -37,8 +36,8 @@ _MOST_RESAMPLES = 1_000_000
 class _Group:
     """A group's scores by environment, and for each environment a row of resampled scores for each replicate."""
 
-    scores: dict[str | None, Scores]
-    draws: dict[str | None, NDArray[np.int64]] = field(default_factory=dict)
+    scores: dict[str | None, Floats]
+    draws: dict[str | None, Integers] = field(default_factory=dict)
 
     @property
     def can_vary(self) -> bool:
@@ -90,7 +89,7 @@ def compare(
     return pl.DataFrame(rows, {**members.schema, **_RESULTS}, orient="row")
 
 
-def _scored(runs: Sequence[Run], at_step: int | None, last: int) -> tuple[list[Run], Scores]:
+def _scored(runs: Sequence[Run], at_step: int | None, last: int) -> tuple[list[Run], Floats]:
     """The runs that have a score, and those scores."""
     kept, scores, unscored, short = [], [], [], []
     for run in runs:
@@ -120,7 +119,7 @@ def _listed(runs: Sequence[Run]) -> str:
     return ", ".join(str(run.info.run) for run in runs[:3]) + (f" and {len(runs) - 3} more" if len(runs) > 3 else "")
 
 
-def _normalized(scores: Scores, envs: Sequence[str | None], normalize: Scales) -> Scores:
+def _normalized(scores: Floats, envs: Sequence[str | None], normalize: Scales) -> Floats:
     if normalize is None:
         return scores
     if normalize != "range" and not isinstance(normalize, Mapping):
@@ -141,7 +140,7 @@ def _scale(normalize: Mapping[str, tuple[float, float]], env: str | None) -> tup
     raise TrajframeError(f"normalize needs an entry {env!r}: (low, high), with low below high.")
 
 
-def _groups(members: pl.DataFrame, envs: Sequence[str | None], scores: Scores) -> dict[Labels, _Group]:
+def _groups(members: pl.DataFrame, envs: Sequence[str | None], scores: Floats) -> dict[Labels, _Group]:
     """By label, in order."""
     found: dict[Labels, dict[str | None, list[float]]] = {
         label: {} for label in members.sort(pl.all(), nulls_last=True).iter_rows()
@@ -189,12 +188,12 @@ def _baseline_for(label: Labels, everyone: Sequence[Labels], keys: list[str], ba
     return next(iter(everyone), None)
 
 
-def _iqm(scores: Scores) -> Scores:
+def _iqm(scores: Floats) -> Floats:
     cut = scores.shape[-1] // 4
     return np.asarray(np.sort(scores)[..., cut : scores.shape[-1] - cut].mean(-1))
 
 
-def _interval(replicates: Scores, tail: float) -> Interval:
+def _interval(replicates: Floats, tail: float) -> Interval:
     low, high = np.quantile(replicates, [tail, 1 - tail])
     return float(low), float(high)
 
@@ -219,7 +218,7 @@ def _improvement(group: _Group, rival: _Group, tail: float) -> tuple[float | Non
     return float(np.mean(estimates)), *interval
 
 
-def _shares(draws: NDArray[np.int64]) -> Scores:
+def _shares(draws: Integers) -> Floats:
     """For each replicate, the share of its draws that fell on each run."""
     counts = np.zeros(draws.shape)
     np.add.at(counts, (np.arange(len(draws))[:, None], draws), 1)

@@ -9,10 +9,9 @@ from trajframe.errors import TrajframeError, option, phrase
 from trajframe.formats.names import ColumnNames
 from trajframe.formats.sources import Run, open_runs, select_runs, table_runs
 from trajframe.store.parts import Names, Source
+from trajframe.table.boundaries import Table
 
 MOST_STEPS = 10**18
-
-Table: TypeAlias = pl.DataFrame | pl.LazyFrame
 
 
 @dataclass(frozen=True)

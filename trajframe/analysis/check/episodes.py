@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from trajframe.analysis.check.findings import PLACE, Finding, found_in
 from trajframe.analysis.check.rows import is_known
 from trajframe.analysis.reshape import numeric_parts
+from trajframe.kernels.types import Integers
 from trajframe.table.boundaries import holes, repeats, steps_after_done
 
 # With no known limit, fewer or shorter episodes of one length are too likely to be the task's own doing.
@@ -111,7 +112,7 @@ class AutoresetAudit:
                 break
         self._edges, self._held_bytes, self._unpaid_later = [], 0, 0
 
-    def _repeats_a_final_state(self, rows: pl.DataFrame, unpaid: NDArray[np.int64], episodes: int) -> NDArray[np.int64]:
+    def _repeats_a_final_state(self, rows: pl.DataFrame, unpaid: Integers, episodes: int) -> Integers:
         column = "next_state" if is_known(rows, "next_state") else "final_state"
         if not is_known(rows, column):
             return unpaid[:0]
@@ -128,7 +129,7 @@ class AutoresetAudit:
         # A task that always starts in one state can also often end there.
         return unpaid[matches] if is_rule and len(np.unique(first_ids[matches])) >= _LEAST_EPISODES else unpaid[:0]
 
-    def _resets_a_step_late(self, rows: pl.DataFrame, unpaid: NDArray[np.int64], episodes: int) -> NDArray[np.int64]:
+    def _resets_a_step_late(self, rows: pl.DataFrame, unpaid: Integers, episodes: int) -> Integers:
         later = unpaid[unpaid > 0]
         later = later[rows["done"][later - 1].to_numpy()]
         if len(later) < max(_MOST * (episodes - 1), _LEAST_EPISODES):
@@ -140,13 +141,13 @@ class AutoresetAudit:
             is_late = np.linalg.norm(second - first, axis=1) > 2 * np.linalg.norm(first - before, axis=1)
         return later if is_late.mean() >= _MOST else unpaid[:0]
 
-    def _alone_unpaid(self, rows: pl.DataFrame, unpaid: NDArray[np.int64], episodes: int) -> NDArray[np.int64]:
+    def _alone_unpaid(self, rows: pl.DataFrame, unpaid: Integers, episodes: int) -> Integers:
         """A lane's first episode has no fake row, which tells this fault from a task whose first step never pays."""
         is_rule = max(episodes / 2, _LEAST_EPISODES) <= len(unpaid) < episodes
         return unpaid if is_rule and self._unpaid_later <= 0.01 * len(unpaid) else unpaid[:0]
 
 
-def _states(rows: pl.DataFrame, column: str, places: NDArray[np.integer]) -> NDArray[np.float32] | None:
+def _states(rows: pl.DataFrame, column: str, places: Integers) -> NDArray[np.float32] | None:
     found = numeric_parts(rows[column][places]) if is_known(rows, column) else None
     return np.hstack(found, dtype=np.float32, casting="unsafe") if found else None
 

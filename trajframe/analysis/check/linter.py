@@ -13,7 +13,7 @@ from trajframe.analysis.check import rows as row_checks
 from trajframe.analysis.check.episodes import AutoresetAudit, broken_episodes, time_limits
 from trajframe.analysis.check.findings import Finding, findings_table, found_in, refusal
 from trajframe.analysis.check.logprobs import LogprobAudit, Policies
-from trajframe.analysis.inputs import MOST_STEPS, Table
+from trajframe.analysis.inputs import MOST_STEPS
 from trajframe.analysis.reshape import rows_within
 from trajframe.envs.task import DEFAULT_TIME_LIMIT, EnvSource, find_task
 from trajframe.errors import TrajframeError, TrajframeNote, note, require_whole
@@ -25,7 +25,7 @@ from trajframe.store.files import DamagedFile, StrPath, numbered_parts, part_nam
 from trajframe.store.info import RunInfo
 from trajframe.store.metrics_log import metrics_path, read_metrics
 from trajframe.store.parts import Part, Source, StoredRun, read_batches, source_text
-from trajframe.table.boundaries import stretches, with_keys
+from trajframe.table.boundaries import Table, stretches, with_keys
 from trajframe.table.flags import FLAGS
 from trajframe.table.space_json import space_from_json
 from trajframe.table.spaces import Space

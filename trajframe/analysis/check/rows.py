@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from trajframe.analysis.check.findings import PLACE, Finding, found_in
 from trajframe.analysis.reshape import numeric_parts
 from trajframe.errors import TrajframeError
+from trajframe.kernels.types import Flags
 from trajframe.table.boundaries import continues_episode, tells_episodes
 from trajframe.table.flags import FLAGS, holds_numbers
 from trajframe.table.spaces import NUMERIC, Space, as_batch, parts
@@ -109,7 +110,7 @@ def state_jumps(rows: pl.DataFrame) -> Iterator[Finding]:
         yield from found_in(offending, "error", "state_jump", f"{column} is not the following row's state", column)
 
 
-def _differ(first: pl.Series, second: pl.Series) -> NDArray[np.bool_]:
+def _differ(first: pl.Series, second: pl.Series) -> Flags:
     left, right = numeric_parts(first), numeric_parts(second)
     if left is None or right is None:
         return first.ne_missing(second).to_numpy() if first.dtype == second.dtype else np.zeros(len(first), np.bool_)
