@@ -187,9 +187,16 @@ def test_write(table):
 
 @given(tables())
 def test_check(table):
-    found = tj.check(table).filter(pl.col("finding").is_in(["hole", "repeated_key", "step_after_done"]))
-    expected = {(run, kind) for (run, _), rows in read_episodes(table).items() for kind in faults_of(rows)}
-    assert set(found.select("run", "finding").rows()) == expected
+    episodes, expected = read_episodes(table), set()
+    for (run, _), rows in episodes.items():
+        # An end that `done` denies is reported as that, and not also as the start of steps too many.
+        if any(row["ends"] and row.get("done") == 0 for row in rows):
+            expected.add((run, "flags_disagree"))
+        agreed = [row | {"ends": row["ends"] and row.get("done") != 0} for row in rows]
+        expected |= {(run, kind) for kind in faults_of(agreed)}
+    found = set(tj.check(table).select("run", "finding").rows())
+    assert expected <= found
+    assert not {kind for _, kind in found - expected} & {"hole", "repeated_key", "step_after_done"}
 
 
 @given(tables())

@@ -13,7 +13,7 @@ from trajframe.analysis.inputs import StepsOrSource, runs_of
 from trajframe.analysis.reshape import rows_within
 from trajframe.errors import TrajframeError, counted, note, option, require_whole, warn
 from trajframe.formats.sources import Run
-from trajframe.store.catalog import scan_parts, union
+from trajframe.store.reading import scan_parts, union
 from trajframe.table.boundaries import Frame, continues_episode, require_table, with_keys
 from trajframe.table.episodes import episodes
 from trajframe.table.schema import KEY

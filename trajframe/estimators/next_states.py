@@ -24,8 +24,9 @@ def _next_states(inputs: Inputs) -> pl.Series:
     if not inputs.length:
         return states
     index = inputs.index
-    order = np.arange(inputs.length) if index.order is None else index.order.astype(np.int64)
-    source, known = np.roll(order, -1), ~index.last
+    order = index.source_rows(np.arange(inputs.length)).astype(np.int64, copy=False)
+    source, known = np.roll(order, -1), np.ones(inputs.length, np.bool_)
+    known[index.last_rows] = False
     if "final_state" in inputs.given:
         finals = inputs["final_state"].gather(order[index.last_rows])
         ends = index.last_rows[finals.is_not_null().to_numpy()]

@@ -12,7 +12,6 @@ from trajframe.arrays import require_discounts
 from trajframe.errors import TrajframeError, counted, option, phrase
 from trajframe.estimators import doubts
 from trajframe.estimators.arguments import Discount, Inputs
-from trajframe.estimators.doubts import without_final_value as without_final_value
 from trajframe.kernels.scans import frozen
 from trajframe.kernels.types import Floats, Integers
 from trajframe.table import arrow

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from trajframe.kernels.keys import find_breaks, find_new_pairs
 from trajframe.kernels.scans import frozen
-from trajframe.kernels.types import Flags, Integers
+from trajframe.kernels.types import Integers
 from trajframe.table.boundaries import BrokenEpisode, NullColumn
 from trajframe.table.chunks import Chunks, flags_at, map_blocks, merge_rows, true_rows
 from trajframe.table.flags import FLAGS, WrongType, flags
@@ -36,13 +36,6 @@ class EpisodeIndex:
     early_ends: Integers
     done: pl.Series
     terminated: pl.Series
-
-    @property
-    def last(self) -> Flags:
-        """`last_rows` as a mask."""
-        mask = np.zeros(len(self.terminated), np.bool_)
-        mask[self.last_rows] = True
-        return mask
 
     def source_rows(self, rows: Integers) -> Integers:
         """Where these arranged rows are in the table."""
@@ -214,6 +207,3 @@ def _broken_episode(
     return BrokenEpisode.between(
         columns["run"][source] if "run" in columns else None, episode, *keys["step"][row : row + 2]
     )
-
-
-broken_episode = BrokenEpisode.between
