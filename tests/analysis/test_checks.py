@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -359,3 +360,20 @@ def test_remedies_speak_the_callers_language(sound, tmp_path, cli):
     longest = tj.episodes(sound)["length"].max()
     assert "time_limit=N" in tj.check(tmp_path, time_limit=longest)["remedy"].item()
     assert "--time-limit N" in cli("check", tmp_path, "--time-limit", longest, "--json").stdout
+
+
+def test_a_time_limit_is_used_on_a_stored_run_without_a_note(tmp_path):
+    run = store(counting([7] * 4), tmp_path, "a")
+    with warnings.catch_warnings(action="error"):
+        assert kinds(run, time_limit=7) == [("error", "time_limit_as_termination")]
+
+
+@pytest.mark.filterwarnings("ignore::trajframe.TrajframeNote")
+def test_a_broken_log_does_not_hide_the_faults_of_its_neighbours(tmp_path):
+    head = "episode,step,obs,reward,done\n"
+    (tmp_path / "log-0.csv").write_text(head + "0,0,0.5,1,0\n0,2,0.5,1,1\n")
+    (tmp_path / "log-1.csv").write_text(head + "1,0,0.5,inf,0\n1,1,0.5,1,1\n")
+    assert sorted(tj.check(tmp_path).select("finding", "file").rows()) == [
+        ("hole", str(tmp_path / "log-0.csv")),
+        ("not_finite", str(tmp_path / "log-1.csv")),
+    ]
