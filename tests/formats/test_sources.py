@@ -4,14 +4,17 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from polars.testing import assert_frame_equal
 
 import trajframe as tj
 from tests.formats.samples import CLEAN, CORE, EXPECTED, quiet, read_text, said, shape_of
 from trajframe.formats import limits
+from trajframe.formats.sources import open_runs, select_runs, table_runs
 
 pytestmark = quiet
 THEIRS = EXPECTED.select(obs=pl.col("state").arr.to_list(), act="action", rew="reward", done="done", note="note")
@@ -182,3 +185,59 @@ def test_reading_stored_runs_loads_no_foreign_reader(tmp_path):
     heavy = {"trajframe.formats.layouts.files", "numba", "gymnasium"}
     code = f"import sys, trajframe as tj; tj.read(sys.argv[1]); print({heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True).stdout == "set()\n"
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "records"])
+@pytest.mark.parametrize("index", [range(5), [10, 9, 9000, 2, 1]])
+def test_json_that_pandas_saved(tmp_path, orient, index):
+    pd.DataFrame(THEIRS.to_dict(as_series=False), index=index).to_json(tmp_path / "a.json", orient=orient)
+    assert_frame_equal(tj.read(tmp_path / "a.json").select(EXPECTED.columns), EXPECTED)
+
+
+def test_lines_with_a_value_for_each_agent_are_not_taken_for_pandas_tables(tmp_path):
+    line = json.dumps({"reward": {"0": 1, "1": 2}, "done": {"0": False, "1": True}})
+    with pytest.raises(tj.TrajframeError):
+        read_text(tmp_path, f"{line}\n{line}", "log.jsonl")
+
+
+def test_only_a_lazy_scan_leaves_checksums_unverified(tmp_path):
+    rewards = np.random.default_rng(0).random(2000)
+    tj.write(pl.DataFrame({"episode": 0, "reward": rewards}), tmp_path, name="a")
+    (file,) = (tmp_path / "a").glob("*.parquet")
+    column = pq.read_metadata(file).row_group(0).column(pq.read_schema(file).names.index("reward"))
+    data = bytearray(file.read_bytes())
+    data[(column.dictionary_page_offset or column.data_page_offset) + column.total_compressed_size // 2] ^= 1
+    file.write_bytes(data)
+    for read in (lambda: tj.read(tmp_path), lambda: open_runs(tmp_path)[0].steps.select("reward").collect()):
+        with pytest.raises(tj.TrajframeError, match=file.name):
+            read()
+    assert "Parquet SCAN" in tj.scan(tmp_path).explain()
+
+
+def test_reading_can_go_on_past_the_files_that_fail(tmp_path):
+    for name, steps in {"a": "01", "b": "02", "c": "012"}.items():
+        (tmp_path / f"{name}.csv").write_text("episode,t,r\n" + "".join(f"{name},{step},1\n" for step in steps))
+    (tmp_path / "d.npz").write_bytes(b"no archive")
+    errors = {}
+    runs = open_runs(tmp_path, on_error=errors.__setitem__)
+    assert [len(run.steps.collect()) for run in runs] == [2, 3]
+    assert errors.keys() == {tmp_path / "b.csv", tmp_path / "d.npz"}
+    hole = pickle.loads(pickle.dumps(errors[tmp_path / "b.csv"]))
+    assert (hole.kind, hole.place.file, hole.place.line) == ("hole", tmp_path / "b.csv", 3)
+    assert str(hole) == f"{hole.problem}. {hole.remedy}"
+
+
+@pytest.mark.parametrize("names", ["aabbb", "abbab"])
+def test_a_table_in_memory_is_split_into_its_runs(names):
+    table = pl.DataFrame({"run": list(names), "reward": range(5)})
+    for given in (table, table.lazy()):
+        (chosen,) = select_runs(table_runs(given), run="b")
+        assert chosen.steps.collect()["reward"].to_list() == [row for row, name in enumerate(names) if name == "b"]
+
+
+def test_advice_is_in_the_callers_language_and_free_of_control_codes(tmp_path, cli):
+    with pytest.raises(tj.TrajframeError, match=r'columns=\{"done": "NAME"\}.*time_limit=') as caught:
+        read_text(tmp_path, "\x1b[2Jx,reward\n1,2\n")
+    shell = cli("describe", tmp_path / "log.csv", status=2).stderr
+    assert "--column done=NAME" in shell and "--time-limit" in shell and "--" not in caught.value.remedy
+    assert "\x1b" not in shell + str(caught.value)
