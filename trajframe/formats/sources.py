@@ -154,7 +154,7 @@ def _stored_runs(parts: list[Part], on_error: OnError | None) -> list[Run]:
     for part in parts:
         run_id = part.footer.info.run_id if part.footer else first_ids.get(part.path.parent)
         groups.setdefault((real_path(part.path.parent), run_id), []).append(part)
-    found = []
+    found: list[Run] = []
     for members in groups.values():
         with reporting(members[0].path, on_error):
             found += map(_stored_run, group_runs(members))

@@ -9,10 +9,10 @@ from gymnasium import spaces
 
 from trajframe.envs.task import Task
 from trajframe.errors import TrajframeError
+from trajframe.kernels.types import Floats
 from trajframe.nets.checkpoint import Section, find_checkpoint, load_checkpoint
 from trajframe.nets.critic import Critic
 from trajframe.nets.features import choices
-from trajframe.nets.mlp import Floats
 from trajframe.nets.policy import Policy
 from trajframe.store.files import StrPath
 from trajframe.table.spaces import NUMERIC, Space, SpaceValues, parts

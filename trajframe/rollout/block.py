@@ -14,8 +14,8 @@ from trajframe.envs.lanes import SeparateLanes, VectorLanes, actions_to_give
 from trajframe.envs.task import Task
 from trajframe.errors import TrajframeError
 from trajframe.kernels.lanes import run_counters
+from trajframe.kernels.types import Floats
 from trajframe.nets.critic import Critic
-from trajframe.nets.mlp import Floats
 from trajframe.nets.model import CHUNK_ROWS
 from trajframe.nets.policy import Policy
 from trajframe.rollout.actor import Actor

@@ -103,19 +103,6 @@ def scan_runs(runs: Sequence[StoredRun], *, verify: bool = True) -> list[tuple[s
     ]
 
 
-def collect_verified(query: pl.LazyFrame, runs: Sequence[StoredRun]) -> pl.DataFrame:
-    """Collect a query over unverified scans of `runs`. Where all of their columns are wanted, this is quickest."""
-    parts = {part.path: part for run in runs for part in run.parts}.values()
-    for part in parts:
-        whole(part).verify()
-    try:
-        return query.collect()
-    except _DECODING_ERRORS:
-        for rows in (rows for part in parts for rows in row_ranges(part)):
-            rows.decode(None)  # names the damaged file, which polars does not
-        raise
-
-
 @contextmanager
 def _decoding(part: Part) -> Iterator[None]:
     try:

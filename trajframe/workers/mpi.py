@@ -43,8 +43,6 @@ def _receive(world: Any, source: int) -> Any:
 class Ranks:
     """A rank that dies cannot be replaced: MPI ends the whole job."""
 
-    is_local = False
-
     def __init__(self, world: Any) -> None:
         self._world, self.size = world, world.size
         self._state = WorkerState()

@@ -27,7 +27,6 @@ class Lost:
 
 class Pool(Protocol):
     size: int
-    is_local: bool
 
     def call(self, function: Callable[..., Result], arguments: Sequence[tuple[Any, ...]]) -> list[Result | Lost]:
         """Run `function(state, *arguments[i])` on each worker i at once. `state` is its `WorkerState`.
@@ -43,7 +42,6 @@ class InProcess:
     """One worker: the caller itself."""
 
     size = 1
-    is_local = True
 
     def __init__(self) -> None:
         self._state = WorkerState()

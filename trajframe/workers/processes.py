@@ -101,8 +101,6 @@ class _Child:
 
 
 class Processes:
-    is_local = False
-
     def __init__(self, size: int) -> None:
         self.size = size
         self._children = [_Child() for _ in range(size)]

@@ -73,8 +73,6 @@ class _Worker:
 
 
 class RayActors:
-    is_local = False
-
     def __init__(self, size: int) -> None:
         self.size, self._ray = size, _ray()
         self._class = self._ray.remote(_Worker).options(
