@@ -182,7 +182,7 @@ def test_a_pickle_is_refused(tmp_path):
 
 def test_reading_stored_runs_loads_no_foreign_reader(tmp_path):
     tj.write(EXPECTED, tmp_path)
-    heavy = {"trajframe.formats.layouts.files", "numba", "gymnasium"}
+    heavy = {"trajframe.formats.files", "numba", "gymnasium"}
     code = f"import sys, trajframe as tj; tj.read(sys.argv[1]); print({heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True).stdout == "set()\n"
 

@@ -1,10 +1,11 @@
 """Finding and selecting the runs of a source. The modules for other tools' formats are imported when one turns up."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 import pyarrow as pa
@@ -33,7 +34,7 @@ from trajframe.table.boundaries import with_keys
 from trajframe.table.schema import KEY
 
 if TYPE_CHECKING:
-    from trajframe.formats.layouts.files import ImportedRuns
+    from trajframe.formats.files import ImportedRuns
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ def open_runs(
     env: Names = None,
     columns: ColumnNames | None = None,
     time_limit: int | None = None,
+    layout: str | None = None,
     on_error: OnError | None = None,
 ) -> list[Run]:
     """Each run in `source`, with its provenance beside its steps.
@@ -73,7 +75,7 @@ def open_runs(
     check_roles(columns or {})
     time_limit = None if time_limit is None else require_whole("time_limit", time_limit)
     # A caller that looks for faults holds stored runs against the time limit too, as they stand.
-    has_options = bool(columns or (time_limit and on_error is None))
+    has_options = bool(columns or layout or (time_limit and on_error is None))
     entries = set(named_paths(source))
     parts, others, is_empty = [], [], True
     for path in list_files(source):
@@ -88,7 +90,7 @@ def open_runs(
                 others.append(path)
     found = _stored_runs(parts, on_error)
     if others := _without_strays(others, parts, source, entries):
-        from trajframe.formats.layouts.files import import_files
+        from trajframe.formats.files import import_files
 
         imports = import_files(others, entries, columns or {}, time_limit, on_error)
         found += [each for imported in imports for each in _runs_of(imported)]
@@ -101,6 +103,16 @@ def open_runs(
         note("stored runs say themselves what their columns are and how episodes end, so the options are not used.")
     _require_distinct_names(found, on_error)
     return select_runs(found, run=run, env=env)
+
+
+def runs_from(given: Any, *, run: Names = None, env: Names = None, **reading: Any) -> list[Run]:
+    """The runs of a source, or of any table that `as_steps` takes. `reading` has the other keywords of `open_runs`."""
+    if all(isinstance(item, str | os.PathLike) for item in (given if isinstance(given, list | tuple) else [given])):
+        return open_runs(given, run=run, env=env, **reading)
+    from trajframe.formats.memory import as_steps
+
+    reading.pop("storage_options", None)
+    return select_runs(table_runs(as_steps(given, **reading)), run=run, env=env)
 
 
 def table_runs(steps: pl.DataFrame | pl.LazyFrame) -> list[Run]:
@@ -193,7 +205,7 @@ def _stored_run(stored: StoredRun) -> Run:
 
 def _stored_batches(stored: StoredRun) -> Iterator[pa.Table]:
     if not stored.is_own:
-        from trajframe.formats.layouts.memory import as_steps
+        from trajframe.formats.memory import as_steps
 
         yield as_steps(union(scan_runs([stored]))).to_arrow()
         return
@@ -246,6 +258,7 @@ def scan(
     env: Names = None,
     columns: ColumnNames | None = None,
     time_limit: int | None = None,
+    layout: str | None = None,
 ) -> pl.LazyFrame:
     """The steps in a folder, file, glob or list of them, lazily. `run` and `env` choose among the runs.
 
@@ -253,7 +266,8 @@ def scan(
     `columns` names what is not recognised, as in {"reward": "gain"}, and `time_limit` tells which ends are time-outs.
     A lazy scan cannot verify checksums; `tj.read` does.
     """
-    return _union(open_runs(source, run=run, env=env, columns=columns, time_limit=time_limit), verify=False)
+    found = open_runs(source, run=run, env=env, columns=columns, time_limit=time_limit, layout=layout)
+    return _union(found, verify=False)
 
 
 def read(
@@ -263,18 +277,22 @@ def read(
     env: Names = None,
     columns: ColumnNames | None = None,
     time_limit: int | None = None,
+    layout: str | None = None,
 ) -> pl.DataFrame:
     """`scan`, collected, with the checksum of each stored page verified."""
-    return _union(open_runs(source, run=run, env=env, columns=columns, time_limit=time_limit), verify=True).collect()
+    found = open_runs(source, run=run, env=env, columns=columns, time_limit=time_limit, layout=layout)
+    return _union(found, verify=True).collect()
 
 
-def runs(source: Source, *, columns: ColumnNames | None = None, time_limit: int | None = None) -> pl.DataFrame:
+def runs(
+    source: Source, *, columns: ColumnNames | None = None, time_limit: int | None = None, layout: str | None = None
+) -> pl.DataFrame:
     """A row for each run: run, env, seed, group, algo, gamma, lam, steps, status, tags, settings."""
     return runs_table(
         [
             (run.info, count_steps(run.stored), run.stored.status)
             if run.stored
             else (run.info, sum(batch.num_rows for batch in run.batches()), None)
-            for run in open_runs(source, columns=columns, time_limit=time_limit)
+            for run in open_runs(source, columns=columns, time_limit=time_limit, layout=layout)
         ]
     )

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from trajframe.errors import TrajframeError, option
 from trajframe.formats.names import ColumnNames
-from trajframe.formats.sources import Run, open_runs
+from trajframe.formats.sources import Run, runs_from
 from trajframe.store.files import StrPath, exists, user_path, writing
 from trajframe.store.info import RunInfo
-from trajframe.store.parts import Names, Source
+from trajframe.store.parts import Names
 from trajframe.store.writer import new_runs
 
 TARGETS = ("parquet", "csv", "npz", "minari")
@@ -26,12 +26,13 @@ class Conversion(NamedTuple):
 
 
 def convert(
-    source: Source,
+    source: Any,
     out: StrPath,
     *,
     to: str | None = None,
     columns: ColumnNames | None = None,
     time_limit: int | None = None,
+    layout: str | None = None,
     run: Names = None,
     env: Names = None,
     name: str | None = None,
@@ -45,12 +46,22 @@ def convert(
     export. Nothing is replaced, and if anything fails nothing is left.
     """
     return run_conversion(
-        source, out, to=to, columns=columns, time_limit=time_limit, run=run, env=env, name=name, group=group, tags=tags
+        source,
+        out,
+        to=to,
+        columns=columns,
+        time_limit=time_limit,
+        layout=layout,
+        run=run,
+        env=env,
+        name=name,
+        group=group,
+        tags=tags,
     ).path
 
 
 def run_conversion(
-    source: Source,
+    source: Any,
     out: StrPath,
     *,
     to: str | None,
@@ -59,6 +70,7 @@ def run_conversion(
     tags: Mapping[str, Any] | None,
     columns: ColumnNames | None,
     time_limit: int | None,
+    layout: str | None,
     run: Names,
     env: Names,
 ) -> Conversion:
@@ -70,14 +82,16 @@ def run_conversion(
         raise TrajframeError(f"{labels} label a stored run. Leave them out of an export.")
     if to != "parquet" and exists(path):
         raise TrajframeError(f"{path} already exists. Choose another {option('out')}.")
-    found = open_runs(source, run=run, env=env, columns=columns, time_limit=time_limit)
+    found = runs_from(source, run=run, env=env, columns=columns, time_limit=time_limit, layout=layout)
     if to != "parquet":
         return _export(found, path, to)
     if name is not None and len(found) > 1:
         raise TrajframeError(
             f"{option('name')} names one run, and the source holds {len(found)}. Choose one with {option('run')}."
         )
-    options = {key: value for key, value in {"columns": columns, "time_limit": time_limit}.items() if value}
+    options = {
+        key: value for key, value in {"columns": columns, "time_limit": time_limit, "layout": layout}.items() if value
+    }
     return _store(found, [_derived(each.info, options, name, group, tags or {}) for each in found], path)
 
 
