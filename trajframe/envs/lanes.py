@@ -2,7 +2,8 @@
 
 `observe(wanted)` gives each lane's state, and which of the wanted lanes are `valid`: about to take a real step.
 `step(actions, valid)` takes it, and returns what Gymnasium's does, in new arrays with an entry for each lane. Where an
-episode ended, the state is its final one. Only the valid lanes have an info.
+episode ended, the state is its final one. Only the valid lanes have an info. `resets` has, by lane, the snapshots of
+the episodes that the latest `observe` began.
 """
 
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 from numpy.typing import NDArray
 
+from trajframe.envs.resets import before_reset
 from trajframe.envs.task import Task, environment_error
 from trajframe.errors import TrajframeError, option
 from trajframe.table import spaces
@@ -45,13 +47,18 @@ class SeparateLanes:
         self.observations: list[Any] = [None] * len(seeds)
         self._state = spaces.empty(self._space, len(seeds))
         self._to_reset: dict[int, int | None] = dict(enumerate(seeds))
+        self.resets: dict[int, bytes] = {}
 
     def observe(self, wanted: NDArray[np.bool_]) -> tuple[SpaceValues, NDArray[np.bool_]]:
+        self.resets = {}
         if starting := [lane for lane in self._to_reset if wanted[lane]]:
             self._state = spaces.map_batches(np.copy, self._state)
         for lane in starting:
+            seed = self._to_reset.pop(lane)
+            if (snapshot := before_reset(self.envs[lane], seed)) is not None:
+                self.resets[lane] = snapshot
             try:
-                observation, _ = self.envs[lane].reset(seed=self._to_reset.pop(lane))
+                observation, _ = self.envs[lane].reset(seed=seed)
             except Exception as error:
                 raise environment_error(self._task.id, "in reset", error) from error
             self._put(lane, observation)
@@ -101,6 +108,7 @@ class VectorLanes:
             raise environment_error(task.id, "in reset", error) from error
         self._state = self._copy(observations)
         self._resetting = np.zeros(len(seeds), np.bool_)
+        self.resets: dict[int, bytes] = {}
 
     def observe(self, wanted: NDArray[np.bool_]) -> tuple[SpaceValues, NDArray[np.bool_]]:
         return self._state, wanted > self._resetting

@@ -13,6 +13,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
 from numpy import ndarray
 
+from trajframe.envs.resets import LaneResets, before_reset
 from trajframe.envs.task import own_time_limit
 from trajframe.errors import TrajframeError, require_between, warn
 from trajframe.record.recording import Recording, environment_id, status_after, warn_of_altering_wrappers
@@ -81,6 +82,7 @@ class Recorder(_SingleOrVector):
         self._resets_on_next_step = "<Autoreset<" in description and lanes is None
         self._has_ended: Any = False if lanes is None else np.zeros(lanes, bool)
         self._next_state: SpaceValues = None
+        self._lane_resets = LaneResets(env)
 
     def _copier(self, kind: str) -> Callable[[Any], SpaceValues]:
         whole: Space = getattr(self.env, f"{kind}_space")
@@ -126,6 +128,7 @@ class Recorder(_SingleOrVector):
 
     def close(self, **kwargs: Any) -> None:
         """Store everything, and close the environment."""
+        self._lane_resets.close()
         try:
             self._recording.close()
         finally:
@@ -135,6 +138,7 @@ class Recorder(_SingleOrVector):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> None:
+        self._lane_resets.close()
         try:
             self._recording.close(status_after(error))
         finally:
@@ -167,8 +171,10 @@ def _unstarted() -> TrajframeError:
 
 class SingleRecorder(Recorder, gymnasium.Wrapper[Any, Any, Any, Any]):  # type: ignore[misc, override]
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        reset = before_reset(self.env, seed, options)
         observation, info = self.env.reset(seed=seed, options=options)
         recording = self._recording
+        recording.next_resets = None if reset is None else {0: reset}
         if not self._has_ended:
             recording.cut()
         if self._state is None:
@@ -236,6 +242,7 @@ class VectorRecorder(Recorder, VectorWrapper):  # type: ignore[override]
         if self._state is None:
             raise _unstarted()
         recording, given = self._recording, self._copy_action(actions)
+        recording.next_resets = self._lane_resets.take()
         result = observations, rewards, terminations, truncations, info = self.env.step(actions)
         terminated, truncated = np.array(host(terminations), bool), np.array(host(truncations), bool)
         is_real = ~self._has_ended if self._mode == AutoresetMode.NEXT_STEP else True

@@ -54,6 +54,7 @@ class Recording:
         arrow_type(self.state_space), arrow_type(self.action_space)  # refuses a space that cannot be stored
         self.infos, self.iteration = InfoColumns(info_keys), 0
         self._next_annotations: dict[str, Any] | None = None
+        self.next_resets: dict[int, bytes] | None = None
         self._annotated_columns: dict[str, InfoColumns] = {}
         self._lanes, self._global_step, self._midway_lanes = lanes, first_global_step, midway_lanes
         self._writer = RunWriter.create(out, replace(info, action_space=space_to_json(self.action_space)), name=name)
@@ -93,6 +94,8 @@ class Recording:
         if self._next_annotations is not None:
             step.annotate(self._next_annotations)
             self._next_annotations = None
+        if self.next_resets:
+            step.resets, self.next_resets = self.next_resets, None
         self._steps.append(step)
         if len(self._steps) > self._batch_steps:
             self._hand_on()

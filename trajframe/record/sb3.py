@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trajframe.envs.resets import LaneResets
 from trajframe.errors import TrajframeError, import_extra
 from trajframe.record.recording import Recording, environment_id, warn_of_altering_wrappers
 from trajframe.record.steps import RecordedStep, host, snapshot, with_finals
@@ -44,8 +45,10 @@ class _Tap:
     def __init__(self, env: Any) -> None:
         self._env, self._step_wait = env, env.step_wait
         env.step_wait = self
+        self._lane_resets = LaneResets(env)
 
     def __call__(self) -> Any:
+        self.resets = self._lane_resets.take()
         result = observations, rewards, dones, infos = self._step_wait()
         space = self._env.observation_space
         self.state, self.reward = snapshot(space, observations), np.array(rewards, np.float64)
@@ -57,6 +60,7 @@ class _Tap:
 
     def remove(self) -> None:
         del self._env.step_wait
+        self._lane_resets.close()
 
 
 class _Callback:
@@ -126,6 +130,7 @@ class _Callback:
             next_state=tap.next_state,
             infos=[recording.infos.pick(info) for info in now["infos"]] if recording.infos.keys else (),
         )
+        recording.next_resets = tap.resets
         recording.add(step)
         self._state, self._done = tap.state, done
         return True

@@ -24,7 +24,8 @@ class RecordedStep:
     """One call of `step`. Each field has an entry for each lane, or one bare value for all.
 
     A single environment's vector may be its bytes, which are far quicker to take and to join. `is_real` is false for a
-    lane that was only being reset, and `cut` is true for one whose episode went no further.
+    lane that was only being reset, and `cut` is true for one whose episode went no further. `resets` has the
+    snapshots of the lanes whose episodes begin here.
     """
 
     state: SpaceValues
@@ -38,6 +39,7 @@ class RecordedStep:
     cut: LaneFlags = False
     iteration: int = 0
     annotations: dict[str, Any] | None = None
+    resets: dict[int, bytes] | None = None
 
     def annotate(self, columns: dict[str, Any]) -> None:
         self.action = columns.pop("action", self.action)
@@ -83,6 +85,12 @@ def to_batch(
         iteration=np.repeat(np.array([step.iteration for step in steps], np.int32), lanes),
         global_step=first_global_step + np.cumsum(is_real) - 1,
         extras=extras,
+        resets={
+            tick * lanes + lane: reset
+            for tick, step in enumerate(steps)
+            if step.resets
+            for lane, reset in step.resets.items()
+        },
     ).filter(is_real)
 
 

@@ -61,6 +61,7 @@ class _Buffer:
         self.truncated: list[NDArray[np.bool_]] = []
         self.next_state: list[SpaceValues] = []
         self.infos: list[list[tuple[Any, ...]]] = []
+        self.resets: dict[int, bytes] = {}
         self.valid: list[NDArray[np.bool_]] = []
 
     def __len__(self) -> int:
@@ -126,6 +127,8 @@ class Block:
             buffer.logprob.append(logprob)
         if self._infos.keys:
             buffer.infos.append([self._infos.pick(info) for info in infos])
+        for lane, snapshot in self.lanes.resets.items():
+            buffer.resets[len(buffer) * len(valid) + lane] = snapshot
         buffer.valid.append(valid)
 
     def _act(
@@ -190,6 +193,7 @@ class Block:
             truncated=truncated.ravel(),
             final_rows=np.flatnonzero(is_final),
             final_state=spaces.concatenate(list(map(spaces.take, buffer.next_state, is_final))),
+            resets={row: snapshot for row, snapshot in buffer.resets.items() if row < ticks * lanes},
         )
         if actor.critic is not None:
             values = _grid_values(actor.critic, batch.state, step)

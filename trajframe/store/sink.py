@@ -2,14 +2,14 @@
 
 import queue
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Protocol
 
 import pyarrow as pa
 
 from trajframe.table import arrow
 from trajframe.table.assembler import Assembler
-from trajframe.table.batch import StepBatch
+from trajframe.table.batch import StepBatch, split_resets
 from trajframe.table.spaces import Space
 
 
@@ -18,7 +18,7 @@ class Destination(Protocol):
 
     @property
     def is_due(self) -> bool: ...
-    def add(self, episodes: pa.Table, *, split: tuple[int, ...] = ()) -> None: ...
+    def add(self, episodes: pa.Table, *, split: tuple[int, ...], resets: Mapping[int, bytes]) -> None: ...
     def close(self, status: str) -> None: ...
 
 
@@ -30,7 +30,7 @@ class InMemory:
     def __init__(self) -> None:
         self.tables: list[pa.Table] = []
 
-    def add(self, episodes: pa.Table, *, split: tuple[int, ...] = ()) -> None:
+    def add(self, episodes: pa.Table, *, split: tuple[int, ...], resets: Mapping[int, bytes]) -> None:
         self.tables.append(episodes)
 
     def close(self, status: str) -> None:
@@ -127,4 +127,5 @@ class Sink:
         if self._store_every > 1:
             kept = self._assembler.rank(arrow.to_numpy(steps["episode"])) % self._store_every == 0
             steps = steps.filter(arrow.from_numpy(kept))
-        self._destination.add(steps, split=split)
+        steps, resets = split_resets(steps)
+        self._destination.add(steps, split=split, resets=resets)

@@ -33,6 +33,7 @@ from trajframe.store.pages import (
 )
 from trajframe.store.parts import Part, open_part, read_part
 from trajframe.store.reading import whole
+from trajframe.store.resets import RESETS_KEY, read_resets
 from trajframe.store.writer import PAGE_OPTIONS, write_part
 
 _MAGIC = b"PAR1"
@@ -73,17 +74,19 @@ def copy_part(source_path: Path, path: Path, footer: Footer, columns: pa.Table, 
 
     A file that cannot be spliced, or whose splice does not read back, is decoded and written plainly.
     """
-    source = open_part(source_path)
+    source, resets = open_part(source_path), read_resets(source_path)
     empty = with_columns(pa.Table.from_batches([], source.schema), columns[:0], drop)
     with suppress(_CannotSplice), atomic_file(path) as temporary:
         with source.path.open("rb") as old, temporary.open("wb") as file:
-            _splice(source, old, columns, empty.replace_schema_metadata({FOOTER_KEY: footer.encode()}), file)
+            _splice(source, old, columns, empty.replace_schema_metadata({FOOTER_KEY: footer.encode()}), resets, file)
         _read_back(temporary, source.rows, empty.column_names)
         return
-    write_part(path, with_columns(read_part(source.path), columns, drop), footer)
+    write_part(path, with_columns(read_part(source.path), columns, drop), footer, resets)
 
 
-def _splice(source: Part, old: BinaryIO, columns: pa.Table, empty: pa.Table, file: BinaryIO) -> None:
+def _splice(
+    source: Part, old: BinaryIO, columns: pa.Table, empty: pa.Table, resets: bytes | None, file: BinaryIO
+) -> None:
     before = _known_description(source, old)
     new = _encode(columns, [group[GROUP_ROWS] for group in before[FILE_GROUPS]])
     file.write(_MAGIC)
@@ -97,7 +100,7 @@ def _splice(source: Part, old: BinaryIO, columns: pa.Table, empty: pa.Table, fil
                     chunks.append(chunk)
         group[GROUP_CHUNKS], group[GROUP_BYTES] = chunks, sum(c[CHUNK_COLUMN][COLUMN_BYTES] for c in chunks)
         _forget(group, _GROUP_OPTIONAL)
-    description = read_description(_encode(empty, []))
+    description = read_description(_encode(empty, [], resets))
     description[FILE_ROWS], description[FILE_GROUPS] = before[FILE_ROWS], before[FILE_GROUPS]
     encoded = thrift.encode(description)
     file.write(encoded + len(encoded).to_bytes(4, "little") + _MAGIC)
@@ -135,12 +138,14 @@ def _read_back(path: Path, rows: int, names: list[str]) -> None:
         raise _CannotSplice
 
 
-def _encode(table: pa.Table, group_rows: list[int]) -> io.BytesIO:
+def _encode(table: pa.Table, group_rows: list[int], resets: bytes | None = None) -> io.BytesIO:
     stream, start = pa.BufferOutputStream(), 0
     with pq.ParquetWriter(stream, table.schema, use_dictionary=False, write_statistics=False, **PAGE_OPTIONS) as writer:
         for rows in group_rows:
             writer.write_table(table.slice(start, rows), row_group_size=rows)
             start += rows
+        if resets:
+            writer.add_key_value_metadata({RESETS_KEY: resets})
     return io.BytesIO(stream.getvalue())
 
 

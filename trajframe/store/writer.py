@@ -4,7 +4,7 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +26,7 @@ from trajframe.store.files import (
     writing,
 )
 from trajframe.store.info import FOOTER_KEY, Footer, RunInfo
+from trajframe.store.resets import RESETS_KEY, encode_resets
 from trajframe.table.schema import with_all_columns
 
 FILE_BYTES = 64 * 2**20
@@ -38,22 +39,28 @@ _FEW_VALUES = ("run", "env")
 _COUNTERS = ("episode", "step", "iteration", "global_step")
 
 
-def write_part(path: Path, steps: pa.Table, footer: Footer | None) -> None:
-    """Publish one file, which must not exist."""
+def write_part(path: Path, steps: pa.Table, footer: Footer | None, resets: str | bytes | None = None) -> None:
+    """Publish one file, which must not exist. `resets` are its episodes' snapshots, encoded."""
     names = steps.column_names
     counters = [name for name in _COUNTERS if name in names and pa.types.is_integer(steps[name].type)]
-    with atomic_file(path) as temporary, pa.OSFile(str(temporary), "wb") as file:
-        pq.write_table(
-            steps.replace_schema_metadata({FOOTER_KEY: footer.encode()} if footer else None),
+    steps = steps.replace_schema_metadata({FOOTER_KEY: footer.encode()} if footer else None)
+    with (
+        atomic_file(path) as temporary,
+        pa.OSFile(str(temporary), "wb") as file,
+        pq.ParquetWriter(
             file,
-            row_group_size=max(1, ROW_GROUP_BYTES * steps.num_rows // max(steps.nbytes, 1)),
+            steps.schema,
             # Dictionaries make floats larger.
             use_dictionary=[name for name in _FEW_VALUES if name in names],
             column_encoding=dict.fromkeys(counters, "DELTA_BINARY_PACKED"),
             write_statistics=counters,
             write_batch_size=8192,
             **PAGE_OPTIONS,
-        )
+        ) as writer,
+    ):
+        writer.write_table(steps, row_group_size=max(1, ROW_GROUP_BYTES * steps.num_rows // max(steps.nbytes, 1)))
+        if resets:  # the schema's metadata would be stored twice
+            writer.add_key_value_metadata({RESETS_KEY: resets})
 
 
 def named(info: RunInfo, name: str | None) -> RunInfo:
@@ -75,6 +82,7 @@ class RunWriter:
         self._waiting: list[pa.Table] = []
         self._waiting_bytes = 0
         self._split: set[int] = set()
+        self._resets: dict[int, bytes] = {}
         self._published_at = time.monotonic()
         self._schema: pa.Schema | None = None
 
@@ -88,13 +96,17 @@ class RunWriter:
     def is_due(self) -> bool:
         return time.monotonic() - self._published_at >= FILE_SECONDS
 
-    def add(self, episodes: pa.Table, *, split: Iterable[int] = ()) -> None:
-        """Take episodes that are each contiguous and in step order. `split` names those with rows in other calls."""
+    def add(self, episodes: pa.Table, *, split: Iterable[int] = (), resets: Mapping[int, bytes] | None = None) -> None:
+        """Take episodes that are each contiguous and in step order.
+
+        `split` names those with rows in other calls, and `resets` has the snapshots of those that can be replayed.
+        """
         self._schema = episodes.schema
         if episodes.num_rows:
             self._waiting.append(episodes)
             self._waiting_bytes += episodes.nbytes
             self._split.update(split)
+            self._resets.update(resets or {})
         if self._waiting_bytes >= FILE_BYTES or self.is_due:
             self.publish()
 
@@ -118,8 +130,9 @@ class RunWriter:
             self._next_path(),
             with_all_columns(steps, run=str(self.info.run), env=self.info.env),
             Footer(self.info, status, tuple(sorted(self._split))),
+            encode_resets(self._resets) if self._resets else None,
         )
-        self._waiting, self._waiting_bytes, self._split = [], 0, set()
+        self._waiting, self._waiting_bytes, self._split, self._resets = [], 0, set(), {}
         self._published += 1
         self._published_at = time.monotonic()
 

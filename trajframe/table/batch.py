@@ -15,6 +15,8 @@ from trajframe.table.spaces import Space, SpaceValues
 
 _NUMBER_COLUMNS = ("reward", "logprob", "value", "terminated", "truncated", "iteration", "global_step")
 _ROW_FIELDS = ("lane", "step", "state", "action", *_NUMBER_COLUMNS, "value_heads", "cut")
+# The snapshots pass through the assembler as a column, which is never stored.
+_RESETS = "trajframe.resets"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,7 @@ class StepBatch:
 
     `cut` marks the rows after which an episode went no further though it was not done, as when it was reset early.
     `annotations` are further columns that a learner can read, and `extras` are those that are only stored.
+    `resets` has, for rows that begin an episode, the snapshot from which it can be replayed.
     """
 
     lane: NDArray[np.int32]
@@ -48,6 +51,7 @@ class StepBatch:
     cut: NDArray[np.bool_] | None = None
     annotations: dict[str, NDArray[Any]] = field(default_factory=dict)
     extras: dict[str, pa.Array] = field(default_factory=dict)
+    resets: dict[int, bytes] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.lane)
@@ -102,6 +106,7 @@ class StepBatch:
             final_rows=final_rows,
             annotations={name: values[rows] for name, values in self.annotations.items()},
             extras={name: values.take(arrow.from_numpy(rows)) for name, values in self.extras.items()},
+            resets=_taken(self.resets, rows),
         )
 
     def to_arrow(self, state_space: Space, action_space: Space) -> pa.Table:
@@ -121,12 +126,13 @@ class StepBatch:
                 **{name: _to_arrow(values) for name, values in numbers.items() if values is not None},
                 **{name: arrow.scatter(values, self.final_rows, len(self)) for name, values in finals.items()},
                 **self.extras,
+                **({_RESETS: _resets_column(self.resets, len(self))} if self.resets else {}),
             }
         )
 
 
 def join_lanes(batches: Sequence[StepBatch]) -> StepBatch:
-    """One rollout's successive batches as one, lane after lane, without their `extras`.
+    """One rollout's successive batches as one, lane after lane, without their `extras` and `resets`.
 
     Its `final_rows` are exactly the ends: of an episode, of an iteration or of a lane's rows. The final columns of a
     row that a later batch continues are dropped, as they are from the stored table.
@@ -139,6 +145,25 @@ def join_lanes(batches: Sequence[StepBatch]) -> StepBatch:
     )
     order, ends = order_by_lane(joined.lane, joined.closes_episode, joined.iteration)
     return joined._take(order, np.flatnonzero(ends))
+
+
+def split_resets(episodes: pa.Table) -> tuple[pa.Table, dict[int, bytes]]:
+    """Assembled rows without their batches' `resets`, and those by episode."""
+    if _RESETS not in episodes.column_names:
+        return episodes, {}
+    firsts = episodes.select(["episode", _RESETS]).filter(episodes[_RESETS].is_valid()).to_pydict()
+    return episodes.drop_columns(_RESETS), dict(zip(firsts["episode"], firsts[_RESETS], strict=True))
+
+
+def _resets_column(resets: dict[int, bytes], length: int) -> pa.Array:
+    offsets = np.cumsum([0, *map(len, resets.values())], dtype=np.int32)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(resets.values()))]
+    return arrow.scatter(pa.Array.from_buffers(pa.binary(), len(resets), buffers), np.array(list(resets)), length)
+
+
+def _taken(resets: dict[int, bytes], rows: NDArray[np.int64]) -> dict[int, bytes]:
+    places = np.flatnonzero(np.isin(rows, list(resets))).tolist() if resets else []
+    return {place: resets[int(rows[place])] for place in places}
 
 
 def _to_arrow(values: NDArray[Any]) -> pa.Array:
