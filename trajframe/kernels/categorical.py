@@ -32,6 +32,9 @@ def draw(probability: Floats, edges: Integers, uniform: Floats, choice: Integers
             for column in range(edges[part], edges[part + 1] - 1):
                 cumulative += probability[row, column]
                 passed += cumulative <= uniform[row, part]
+            # Rounding can leave the sum short of 1, which must not hand the draw to a masked last choice.
+            while passed and probability[row, edges[part] + passed] == 0:
+                passed -= 1
             choice[row, part] = passed
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trajframe.kernels import categorical
-from trajframe.kernels.types import Floats, Integers
+from trajframe.kernels.types import Flags, Floats, Integers
 
 # Actions as a distribution takes them, a row each: indices from 0 for a categorical, real numbers for a Gaussian.
 Coordinates = NDArray[Any]
@@ -37,11 +37,15 @@ class Distribution(Protocol):
 
 
 class Categorical:
-    """Independent choices side by side: choice p has the logits in columns edges[p]:edges[p + 1]."""
+    """Independent choices side by side: choice p has the logits in columns edges[p]:edges[p + 1].
 
-    def __init__(self, logits: Floats, edges: Integers) -> None:
+    A column that is false in `mask` has probability 0, and takes no part in any sum or derivative.
+    """
+
+    def __init__(self, logits: Floats, edges: Integers, mask: Flags | None = None) -> None:
         self.edges, self.p, self.log_p = edges, np.empty_like(logits), np.empty_like(logits)
-        categorical.softmax(logits, edges, self.p, self.log_p)
+        categorical.softmax(logits if mask is None else np.where(mask, logits, -np.inf), edges, self.p, self.log_p)
+        self._allowed_log_p = self.log_p if mask is None else np.where(mask, self.log_p, 0)
 
     def sample(self, rng: np.random.Generator) -> Coordinates:
         choice = np.empty((len(self.p), len(self.edges) - 1), np.int64)
@@ -57,16 +61,16 @@ class Categorical:
         return logprob
 
     def total_entropy(self) -> float:
-        return -float((self.p * self.log_p).sum(dtype=np.float64))
+        return -float((self.p * self._allowed_log_p).sum(dtype=np.float64))
 
     def total_kl(self, other: Self) -> float:
-        return float((self.p * (self.log_p - other.log_p)).sum(dtype=np.float64))
+        return float((self.p * (self._allowed_log_p - other._allowed_log_p)).sum(dtype=np.float64))
 
     def gradient(self, actions: Coordinates, weights: Floats, entropy_weight: float) -> Derivative:
         gradient = self.p * -weights[:, None]
         gradient[np.arange(len(actions))[:, None], actions + self.edges[:-1]] += weights[:, None]
         if entropy_weight:
-            gradient += self.fisher_product(self.log_p * -entropy_weight, gradient[0, :0])[0]
+            gradient += self.fisher_product(self._allowed_log_p * -entropy_weight, gradient[0, :0])[0]
         return gradient, gradient[0, :0]
 
     def fisher_product(self, outputs: Floats, log_std: Floats) -> Derivative:
@@ -93,7 +97,7 @@ class Gaussian:
 
     def logprob(self, actions: Coordinates) -> Floats:
         z = (actions - self.mean) / self.std
-        logprob: Floats = np.vecdot(z, z) * -0.5 - self._log_normalizer
+        logprob: Floats = (z[:, None] @ z[:, :, None])[:, 0, 0] * -0.5 - self._log_normalizer
         return logprob
 
     def total_entropy(self) -> float:

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError
-from trajframe.kernels.types import Floats
+from trajframe.kernels.types import Flags, Floats
 from trajframe.nets.distributions import Categorical, Coordinates, Distribution, Gaussian
 from trajframe.nets.features import choice_indices, choices, without_network
 from trajframe.table.spaces import NUMERIC, Space, stored_dtype
@@ -30,8 +30,8 @@ class CategoricalHead:
         self._edges = np.concatenate([[0], np.cumsum(count)])
         self.outputs = int(self._edges[-1])
 
-    def distribution(self, outputs: Floats, log_std: Floats) -> Distribution:
-        return Categorical(outputs, self._edges)
+    def distribution(self, outputs: Floats, log_std: Floats, mask: Flags | None = None) -> Categorical:
+        return Categorical(outputs, self._edges, mask)
 
     def to_actions(self, coordinates: Coordinates) -> NDArray[Any]:
         actions: NDArray[Any] = (coordinates + self._start).astype(self._dtype, copy=False)
@@ -64,7 +64,7 @@ class GaussianHead:
         self._log_volume = float(np.log(self._radius).sum())
         self.outputs = self.log_stds = len(low)
 
-    def distribution(self, outputs: Floats, log_std: Floats) -> Distribution:
+    def distribution(self, outputs: Floats, log_std: Floats, mask: Flags | None = None) -> Gaussian:
         return Gaussian(outputs, log_std, self._log_volume)
 
     def to_actions(self, coordinates: Coordinates) -> NDArray[Any]:

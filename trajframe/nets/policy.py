@@ -1,23 +1,24 @@
 """A stochastic policy: an MLP whose outputs are the parameters of an action distribution."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trajframe.errors import TrajframeError, require_between, require_whole
-from trajframe.kernels.types import Floats
+from trajframe.errors import TrajframeError, require_between, require_whole, warn
+from trajframe.kernels.types import Flags, Floats
 from trajframe.nets.checkpoint import Section
-from trajframe.nets.distributions import Coordinates, Derivative, Distribution
+from trajframe.nets.distributions import Categorical, Coordinates, Derivative, Distribution
 from trajframe.nets.heads import CategoricalHead, GaussianHead, head_for
+from trajframe.nets.masks import MASK_COLUMN, as_masks, mask_rows
 from trajframe.nets.mlp import MLP
 from trajframe.nets.model import Model
 from trajframe.nets.normalizer import Normalizer
 from trajframe.table.space_json import space_from_json, space_to_json
-from trajframe.table.spaces import Space, as_batch
+from trajframe.table.spaces import Space, SpaceValues, as_batch, leaves
 
 # Float32 products differ in their last bits with the number of rows; one TRPO step moves logprobs by about 0.1.
 LOGPROB_TOLERANCE = 1e-3
@@ -33,6 +34,15 @@ class Policy(Model):
     """Never changes: learning makes a new one.
 
     Methods take raw states, a row each: a polars or Arrow column, a NumPy array, or a dict or tuple of arrays.
+
+    For Discrete and MultiDiscrete actions they also take a `mask`: a row for each state, true for each choice that is
+    allowed, as in a run's `action_mask` column. `action_mask` is the key, in `info` or in a Dict state, of the masks
+    that the policy was trained with. Those in a state are used unasked.
+
+    >>> from gymnasium.spaces import Box, Discrete
+    >>> policy = tj.Policy.new(Box(-1, 1, (2,)), Discrete(3))
+    >>> policy.probabilities(np.zeros((1, 2)), mask=[[True, False, True]]).tolist()
+    [[0.5, 0.0, 0.5]]
     """
 
     SECTION = "policy"
@@ -40,6 +50,7 @@ class Policy(Model):
     action_space: Space
     log_std: Floats
     head: CategoricalHead | GaussianHead = field(kw_only=True)
+    action_mask: str | None = field(default=None, kw_only=True)
 
     @classmethod
     def new(
@@ -62,36 +73,74 @@ class Policy(Model):
         return cls(observation_space, normalizer, network, action_space, log_std, head=head)
 
     def act(
-        self, states: Any, *, seed: int | np.random.Generator | None = None, deterministic: bool = False
+        self,
+        states: Any,
+        *,
+        seed: int | np.random.Generator | None = None,
+        deterministic: bool = False,
+        mask: Any = None,
     ) -> NDArray[Any]:
         """An action for each state, sampled or else the likeliest. Box actions are not clipped to their bounds."""
         rng = np.random.default_rng(seed)
-        distributions = (self.distribution(inputs) for _, inputs in self.chunked_inputs(states)[1])
-        drawn = [each.mode() if deterministic else each.sample(rng) for each in distributions]
+        distributions = self._distributions(states, mask)[1]
+        drawn = [each.mode() if deterministic else each.sample(rng) for _, each in distributions]
         return self.head.to_actions(np.concatenate(drawn)) if drawn else np.empty((0, *(self.action_space.shape or ())))
 
-    def logprob(self, states: Any, actions: Any) -> Floats:
-        """The log-probability, or log-density, of each action in its state."""
-        count, chunked = self.chunked_inputs(states)
+    def logprob(self, states: Any, actions: Any, *, mask: Any = None) -> Floats:
+        """The log-probability, or log-density, of each action in its state. That of a masked action is −inf."""
+        count, distributions = self._distributions(states, mask)
         coordinates = self.coordinates(actions)
         if len(coordinates) != count:
             raise TrajframeError(f"there are {count} states but {len(coordinates)} actions.")
         logprob = np.empty(count, np.float32)
-        for rows, inputs in chunked:
-            logprob[rows] = self.distribution(inputs).logprob(coordinates[rows])
+        for rows, distribution in distributions:
+            logprob[rows] = distribution.logprob(coordinates[rows])
         return logprob
+
+    def probabilities(self, states: Any, *, mask: Any = None) -> Floats:
+        """A row for each state, and a column for each discrete choice. A MultiDiscrete's entries lie side by side."""
+        if not isinstance(self.head, CategoricalHead):
+            raise TrajframeError(f"actions from {self.action_space} have densities, not probabilities. Use logprob.")
+        count, distributions = self._distributions(states, mask)
+        probabilities = np.empty((count, self.head.outputs), np.float32)
+        for rows, distribution in distributions:
+            probabilities[rows] = cast(Categorical, distribution).p
+        return probabilities
+
+    def masks(self, states: SpaceValues, mask: Any) -> Flags | None:
+        """The masks that apply to a batch of `states`, given the `mask` argument of a method."""
+        if mask is None and self.action_mask is not None:
+            if not (isinstance(states, Mapping) and self.action_mask in states):
+                warn(
+                    f"this policy was trained with the action masks in {self.action_mask!r}, and is given none. Pass "
+                    f"them with mask=, as a run's {MASK_COLUMN} column holds them, or mask=True to allow every action."
+                )
+                return None
+            mask = states[self.action_mask]
+        if mask is None or mask is True:
+            return None
+        masks, count = as_masks(self.action_space, mask), len(leaves(self.observation_space, states)[0][1])
+        if len(masks) != count:
+            raise TrajframeError(f"there are {count} states but {len(masks)} action masks.")
+        return masks
+
+    def _distributions(self, states: Any, mask: Any) -> tuple[int, Iterator[tuple[slice, Distribution]]]:
+        batch = as_batch(self.observation_space, states, "state")
+        masks, (count, chunked) = self.masks(batch, mask), self.chunked_inputs(batch)
+        return count, ((rows, self.distribution(inputs, mask_rows(masks, rows))) for rows, inputs in chunked)
 
     def coordinates(self, actions: Any) -> Coordinates:
         """Actions as the distributions take them."""
         return self.head.from_actions(as_batch(self.action_space, actions, "action"))
 
-    def distribution(self, inputs: Floats) -> Distribution:
-        return self.head.distribution(self.network(inputs), self.log_std)
+    def distribution(self, inputs: Floats, masks: Flags | None = None) -> Distribution:
+        """`masks` are as `as_masks` gives them."""
+        return self.head.distribution(self.network(inputs), self.log_std, masks)
 
-    def forward(self, inputs: Floats) -> tuple[list[Floats], Distribution]:
+    def forward(self, inputs: Floats, masks: Flags | None = None) -> tuple[list[Floats], Distribution]:
         """`distribution`, with the activations that `backward` needs."""
         activations = self.network.forward(inputs)
-        return activations, self.head.distribution(activations[-1], self.log_std)
+        return activations, self.head.distribution(activations[-1], self.log_std, masks)
 
     def backward(self, activations: list[Floats], derivative: Derivative) -> Floats:
         """A derivative in the distribution's parameters as one in `parameters`."""
@@ -118,7 +167,8 @@ class Policy(Model):
         return hashlib.sha256(b"".join(part.tobytes() for part in numbers)).hexdigest()[:16]
 
     def to_section(self) -> Section:
-        return super().to_section() | {"action_space": space_to_json(self.action_space), "log_std": self.log_std}
+        own = {"action_space": space_to_json(self.action_space), "log_std": self.log_std}
+        return super().to_section() | own | {"action_mask": self.action_mask}
 
     @classmethod
     def _own_fields(cls, section: Section) -> dict[str, Any]:
@@ -126,4 +176,6 @@ class Policy(Model):
         head = head_for(space)
         if (section["sizes"][-1], section["log_std"].shape) != (head.outputs, (head.log_stds,)):
             raise ValueError("its network does not fit its action space")
-        return {"action_space": space, "log_std": section["log_std"], "head": head}
+        if not isinstance(key := section.get("action_mask"), str | None):
+            raise ValueError("the key of its action masks is not text")
+        return {"action_space": space, "log_std": section["log_std"], "head": head, "action_mask": key}
