@@ -36,7 +36,7 @@ _HOMES = {
     "read": "formats.sources",
     "runs": "formats.sources",
     "scan": "formats.sources",
-    "as_steps": "formats.layouts.memory",
+    "as_steps": "formats.memory",
     "convert": "jobs.convert",
     "recompute": "jobs.recompute.job",
     "run_suite": "jobs.suite.running",
@@ -84,7 +84,7 @@ if TYPE_CHECKING:
     from trajframe.estimators.expressions import td_error as td_error
     from trajframe.estimators.expressions import vtrace as vtrace
     from trajframe.estimators.next_states import next_state as next_state
-    from trajframe.formats.layouts.memory import as_steps as as_steps
+    from trajframe.formats.memory import as_steps as as_steps
     from trajframe.formats.sources import read as read
     from trajframe.formats.sources import runs as runs
     from trajframe.formats.sources import scan as scan
