@@ -1,0 +1,143 @@
+"""How to read a vector environment: when it resets, and where it puts each lane's final state and info."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from numpy.typing import NDArray
+
+from trajframe.errors import TrajframeError, argument, warn
+
+AnyVectorEnv: TypeAlias = "VectorEnv[Any, Any, Any]"
+
+# ManiSkill keeps the name that Gymnasium used before 1.0.
+_FINAL_STATE_KEYS = ("final_obs", "final_observation")
+_ENVPOOL_UNLIMITED = 2**31 - 1
+
+
+def host(value: Any) -> Any:
+    """A tensor, wherever it is, as something that NumPy reads."""
+    return value.detach().cpu().numpy() if hasattr(value, "detach") else value
+
+
+def require_mode(mode: AutoresetMode | str) -> AutoresetMode:
+    """A mode, or its name in any spelling: "same_step", "same-step" or "SameStep"."""
+    letters = str(getattr(mode, "value", mode)).lower().replace("_", "").replace("-", "")
+    for known in AutoresetMode:
+        if known.value.lower() == letters:
+            return known
+    names = ", ".join(repr(known.name.lower()) for known in AutoresetMode)
+    raise TrajframeError(f"{argument('autoreset')} must be one of {names}, not {mode!r}.")
+
+
+def declared_mode(env: AnyVectorEnv) -> AutoresetMode | None:
+    # Making one environment can write to the metadata of all others of its class, and ale-py writes to VectorEnv's own.
+    listed = None if env.metadata is VectorEnv.metadata else env.metadata.get("autoreset_mode")
+    mode = getattr(env.unwrapped, "autoreset_mode", listed)
+    return None if mode is None else require_mode(mode)
+
+
+class VectorReader:
+    """Tells what a vector environment's steps gave apart from what its automatic resets did.
+
+    If no `mode` is given or declared, it warns, ending with `remedy`, and learns the mode when an episode first ends.
+    """
+
+    def __init__(self, env: AnyVectorEnv, mode: AutoresetMode | str | None = None, *, remedy: str) -> None:
+        self._name = type(env.unwrapped).__name__
+        batch_size = getattr(env.unwrapped, "batch_size", envpool_config(env).get("batch_size", env.num_envs))
+        if hasattr(env.unwrapped, "recv") and batch_size != env.num_envs:
+            raise TrajframeError(f"{self._name} steps only some of its lanes at a time. Make it without a batch_size.")
+        self.mode = declared_mode(env) if mode is None else require_mode(mode)
+        self._reset_keys: set[str] = set()
+        self._has_warned = False
+        if self.mode is None:
+            warn(
+                f"{self._name} declares no autoreset mode. It is taken to reset in the same step if its info then "
+                f"holds the final state, and otherwise in the next. {remedy}"
+            )
+
+    def saw_reset(self, info: Any) -> None:
+        """Take the info that `reset` returned."""
+        self._reset_keys.update(*(info if isinstance(info, list) else [info]))
+
+    def final_states(self, ended: NDArray[np.bool_], info: Any) -> dict[int, Any]:
+        """The lanes that a step has both `ended` and reset, each with the state that the reset replaced."""
+        if self.mode not in (None, AutoresetMode.SAME_STEP):
+            return {}
+        finals = {lane: _final_state(info, lane) for lane in np.flatnonzero(ended).tolist()}
+        lacks_some = any(final is None for final in finals.values())
+        if self.mode is None and finals:
+            self.mode = AutoresetMode.NEXT_STEP if lacks_some else AutoresetMode.SAME_STEP
+        elif lacks_some:
+            raise TrajframeError(f'{self._name} resets in the same step, but its info has no "final_obs" to store.')
+        return {} if lacks_some else finals
+
+    def step_info(self, info: Any, lane: int, keys: Iterable[str], *, restarted: bool) -> dict[str, Any]:
+        """What one lane's step gave. If it has `restarted`, that is its "final_info" and the vector wrappers' keys."""
+        own = lane_info(info, lane, keys)
+        if not restarted:
+            return own
+        final = lane_info(info, lane, ["final_info"]).get("final_info")
+        if final is None and not self._has_warned and (lost := sorted(own.keys() & self._reset_keys)):
+            self._has_warned = True
+            warn(
+                f'{self._name} resets in the same step and gives no "final_info", so each episode\'s last step has no '
+                f"{', '.join(lost)}. Next-step autoreset keeps them."
+            )
+        return {key: value for key, value in own.items() if key not in self._reset_keys} | dict(final or {})
+
+
+def _final_state(info: Any, lane: int) -> Any:
+    own = lane_info(info, lane, _FINAL_STATE_KEYS)
+    return next((own[key] for key in _FINAL_STATE_KEYS if own.get(key) is not None), None)
+
+
+def lane_info(info: Any, lane: int, keys: Iterable[str]) -> dict[str, Any]:
+    """One lane's part of a vector environment's info: what came with the state that was returned.
+
+    The key "a.b" brings all of "a". In the info, "_a" says which lanes have "a".
+    """
+    names = {name for key in keys for name in (key, str(key).partition(".")[0])}
+    if isinstance(info, list):
+        return {name: info[lane][name] for name in names if name in info[lane]}
+    present = (name for name in names if name in info and (f"_{name}" not in info or info[f"_{name}"][lane]))
+    return {name: _of_lane(info[name], lane) for name in present}
+
+
+def _of_lane(value: Any, lane: int) -> Any:
+    if isinstance(value, Mapping):
+        return lane_info(value, lane, value)
+    return host(value[lane] if isinstance(value, list | tuple) or getattr(value, "ndim", 0) else value)
+
+
+def envpool_config(env: AnyVectorEnv) -> Mapping[str, Any]:
+    """The settings of one of envpool's environments, whose `spec` is not Gymnasium's. Empty for any other."""
+    return env.unwrapped.config if type(env.unwrapped).__name__.endswith("EnvPool") else {}  # type: ignore[attr-defined]
+
+
+def vector_time_limit(env: AnyVectorEnv) -> int | None:
+    inner = env.unwrapped
+    if config := envpool_config(env):
+        return None if config["max_episode_steps"] == _ENVPOOL_UNLIMITED else int(config["max_episode_steps"])
+    if hasattr(inner, "call"):
+        # Only plain values are asked for: a lane in another process dies on a missing attribute.
+        has_limit = all(inner.call("has_wrapper_attr", "_max_episode_steps"))
+        return max(inner.call("_max_episode_steps")) if has_limit else None
+    return getattr(inner, "max_episode_steps", None) or getattr(env.spec, "max_episode_steps", None)
+
+
+def warn_of_clipped_rewards(env: AnyVectorEnv) -> None:
+    """ale-py and envpool can clip rewards with no wrapper to show it."""
+    consequence = "so stored returns are not the game's scores"
+    if envpool_config(env).get("reward_clip"):
+        warn(f"this envpool environment clips rewards, {consequence}. Make it with reward_clip=False.")
+    # It does not keep the setting, which only the spec from make_vec can tell.
+    elif type(env.unwrapped).__name__ == "AtariVectorEnv" and (
+        not env.spec or env.spec.kwargs.get("reward_clipping", 1)
+    ):
+        warn(
+            f"AtariVectorEnv clips rewards by default, {consequence}. "
+            "Make it with gymnasium.make_vec(..., reward_clipping=False)."
+        )
