@@ -33,29 +33,30 @@ _HOMES = {
     "td_error": "estimators.expressions",
     "vtrace": "estimators.expressions",
     "next_state": "estimators.next_states",
+    "as_steps": "formats.memory",
     "read": "formats.sources",
     "runs": "formats.sources",
     "scan": "formats.sources",
-    "as_steps": "formats.memory",
     "convert": "jobs.convert",
     "recompute": "jobs.recompute.job",
     "run_suite": "jobs.suite.running",
     "imitate": "learn.imitation",
+    "trpo_step": "learn.table_step",
+    "train": "learn.training",
+    "Critic": "nets.critic",
+    "Policy": "nets.policy",
     "fit_critic": "offline.critic_fit",
     "with_logprobs": "offline.relabel",
     "with_values": "offline.relabel",
-    "train": "learn.training",
-    "trpo_step": "learn.table_step",
-    "Critic": "nets.critic",
-    "Policy": "nets.policy",
-    "collect": "rollout.collection",
-    "evaluate": "rollout.evaluation",
     "Recorder": "record.recorder",
     "SB3Recorder": "record.sb3",
+    "collect": "rollout.collection",
+    "evaluate": "rollout.evaluation",
+    "replay": "rollout.replay",
     "metrics": "store.catalog",
-    "episodes": "table.episodes",
     "RunInfo": "store.info",
     "write": "store.write",
+    "episodes": "table.episodes",
 }
 
 if TYPE_CHECKING:
@@ -103,6 +104,7 @@ if TYPE_CHECKING:
     from trajframe.record.sb3 import SB3Recorder as SB3Recorder
     from trajframe.rollout.collection import collect as collect
     from trajframe.rollout.evaluation import evaluate as evaluate
+    from trajframe.rollout.replay import replay as replay
     from trajframe.store.catalog import metrics as metrics
     from trajframe.store.info import RunInfo as RunInfo
     from trajframe.store.write import write as write

@@ -15,7 +15,19 @@ import trajframe
 from trajframe.cli.output import print_result, print_status
 from trajframe.errors import TrajframeError, TrajframeNote, TrajframeWarning, use_flags
 
-COMMANDS = ("collect", "train", "evaluate", "advantages", "describe", "check", "plot", "convert", "imitate", "suite")
+COMMANDS = (
+    "collect",
+    "train",
+    "evaluate",
+    "replay",
+    "advantages",
+    "describe",
+    "check",
+    "plot",
+    "convert",
+    "imitate",
+    "suite",
+)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _name in COMMANDS:

@@ -1,5 +1,6 @@
 """One episode as an MP4 or GIF, rendered with no display."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -7,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import gymnasium
 import numpy as np
@@ -21,26 +22,43 @@ from trajframe.store.files import StrPath, atomic_file, user_path, writing
 
 # Viewers slow down a GIF whose frames are shorter than 20 ms, and a GIF is built in memory.
 _GIF_RATE, _GIF_FRAMES = 25, 1000
+DEFAULT_FRAME_RATE = 30
 
 
 def record_video(task: Task, policy: Policy, path: StrPath, *, seed: int, deterministic: bool) -> None:
-    path = user_path(path)
-    if path.suffix.lower() not in (".mp4", ".gif"):
-        raise TrajframeError(f"{option('video')} takes a name that ends in .mp4 or .gif, not {path.name!r}.")
+    path, task = video_path(path), for_drawing(task)
+    rng = np.random.default_rng([seed, *b"video"])
+    with closing(SeparateLanes(task, [int(rng.integers(2**31))])) as lanes:
+        save_video(path, _frames(task, lanes, policy, rng, deterministic), frame_rate(lanes.envs[0]))
+
+
+def video_path(path: StrPath) -> Path:
+    checked = user_path(path)
+    if checked.suffix.lower() not in (".mp4", ".gif"):
+        raise TrajframeError(f"{option('video')} takes a name that ends in .mp4 or .gif, not {checked.name!r}.")
+    return checked
+
+
+def for_drawing(task: Task) -> Task:
+    """The task whose environments `render` can draw, with no display."""
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-    if "mujoco" in str(getattr(task.source, "entry_point", "")):
-        _choose_offscreen_gl()
+    return replace(task, env_args=task.env_args | {"render_mode": "rgb_array"}, is_vectorized=False)
+
+
+def frame_rate(env: GymEnv) -> float:
+    return env.metadata.get("render_fps") or DEFAULT_FRAME_RATE
+
+
+def save_video(path: Path, frames: Iterator[NDArray[np.uint8]], rate: float) -> None:
+    """Write a `video_path`, in place of any file that is there."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-    task = replace(task, env_args=task.env_args | {"render_mode": "rgb_array"}, is_vectorized=False)
-    rng = np.random.default_rng([seed, *b"video"])
-    lanes = SeparateLanes(task, [int(rng.integers(2**31))])
-    with closing(lanes), atomic_file(path, replace=True) as temporary:
-        frames, rate = _frames(task, lanes, policy, rng, deterministic), lanes.envs[0].metadata.get("render_fps") or 30
-        (_write_gif if path.suffix.lower() == ".gif" else _write_mp4)(temporary, frames, rate)
+    with atomic_file(path, replace=True) as temporary:
+        (write_gif if path.suffix.lower() == ".gif" else _write_mp4)(temporary, frames, rate)
 
 
+@functools.cache
 def _choose_offscreen_gl() -> None:
     if sys.platform != "linux" or os.environ.keys() & {"MUJOCO_GL", "DISPLAY", "WAYLAND_DISPLAY"}:
         return
@@ -58,16 +76,20 @@ def _frames(
     task: Task, lanes: SeparateLanes, policy: Policy, rng: np.random.Generator, deterministic: bool
 ) -> Iterator[NDArray[np.uint8]]:
     state, valid = lanes.observe(np.ones(1, np.bool_))
-    yield _render(task, lanes.envs[0])
+    yield render(task, lanes.envs[0])
     done = False
     while not done:
         action = policy.act(state, seed=rng, deterministic=deterministic)
         state, _, terminated, truncated, _ = lanes.step(actions_to_give(task, action), valid)
         done = terminated[0] or truncated[0]
-        yield _render(task, lanes.envs[0])
+        yield render(task, lanes.envs[0])
 
 
-def _render(task: Task, env: GymEnv) -> NDArray[np.uint8]:
+def render(task: Task, env: GymEnv) -> NDArray[np.uint8]:
+    if env.unwrapped.render_mode is None:  # a user's function made it, and takes no arguments
+        env.unwrapped.render_mode = "rgb_array"
+    if hasattr(env.unwrapped, "mujoco_renderer"):
+        _choose_offscreen_gl()
     try:
         frame: Any = env.render()
     except gymnasium.error.DependencyNotInstalled as error:
@@ -91,7 +113,7 @@ def _write_mp4(path: Path, frames: Iterator[NDArray[np.uint8]], rate: float) -> 
             encoder.send(frame)
 
 
-def _write_gif(path: Path, frames: Iterator[NDArray[np.uint8]], rate: float) -> None:
+def write_gif(path: Path | BinaryIO, frames: Iterator[NDArray[np.uint8]], rate: float) -> None:
     image = import_extra("PIL.Image", extra="video", purpose="a GIF")
     every, pictures = max(1, round(rate / _GIF_RATE)), []
     for number, frame in enumerate(frames):
