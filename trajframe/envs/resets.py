@@ -7,7 +7,8 @@ of its `emulator`'s generator. Taking a snapshot draws no random number, so it c
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -24,6 +25,8 @@ _MOST_DRAWS = 512
 _TWISTER = re.compile(rb"(?:\d+ ){624}\d+")
 _TWISTER_WORDS = 624
 _EMULATOR_HEADER_BYTES = 24
+# Vector environments whose lanes are in other processes, each with its way to call a method on them.
+_IN_PROCESSES = {"AsyncVectorEnv": "call", "SubprocVecEnv": "env_method"}
 
 
 def before_reset(env: Any, seed: object = None, options: object = None) -> bytes | None:
@@ -124,10 +127,12 @@ class LaneResets:
         lanes = lanes if isinstance(lanes, list) and all(isinstance(env, gymnasium.Env) for env in lanes) else []
         self._taken: dict[int, bytes] = {}
         self._taps = [ResetTap(env, lane, self._taken) for lane, env in enumerate(lanes)]
-        is_in_processes = type(inner).__name__ in ("AsyncVectorEnv", "SubprocVecEnv")
-        self._ask = inner.get_attr if lanes or is_in_processes else None
-        if self._ask is not None and "<CartPoleEnv<" in _description(inner):
-            self._ask = None
+        self._generators: Callable[[], Sequence[Any]] | None = None
+        if lanes and type(lanes[0].unwrapped) is not CartPoleEnv:
+            self._generators = lambda: [env.np_random for env in lanes]
+        elif asks := _IN_PROCESSES.get(type(inner).__name__):
+            is_cartpole = "<CartPoleEnv<" in getattr(inner, asks)("__str__")[0]
+            self._generators = None if is_cartpole else partial(inner.get_attr, "np_random")
 
     def take(self, fresh: NDArray[np.bool_] | None = None) -> dict[int, bytes]:
         """The snapshots, by lane, of the episodes that the coming step begins. Call it before each step.
@@ -137,8 +142,8 @@ class LaneResets:
         """
         taken = self._taken.copy()
         self._taken.clear()
-        if self._ask is not None and fresh is not None and (unseen := set(fresh.nonzero()[0].tolist()) - set(taken)):
-            generators = self._ask("np_random")
+        if self._generators and fresh is not None and (unseen := set(fresh.nonzero()[0].tolist()) - set(taken)):
+            generators = self._generators()
             for lane in unseen:
                 if isinstance(getattr(generators[lane], "bit_generator", None), np.random.PCG64):
                     taken[lane] = _encoded({"after": generators[lane].bit_generator.state})
@@ -147,8 +152,3 @@ class LaneResets:
     def close(self) -> None:
         for tap in self._taps:
             tap.remove()
-
-
-def _description(vector_env: Any) -> str:
-    """How the first lane's environment prints itself."""
-    return str((vector_env.call if hasattr(vector_env, "call") else vector_env.env_method)("__str__")[0])
