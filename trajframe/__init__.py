@@ -6,7 +6,7 @@ Public names are imported on first use, so that `import trajframe` loads none of
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = ("arrays", "plot")
 _HOMES = {
