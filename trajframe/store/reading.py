@@ -18,6 +18,7 @@ from trajframe.errors import option, warn
 from trajframe.store.files import DamagedFile
 from trajframe.store.pages import verify_chunks
 from trajframe.store.parts import Part, StoredRun, reading
+from trajframe.table.schema import COLUMNS
 from trajframe.workers.threads import map_threads
 
 RANGE_BYTES = 64 * 2**20
@@ -144,14 +145,15 @@ def _verified_scan(ranges: Sequence[RowRange]) -> pl.LazyFrame:
 def union(scans: Sequence[tuple[str, pl.LazyFrame]]) -> pl.LazyFrame:
     """Named scans one after another, with the union of their columns.
 
-    A column whose type differs between them is left out, with a warning that names the runs.
+    A column whose type differs between them is left out, with a warning that names the runs. One of the user's that
+    is Int64 in some and Float64 in others, as an info can be, is Float64.
     """
     owners: dict[str, dict[pl.DataType, str]] = {}
     for run, scan in scans:
         for name, dtype in scan.collect_schema().items():
             if dtype != pl.Null:
                 owners.setdefault(name, {}).setdefault(dtype, run)
-    if clashes := [name for name, types in owners.items() if len(types) > 1]:
+    if clashes := [name for name, types in owners.items() if len(types) > 1 and not _widens(name, types)]:
         example = "; ".join(f"{dtype} in {run}" for dtype, run in owners[clashes[0]].items())
         warn(
             f"left out {', '.join(clashes)}, as the runs disagree on the type ({clashes[0]} is {example}). "
@@ -159,3 +161,13 @@ def union(scans: Sequence[tuple[str, pl.LazyFrame]]) -> pl.LazyFrame:
         )
     frames = [scan.drop(clashes, strict=False) if clashes else scan for _, scan in scans]
     return frames[0] if len(frames) == 1 else pl.concat(frames, how="diagonal_relaxed")
+
+
+def _widens(name: str, types: Collection[pl.DataType]) -> bool:
+    entries = {_entry_type(dtype) for dtype in types}
+    shapes = {getattr(dtype, "shape", ()) for dtype in types}
+    return name not in COLUMNS and len(shapes) == 1 and entries == {pl.Int64(), pl.Float64()}
+
+
+def _entry_type(dtype: object) -> object:
+    return _entry_type(dtype.inner) if isinstance(dtype, pl.Array) else dtype

@@ -10,6 +10,7 @@ import pyarrow as pa
 from trajframe.table import arrow
 from trajframe.table.assembler import Assembler
 from trajframe.table.batch import StepBatch, split_resets
+from trajframe.table.schema import LANE_COLUMN
 from trajframe.table.spaces import Space
 
 
@@ -50,9 +51,10 @@ class Sink:
         *,
         assembler: Assembler | None = None,
         store_every: int = 1,
+        lane_column: bool = False,
     ) -> None:
-        """`spaces` are those of the states and of the actions."""
-        self._spaces = spaces
+        """`spaces` are those of the states and of the actions. With `lane_column`, each row keeps its lane's number."""
+        self._spaces, self._lane_column = spaces, lane_column
         self._destination, self._assembler, self._store_every = destination, assembler or Assembler(), store_every
         self._tasks: queue.Queue[Callable[[], None] | None] = queue.Queue(maxsize=4)
         self._failure: BaseException | None = None
@@ -106,6 +108,8 @@ class Sink:
     def _add(self, batches: list[StepBatch]) -> None:
         for batch in batches:
             rows = batch.to_arrow(*self._spaces)
+            if self._lane_column:
+                rows = rows.append_column(LANE_COLUMN, arrow.from_numpy(batch.lane.astype("int32", copy=False)))
             if self._store_every:
                 self._assembler.add(rows, batch.lane, batch.closes_episode)
             else:  # only the schema is kept, for the file that carries the footer

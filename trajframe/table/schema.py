@@ -26,6 +26,7 @@ COLUMN_TYPES: dict[str, pa.DataType | None] = {
     "env": pa.string(),
 }
 COLUMNS = tuple(COLUMN_TYPES)
+LANE_COLUMN = "lane"
 FINAL_COLUMNS = ("final_state", "final_value", "final_value_heads")
 
 
