@@ -6,7 +6,6 @@ from gymnasium import spaces
 from scipy import stats
 
 import trajframe as tj
-from trajframe.kernels.layers import add_bias_tanh
 from trajframe.learn.algorithms import gail
 from trajframe.learn.algorithms.cloning import likelihood_gradient
 from trajframe.learn.algorithms.ppo import clipped_gradient
@@ -144,9 +143,8 @@ def test_the_discriminator_gradient(rng, is_expert):
 
 
 def test_the_fast_tanh_is_tanh_to_float32():
-    x = np.concatenate([np.linspace(-12, 12, 10_001), [-np.inf, np.inf, np.nan, 1e30]]).astype(np.float32)[None]
-    fast = x.copy()
-    add_bias_tanh(fast, np.zeros(x.shape[1], np.float32))
+    x = np.concatenate([np.linspace(-12, 12, 10_001), [-np.inf, np.inf, np.nan, 1e30]]).astype(np.float32)[:, None]
+    fast = MLP([1, 1, 1], "tanh", np.float32([1, 0, 1, 0]))(x)
     np.testing.assert_allclose(fast, np.tanh(x.astype(np.float64)), atol=4e-7, rtol=0)
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.caching import CompileResultCacheImpl, FunctionCache
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -23,8 +24,13 @@ def fused_kernel(function: Function) -> Function:
     return _compile(function, fastmath={"contract"})
 
 
+def inner_kernel(function: Function) -> Function:
+    """A `fused_kernel` for other kernels alone to call, which compiles sooner. Python must never call it."""
+    return _compile(function, fastmath={"contract"}, no_cpython_wrapper=True)
+
+
 def _compile(function: Function, **options: object) -> Function:
-    compiled = numba.njit(nogil=True, error_model="numpy", **options)(function)
+    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
     with suppress(RuntimeError):  # numba found no writable folder for a cache
         compiled._cache = _ExpendableCache(function)
     return cast(Function, compiled)
@@ -51,7 +57,9 @@ class _ExpendableCache(FunctionCache):  # type: ignore[misc]
 
     def load_overload(self, signature: object, context: object) -> object:
         try:
-            return super().load_overload(signature, context)
+            # numba's own method first imports its whole compiler, and SciPy, which finished code has no need of.
+            rtsys.initialize(context)
+            return self._load_overload(signature, context)
         except Exception:
             with suppress(OSError):
                 self.flush()

@@ -65,4 +65,4 @@ def _gradient(shard: BatchShard, parameters: Floats, minibatch: Minibatch) -> tu
 def squared_error_gradient(network: MLP, inputs: Floats, targets: Floats) -> Floats:
     """Of ½·Σ (output − target)²."""
     activations = network.forward(inputs)
-    return network.backward(activations, activations[-1] - targets)
+    return network.backward(activations, activations.outputs - targets)

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box
 
 from trajframe.envs.task import EnvSource, Task, find_task
 from trajframe.errors import TrajframeError, note, option, phrase, require_whole
-from trajframe.formats.layouts.memory import as_steps
+from trajframe.formats.memory import as_steps
 from trajframe.formats.sources import read
 from trajframe.learn.algorithms.cloning import Demonstrations
 from trajframe.learn.loop import OnIteration

@@ -11,6 +11,7 @@ import numpy as np
 from trajframe.kernels.types import Floats
 from trajframe.nets.distributions import Coordinates, Distribution
 from trajframe.nets.features import Features
+from trajframe.nets.mlp import Activations
 from trajframe.nets.model import chunks
 from trajframe.nets.policy import Policy, logprob_drift
 from trajframe.workers.pool import Item
@@ -50,7 +51,7 @@ class ForwardPass(NamedTuple):
     """The current policy on a chunk of a shard's rows."""
 
     rows: slice
-    activations: list[Floats]
+    activations: Activations
     distribution: Distribution
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trajframe.errors import TrajframeError, require_whole
-from trajframe.kernels.layers import add_bias_floored, add_bias_tanh, pull_gradient, push_tangent
+from trajframe.kernels import mlp
 from trajframe.kernels.types import Floats
 
 Layer = tuple[Floats, Floats]
@@ -20,20 +20,25 @@ def count_parameters(sizes: Sequence[int]) -> int:
     return sum((inputs + 1) * outputs for inputs, outputs in pairwise(sizes))
 
 
-class MLP:
-    """`sizes` runs from the inputs to the outputs; the last layer is linear.
+class Activations(NamedTuple):
+    """A forward pass, as the derivatives need it. `hidden` has the layers one after another."""
 
-    `layers` are (weight, bias) views of `parameters`. Inputs must have the parameters' dtype.
-    """
+    inputs: Floats
+    hidden: Floats
+    outputs: Floats
+
+
+class MLP:
+    """`sizes` runs from the inputs to the outputs; the last layer is linear. It computes in its parameters' dtype."""
 
     def __init__(self, sizes: Sequence[int], activation: str, parameters: Floats) -> None:
         if activation not in ACTIVATIONS:
             raise TrajframeError(f"no activation is called {activation!r}. Choose from {', '.join(ACTIVATIONS)}.")
-        if parameters.shape != (count_parameters(sizes),):
+        if len(sizes) < 2 or min(sizes) < 1 or parameters.shape != (count_parameters(sizes),):
             raise TrajframeError(f"layers of sizes {list(sizes)} cannot have {parameters.size} parameters.")
         self.sizes, self.activation, self.parameters = tuple(sizes), activation, parameters
-        self.layers = self.split(parameters)
-        self._is_tanh = activation == "tanh"
+        self._definition = parameters, np.array(sizes, np.int64), activation == "tanh"
+        self._units = sum(sizes[1:-1])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MLP, (self.sizes, self.activation, self.parameters)
@@ -49,8 +54,8 @@ class MLP:
                 f"layer and {MOST_PARAMETERS:,} parameters in all. Choose smaller hidden layers."
             )
         network = cls(sizes, activation, np.zeros(count, np.float32))
-        for weight, _ in network.layers:
-            gain = head_gain if weight is network.layers[-1][0] else np.sqrt(2)
+        for depth, (weight, _) in enumerate(network.layers, 2):
+            gain = head_gain if depth == len(sizes) else np.sqrt(2)
             basis, triangle = np.linalg.qr(rng.standard_normal((max(weight.shape), min(weight.shape))))
             basis *= np.sign(np.diag(triangle))
             weight[:] = gain * (basis if basis.shape == weight.shape else basis.T)
@@ -59,57 +64,42 @@ class MLP:
     def with_parameters(self, parameters: Floats) -> "MLP":
         return MLP(self.sizes, self.activation, parameters)
 
-    def split(self, vector: Floats) -> list[Layer]:
-        """A vector in the parameters' layout, as (weight, bias) views."""
-        layers, start = [], 0
+    @property
+    def layers(self) -> list[Layer]:
+        """(weight, bias) views of `parameters`."""
+        layers, start, vector = [], 0, self.parameters
         for inputs, outputs in pairwise(self.sizes):
             middle = start + inputs * outputs
             layers.append((vector[start:middle].reshape(inputs, outputs), vector[middle : middle + outputs]))
             start = middle + outputs
         return layers
 
-    def forward(self, inputs: Floats) -> list[Floats]:
-        """The inputs, each hidden layer's activations, and the outputs.
-
-        Inputs of shape [T, N, d] give the same bits as T calls on [N, d].
-        """
-        activations = [inputs]
-        for depth, (weight, bias) in enumerate(self.layers, 1):
-            z = activations[-1] @ weight
-            rows = z if z.ndim == 2 else z.reshape(-1, len(bias))
-            if depth == len(self.layers):
-                add_bias_floored(rows, bias, -np.inf)
-            elif self._is_tanh:
-                add_bias_tanh(rows, bias)
-            else:
-                add_bias_floored(rows, bias, 0.0)
-            activations.append(z)
-        return activations
+    def forward(self, inputs: Floats) -> Activations:
+        """Inputs of shape [T, N, d] give the same bits as T calls on [N, d]."""
+        dtype, shape = self.parameters.dtype, inputs.shape
+        if shape[-1] != self.sizes[0]:
+            raise TrajframeError(f"a network that reads {self.sizes[0]} inputs was given {shape[-1]}.")
+        rows, groups = np.ascontiguousarray(inputs, dtype), 1
+        if len(shape) == 3:
+            rows, groups = rows.reshape(-1, shape[-1]), max(shape[0], 1)
+        hidden, outputs = np.empty(len(rows) * self._units, dtype), np.empty((len(rows), self.sizes[-1]), dtype)
+        mlp.forward(*self._definition, rows, groups, hidden, outputs)
+        return Activations(rows, hidden, outputs if len(shape) == 2 else outputs.reshape(*shape[:2], self.sizes[-1]))
 
     def __call__(self, inputs: Floats) -> Floats:
-        return self.forward(inputs)[-1]
+        return self.forward(inputs).outputs
 
-    def tangent(self, activations: list[Floats], direction: list[Layer]) -> Floats:
-        """J·v: how the outputs move as the parameters move along `direction`, a vector that has been `split`."""
-        moved: Floats = activations[0] @ direction[0][0]
-        for depth in range(1, len(self.layers)):
-            push_tangent(moved, direction[depth - 1][1], activations[depth], self._is_tanh)
-            moved = moved @ self.layers[depth][0]
-            moved += activations[depth] @ direction[depth][0]
-        add_bias_floored(moved, direction[-1][1], -np.inf)
+    def tangent(self, activations: Activations, direction: "MLP") -> Floats:
+        """J·v: how the outputs move as the parameters move along those of `direction`."""
+        moved = np.empty_like(activations.outputs)
+        mlp.tangent(*self._definition, activations.inputs, activations.hidden, direction.parameters, moved)
         return moved
 
-    def backward(self, activations: list[Floats], output_gradient: Floats) -> Floats:
+    def backward(self, activations: Activations, output_gradient: Floats) -> Floats:
         """Jᵀ·g: the gradient in the parameters, summed over rows."""
-        total = np.zeros_like(self.parameters)
-        gradients, gradient = self.split(total), output_gradient
-        np.matmul(np.ones(len(gradient), gradient.dtype), gradient, out=gradients[-1][1])
-        for depth in reversed(range(len(self.layers))):
-            np.matmul(activations[depth].T, gradient, out=gradients[depth][0])
-            if depth:
-                # BLAS is quicker on a contiguous copy than on the transposed view.
-                gradient = gradient @ np.ascontiguousarray(self.layers[depth][0].T)
-                pull_gradient(gradient, activations[depth], self._is_tanh, gradients[depth - 1][1])
+        total = np.zeros(len(self.parameters), self.parameters.dtype)
+        gradient = np.ascontiguousarray(output_gradient, total.dtype).reshape(activations.outputs.shape)
+        mlp.backward(*self._definition, activations.inputs, activations.hidden, gradient, total)
         return total
 
     def absorb_input_change(self, scale: Floats, shift: Floats) -> "MLP":

@@ -14,7 +14,7 @@ from trajframe.nets.checkpoint import Section
 from trajframe.nets.distributions import Categorical, Coordinates, Derivative, Distribution
 from trajframe.nets.heads import CategoricalHead, GaussianHead, head_for
 from trajframe.nets.masks import MASK_COLUMN, as_masks, mask_rows
-from trajframe.nets.mlp import MLP
+from trajframe.nets.mlp import MLP, Activations
 from trajframe.nets.model import Model
 from trajframe.nets.normalizer import Normalizer
 from trajframe.table.space_json import space_from_json, space_to_json
@@ -137,12 +137,12 @@ class Policy(Model):
         """`masks` are as `as_masks` gives them."""
         return self.head.distribution(self.network(inputs), self.log_std, masks)
 
-    def forward(self, inputs: Floats, masks: Flags | None = None) -> tuple[list[Floats], Distribution]:
+    def forward(self, inputs: Floats, masks: Flags | None = None) -> tuple[Activations, Distribution]:
         """`distribution`, with the activations that `backward` needs."""
         activations = self.network.forward(inputs)
-        return activations, self.head.distribution(activations[-1], self.log_std, masks)
+        return activations, self.head.distribution(activations.outputs, self.log_std, masks)
 
-    def backward(self, activations: list[Floats], derivative: Derivative) -> Floats:
+    def backward(self, activations: Activations, derivative: Derivative) -> Floats:
         """A derivative in the distribution's parameters as one in `parameters`."""
         return np.concatenate([self.network.backward(activations, derivative[0]), derivative[1]])
 

@@ -118,7 +118,7 @@ def _policy_side(shard: BatchShard, discriminator: Discriminator, minibatch: Min
 def classification_gradient(network: MLP, inputs: Floats, *, is_expert: bool) -> tuple[Floats, int]:
     """Of Σ cross-entropy − ENTROPY_BONUS·Σ the entropy of D; and how many rows were classed rightly."""
     activations = network.forward(inputs)
-    logits = activations[-1]
+    logits = activations.outputs
     belief = 0.5 + 0.5 * np.tanh(logits / 2)
     slope = belief - float(is_expert) + ENTROPY_BONUS * logits * belief * (1 - belief)
     return network.backward(activations, slope), int(np.count_nonzero((logits > 0) == is_expert))

@@ -83,7 +83,7 @@ def fisher_product(shard: Shard, vector: Floats) -> Floats:
     policy, direction = shard.policy, shard.policy.with_parameters(vector)
 
     def of_chunk(chunk: ForwardPass) -> Floats:
-        tangent = policy.network.tangent(chunk.activations, direction.network.layers)
+        tangent = policy.network.tangent(chunk.activations, direction.network)
         return policy.backward(chunk.activations, chunk.distribution.fisher_product(tangent, direction.log_std))
 
     return add(map_chunks(of_chunk, shard.fisher_passes))
