@@ -158,3 +158,16 @@ def test_the_command(tmp_path, cli):
     assert result.stderr.count("gain as reward") == 1
     assert tj.episodes(tj.read(tmp_path / "runs"))["ending"].to_list() == ["truncated", "terminated"]
     assert "already exists" in cli("convert", "runs", "--out", "log.csv", status=2).stderr
+
+
+def test_a_table_in_memory_is_converted_and_recomputed_as_its_file_is(tmp_path):
+    table = pl.read_csv(CLEAN.encode()).rename({"reward": "gain"}).with_columns(run=pl.lit("mine"))
+    options = {"columns": {"reward": "gain"}}
+    table.write_csv(tmp_path / "log.csv")
+    assert_frame_equal(tj.read(tj.convert(table, tmp_path / "a", **options)), tj.read(tmp_path / "log.csv", **options))
+    options |= {"estimator": "returns", "gamma": 0.5}
+    for _ in range(2):  # the second call finds its work done
+        steps = tj.read(tj.recompute(table.lazy(), tmp_path / "b", **options))
+        assert steps["returns"].to_list() == [-615, -1233, 3, 2.125, 0.25]
+    with pytest.raises(tj.TrajframeError, match="mine"):
+        tj.recompute(table.with_columns(gain=1), tmp_path / "b", **options)

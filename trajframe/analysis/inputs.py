@@ -25,12 +25,14 @@ class Opened:
 StepsOrSource: TypeAlias = Table | Source | Opened
 
 
-def opened(steps: StepsOrSource, columns: ColumnNames | None, time_limit: int | None) -> Table | Opened:
-    """`columns` and `time_limit` are those of `tj.scan`."""
+def opened(
+    steps: StepsOrSource, columns: ColumnNames | None, time_limit: int | None, layout: str | None = None
+) -> Table | Opened:
+    """`columns`, `time_limit` and `layout` are those of `tj.scan`."""
     if not isinstance(steps, Table | Opened):
-        return Opened(steps, open_runs(steps, columns=columns, time_limit=time_limit))
-    if columns or time_limit:
-        options = f"{option('columns')} and {option('time_limit')}"
+        return Opened(steps, open_runs(steps, columns=columns, time_limit=time_limit, layout=layout))
+    if columns or time_limit or layout:
+        options = f"{option('columns')}, {option('time_limit')} and {option('layout')}"
         raise TrajframeError(f"{options} are for files. For a table, give them to tj.as_steps first.")
     return steps
 

@@ -22,6 +22,7 @@ def describe(
     env: Names = None,
     columns: ColumnNames | None = None,
     time_limit: int | None = None,
+    layout: str | None = None,
 ) -> pl.DataFrame:
     """A row for each run of a table or a source: its environment, steps, episodes, endings and returns.
 
@@ -29,7 +30,7 @@ def describe(
     `last_100_return` is the mean of the 100 that ended last, or of all in a `collect` run, whose last are its longest.
     Episodes with a hole, a repeated step or a step after their end get a warning. The keywords are those of `tj.scan`.
     """
-    steps = opened(steps, columns, time_limit)
+    steps = opened(steps, columns, time_limit, layout)
     if isinstance(steps, Table) and run is None and env is None:
         summary = _of_table(steps.lazy())
     else:

@@ -105,9 +105,14 @@ def open_runs(
     return select_runs(found, run=run, env=env)
 
 
+def is_source(given: object) -> bool:
+    """Whether `given` names files, and is no table in memory."""
+    return all(isinstance(item, str | os.PathLike) for item in (given if isinstance(given, list | tuple) else [given]))
+
+
 def runs_from(given: Any, *, run: Names = None, env: Names = None, **reading: Any) -> list[Run]:
     """The runs of a source, or of any table that `as_steps` takes. `reading` has the other keywords of `open_runs`."""
-    if all(isinstance(item, str | os.PathLike) for item in (given if isinstance(given, list | tuple) else [given])):
+    if is_source(given):
         return open_runs(given, run=run, env=env, **reading)
     from trajframe.formats.memory import as_steps
 

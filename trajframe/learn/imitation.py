@@ -36,6 +36,7 @@ def imitate(
     n_episodes: int | None = None,
     columns: dict[str, str] | None = None,
     time_limit: int | None = None,
+    layout: str | None = None,
     seed: int | None = None,
     env_args: Mapping[str, Any] | None = None,
     max_episode_steps: int | None = None,
@@ -52,7 +53,7 @@ def imitate(
 ) -> Path:
     """Train on the `state` and `action` of a table, or of anything that `read` takes, and return the run's folder.
 
-    `n_episodes` keeps only the first demonstrations, and `columns` and `time_limit` are those of `read`. Neither
+    `n_episodes` keeps only the first demonstrations, and `columns`, `time_limit` and `layout` are `read`'s. Neither
     method learns from any reward in `source` or from the environment's. Behaviour cloning steps the environment only
     to show how it is doing. The other arguments are `train`'s.
     """
@@ -64,7 +65,7 @@ def imitate(
     def job(launcher: Launcher) -> Path:
         task = find_task(env, env_args, max_episode_steps, vectorize=given.get("vectorize", True))
         settled = settle(task, given, tuned=tuned, shared_disk=shared_disk)
-        steps, origin = _read(source, columns, time_limit)
+        steps, origin = _read(source, columns, time_limit, layout)
         demonstrations = _encode(_first_episodes(steps, limit), task)
         del steps  # training holds the encoded rows alone
         record = {
@@ -81,17 +82,22 @@ def imitate(
 
 
 def _read(
-    source: Source | pl.DataFrame | pl.LazyFrame, columns: dict[str, str] | None, time_limit: int | None
+    source: Source | pl.DataFrame | pl.LazyFrame,
+    columns: dict[str, str] | None,
+    time_limit: int | None,
+    layout: str | None,
 ) -> tuple[pl.DataFrame, str]:
     """The steps, and where they came from. A table under other names than ours is read as its file would be."""
     if not isinstance(source, pl.DataFrame | pl.LazyFrame):
-        return read(source, columns=columns, time_limit=time_limit), source_text(source)
+        return read(source, columns=columns, time_limit=time_limit, layout=layout), source_text(source)
     table = source.lazy().collect()
     if table.is_empty():
         raise TrajframeError("the demonstrations have no rows. Check the filter that made them.")
-    if columns or time_limit is not None or not {"state", "action"} <= set(table.columns):
+    if columns or layout or time_limit is not None or not {"state", "action"} <= set(table.columns):
         # Under any names, a table in which nothing marks an end is one episode.
-        table = as_steps(table, columns=columns, time_limit=table.height if time_limit is None else time_limit)
+        table = as_steps(
+            table, columns=columns, layout=layout, time_limit=table.height if time_limit is None else time_limit
+        )
     return table, "a table"
 
 

@@ -55,12 +55,13 @@ def save(
     episode: int | None = None,
     columns: ColumnNames | None = None,
     time_limit: int | None = None,
+    layout: str | None = None,
 ) -> Path:
     """Write one `chart` as .png, .svg or .html, or without `chart` the report as .html. An existing file is replaced.
 
     The charts are learning-curve (the default for an image), diagnostics, returns, value, visitation and episode.
     """
-    path, source = _destination(out, (*_IMAGES, *_PAGES)), opened(source, columns, time_limit)
+    path, source = _destination(out, (*_IMAGES, *_PAGES)), opened(source, columns, time_limit, layout)
     if chart is None and path.suffix.lower() in _PAGES:
         return report(source, path, by=by, run=run, env=env, episode=episode)
     name = chart or ("learning-curve" if episode is None else "episode")
@@ -84,9 +85,10 @@ def report(
     episode: int | None = None,
     columns: ColumnNames | None = None,
     time_limit: int | None = None,
+    layout: str | None = None,
 ) -> Path:
     """Write one HTML file that opens offline: the table of `describe`, and every chart that the runs have data for."""
-    path, source = _destination(out, _PAGES), opened(source, columns, time_limit)
+    path, source = _destination(out, _PAGES), opened(source, columns, time_limit, layout)
     runs = describe(source, run=run, env=env)
     remark = remark_html("Lengths and returns are of complete episodes.")
     sections = {"Runs": heading_html("Runs") + table_html(runs) + remark}

@@ -42,6 +42,7 @@ def check(
     env_args: Mapping[str, Any] | None = None,
     time_limit: int | None = None,
     columns: ColumnNames | None = None,
+    layout: str | None = None,
 ) -> pl.DataFrame:
     """A row for each kind of fault in each run: its severity, count, first place and remedy. Sound runs give no rows.
 
@@ -57,7 +58,7 @@ def check(
     if isinstance(steps, Table):
         linter.check_table(_with_standard_names(steps, columns or {}))
     else:
-        linter.check_source(steps, columns)
+        linter.check_source(steps, columns, layout)
     if not linter.found and not linter.has_seen_rows:
         severity = "warning" if isinstance(steps, Table) else "note"
         linter.found.append(Finding(severity, "no_rows", "there are no steps to check"))
@@ -116,9 +117,9 @@ class _Linter:
     def check_table(self, steps: Table) -> None:
         self._check_runs(((rows, None) for rows in self._keyed_pieces(steps, None)), [])
 
-    def check_source(self, source: Source, columns: ColumnNames | None) -> None:
+    def check_source(self, source: Source, columns: ColumnNames | None, layout: str | None) -> None:
         try:
-            runs = open_runs(source, columns=columns, time_limit=self._time_limit, on_error=self._report)
+            runs = open_runs(source, columns=columns, time_limit=self._time_limit, layout=layout, on_error=self._report)
         except NotSteps as error:
             return self._report(source_text(source), error)
         # Files without footers can hold several runs, and are read once for them all.

@@ -1,6 +1,7 @@
 """Advantages for whole stored runs, file by file."""
 
 import os
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from trajframe.errors import TrajframeError, counted, note, option, require_betw
 from trajframe.estimators.arguments import Discount
 from trajframe.estimators.doubts import without_final_value
 from trajframe.formats.names import ColumnNames
-from trajframe.formats.sources import Run, open_runs
+from trajframe.formats.sources import Run, is_source, runs_from
 from trajframe.jobs.recompute.pieces import (
     Piece,
     PieceJob,
@@ -47,7 +48,7 @@ _CriticOrPolicy = TypeVar("_CriticOrPolicy", "Critic", "Policy")
 
 
 def recompute(
-    source: Source,
+    source: Any,
     out: StrPath,
     *,
     gamma: float | Sequence[float] | None = None,
@@ -65,6 +66,7 @@ def recompute(
     env: Names = None,
     columns: ColumnNames | None = None,
     time_limit: int | None = None,
+    layout: str | None = None,
     workers: int | None = None,
     backend: str = "process",
     address: str | None = None,
@@ -72,6 +74,8 @@ def recompute(
     report: RunReport | None = None,
 ) -> Path:
     """Copy each run in `source` to the folder `out` with `advantage`, `returns` and `lambda_returns`. Returns `out`.
+
+    `source` may also be a table in memory, of any kind that `tj.as_steps` takes.
 
     `gamma` and `lam` default to each run's own, else 0.99 and 0.95. `estimator` is "gae", "td_error", "nstep",
     "vtrace" (the default with a `policy`) or "returns". `critic` is a `Critic`, a trained run or checkpoint, or "fit"
@@ -101,9 +105,13 @@ def recompute(
 
     def job(launcher: Launcher) -> Path:
         settings = _with_models(asked, None if fit_seed is not None else critic, policy)
-        runs = open_runs(source, run=run, env=env, columns=columns, time_limit=time_limit)
-        folders = [_output_folder(source, out, found) for found in runs]
-        origins = _origins(source, runs, {"columns": columns, "time_limit": time_limit})
+        reading: dict[str, Any] = {"columns": columns, "time_limit": time_limit} | (
+            {"layout": layout} if layout else {}
+        )
+        runs = runs_from(source, run=run, env=env, **reading)
+        files = source if is_source(source) else None
+        folders = [_output_folder(files, out, found) for found in runs]
+        origins = [_table_origin(found) for found in runs] if files is None else _origins(files, runs, reading)
         plans = [
             plan_run(
                 found, folder, _for_run(settings, found, has_lam=lam is not None), fit_seed=fit_seed, origin=origin
@@ -155,9 +163,9 @@ def _load(kind: type[_CriticOrPolicy], given: object) -> _CriticOrPolicy | None:
     return kind.load(given)
 
 
-def _output_folder(source: Source, out: StrPath, run: Run) -> Path:
+def _output_folder(source: Source | None, out: StrPath, run: Run) -> Path:
     folder = user_path(out).absolute() / check_run_name(str(run.info.run))
-    if includes(source, folder):
+    if source is not None and includes(source, folder):
         raise TrajframeError(
             f"the output {folder} is inside the input, which is never changed. Choose another {option('out')}."
         )
@@ -171,6 +179,12 @@ def _origins(source: Source, runs: Sequence[Run], options: dict[str, object]) ->
         {"run_id": run.info.run_id, **fingerprint([part.path for part in run.stored.parts])} if run.stored else foreign
         for run in runs
     ]
+
+
+def _table_origin(run: Run) -> dict[str, object]:
+    """A table in memory has no files, so its rows tell whether an interrupted job had the same input."""
+    rows = run.steps.collect()
+    return {"rows": rows.height, "crc32": zlib.crc32(rows.rechunk().write_ipc_stream(None).getbuffer())}
 
 
 def _for_run(settings: AdvantageSettings, run: Run, *, has_lam: bool) -> AdvantageSettings:
