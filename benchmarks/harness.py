@@ -32,7 +32,7 @@ def in_turns(*measures: Callable[[], float], rounds: int = 5) -> list[float]:
     return [statistics.median(each) for each in zip(*taken, strict=True)]
 
 
-def run_python(*arguments: object) -> Process:
+def run_python(*arguments: object, python: str = sys.executable) -> Process:
     """Time a whole Python process, and read its peak resident memory."""
     # A child's peak starts from its parent's, so a small launcher stands between this process and the one measured.
     launcher = (
@@ -42,7 +42,7 @@ def run_python(*arguments: object) -> Process:
         "print(time.perf_counter() - start, usage.ru_maxrss, file=sys.stderr)\n"
         "sys.exit(os.waitstatus_to_exitcode(status))"
     )
-    command = [sys.executable, "-S", "-c", launcher, sys.executable, *map(str, arguments)]
+    command = [sys.executable, "-S", "-c", launcher, python, *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         raise RuntimeError(result.stderr)

@@ -45,5 +45,5 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["hopper"]:
         hopper(int(sys.argv[2]) if sys.argv[2:] else 1_000_000)
     else:
-        cartpole("trpo", at_least=12)
+        cartpole("trpo", at_least=30)
         cartpole("ppo", at_least=5)

@@ -12,6 +12,7 @@ from stable_baselines3.common.logger import Logger
 
 import trajframe as tj
 from benchmarks.harness import best_seconds, report
+from trajframe.workers.threads import one_blas_thread, usable_threads
 
 # Rows, state entries and action entries: the sizes of CartPole, HalfCheetah and Humanoid in the TRPO-GAE gist.
 SIZES = [(5_000, 4, None), (25_000, 17, 6), (50_000, 348, 17)]
@@ -21,6 +22,17 @@ class Shapes(gym.Env):
     def __init__(self, states: int, actions: int | None) -> None:
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (states,))
         self.action_space = gym.spaces.Discrete(2) if actions is None else gym.spaces.Box(-1, 1, (actions,))
+
+
+def products_at_peak(rows: int, width: int, actions: int | None) -> float:
+    """The seconds that a step's matrix products would take, if each core ran them as fast as one large product."""
+    first, later = width * 64, 64 * 64 + 64 * (actions or 2)
+    forward, derivative = first + later, first + 2 * later
+    # Two forward passes, the gradient, and a tangent and a gradient for each iteration of conjugate gradient.
+    multiplications = rows * (2 * forward + (1 + 2 * 10) * derivative)
+    square = np.ones((1024, 1024), np.float32)
+    with one_blas_thread():
+        return multiplications * best_seconds(lambda: square @ square, 20) / 1024**3 / usable_threads()
 
 
 def ours(env: gym.Env, states: np.ndarray, advantage: np.ndarray) -> float:
@@ -61,6 +73,7 @@ def main() -> None:
         case = (Shapes(width, actions), rng.standard_normal((rows, width), np.float32), rng.standard_normal(rows))
         own, peer = ours(*case), min(theirs(*case, threads) for threads in (1, 2))
         report(f"{rows:,} × {width}: {own * 1e3:.0f} ms against {peer * 1e3:.0f} ms", peer / own, "×", at_least=4)
+        report("  time over its matrix products at peak", own / products_at_peak(rows, width, actions), "×")
 
 
 if __name__ == "__main__":

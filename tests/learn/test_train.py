@@ -210,3 +210,12 @@ def test_none_leaves_a_setting_to_its_tuned_value(tmp_path):
     nothing = {setting.name: None for setting in fields(settings.Settings)}
     run = tj.train("Pendulum-v1", out=tmp_path, **nothing | {"n_steps": 64})
     assert tj.runs(run)["gamma"].item() == 0.95
+
+
+@pytest.mark.parametrize("algo", ["ppo", "trpo"])
+def test_fitting_the_critic_on_another_thread_changes_no_row(tmp_path, monkeypatch, algo):
+    def rows(threads):
+        monkeypatch.setattr("trajframe.workers.threads.usable_threads", lambda: threads)
+        return tj.read(tj.train("CartPole-v1", algo=algo, n_iterations=4, out=tmp_path / str(threads), name="a"))
+
+    assert_frame_equal(rows(1), rows(2), check_exact=True)

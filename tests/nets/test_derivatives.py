@@ -158,3 +158,18 @@ def test_adam_follows_the_paper(rng):
         adam.descend(parameters, g, 0.01)
         adam.descend(parameters, g * np.nan, 0.01)
     assert parameters == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_compiled_pass_of_regression_has_the_bits_of_separate_steps(rng):
+    inputs, targets = rng.standard_normal((2, 40, 3), np.float32)
+    targets[7] = np.nan
+    minibatches = [np.arange(40)[part::3] for part in range(3)]
+    together, apart = (MLP.new([3, 5, 4, 3], "tanh", np.random.default_rng(1), head_gain=1) for _ in range(2))
+    one, other = Adam.new(together.parameters), Adam.new(apart.parameters)
+    for _ in range(2):
+        one.regress(together, inputs, targets, minibatches, 0.01)
+        for rows in minibatches:
+            gradient = squared_error_gradient(apart, inputs[rows], targets[rows])
+            other.descend(apart.parameters, gradient / len(rows), 0.01)
+    assert one.steps == other.steps == 4
+    np.testing.assert_array_equal(together.parameters, apart.parameters)

@@ -48,6 +48,16 @@ def sum_chosen(table: Floats, edges: Integers, choice: Integers, out: Floats) ->
 
 
 @kernel
+def weigh_scores(probability: Floats, edges: Integers, choice: Integers, weights: Floats, out: Floats) -> None:
+    """out ← weight·(one-hot choice − probability): the gradient of Σ weight·logprob in the logits."""
+    for row in range(len(out)):
+        for column in range(out.shape[1]):
+            out[row, column] = probability[row, column] * -weights[row]
+        for part in range(len(edges) - 1):
+            out[row, edges[part] + choice[row, part]] += weights[row]
+
+
+@kernel
 def center_and_weigh(probability: Floats, edges: Integers, x: Floats) -> None:
     """x ← p·(x − Σp·x) within each part: the product with the softmax's Jacobian, which is also its Fisher matrix."""
     for row in range(len(x)):

@@ -38,7 +38,9 @@ def gather_episodes(
     label: NDArray[np.int64], position: NDArray[np.int64], stop: NDArray[np.int64], order: NDArray[np.int64]
 ) -> None:
     """Put each episode's rows at order[position:stop], and the rows left over after them all, as they came."""
-    left_over = stop.max()
+    left_over = 0
+    for end in stop:  # loading a kernel that calls `stop.max()` imports SciPy
+        left_over = max(left_over, end)
     for row in range(len(label)):
         episode = label[row]
         if position[episode] < stop[episode]:

@@ -31,12 +31,20 @@ def add_moments(features: Floats, mean: Floats, reach: Floats, sums: Floats) -> 
 @kernel
 def adam_update(
     parameters: Floats, gradient: Floats, mean: Floats, square: Floats, rate: np.float32, floor: np.float32
-) -> None:
+) -> bool:
+    """Returns False, and changes nothing, if the gradient has a NaN or is too large to square."""
+    usable = 0
+    for index in range(len(gradient)):
+        usable += abs(gradient[index]) < np.float32(1e18)
+    if usable < len(gradient):
+        return False
     for index in range(len(parameters)):
         g = gradient[index]
-        mean[index] = np.float32(0.9) * mean[index] + np.float32(0.1) * g
-        square[index] = np.float32(0.999) * square[index] + np.float32(0.001) * g * g
+        first = np.float32(0.9) * mean[index] + np.float32(0.1) * g
+        second = np.float32(0.999) * square[index] + np.float32(0.001) * g * g
         # Moments of a gradient that stays zero would decay into denormal numbers, which are very slow.
-        mean[index] = mean[index] if abs(mean[index]) > 1e-30 else _ZERO
-        square[index] = square[index] if square[index] > 1e-30 else _ZERO
-        parameters[index] -= rate * mean[index] / (np.sqrt(square[index]) + floor)
+        first = first if abs(first) > 1e-30 else _ZERO
+        second = second if second > 1e-30 else _ZERO
+        mean[index], square[index] = first, second
+        parameters[index] -= rate * first / (np.sqrt(second) + floor)
+    return True

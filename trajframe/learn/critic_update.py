@@ -1,6 +1,8 @@
 """Fitting the trainer's critic to each batch's targets, with Adam."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 
@@ -24,15 +26,17 @@ _SCALE_UPDATE = 0.1
 
 
 def update_critic(critic: Critic, iteration: Iteration, settings: Settings, adam: Adam) -> Critic:
-    critic, seed = (
-        _scaled_for(critic, iteration.sums, is_first=adam.steps == 0),
-        iteration.seed_for(RandomStream.CRITIC),
-    )
-    rows, parameters = iteration.shards.sum(_prepare, critic), critic.network.parameters.copy()
-    for minibatch in minibatch_schedule(seed, epochs=settings.critic_epochs, parts=settings.minibatches, rows=rows):
-        total, count = iteration.shards.sum(_gradient, parameters, minibatch)
-        if count:
-            adam.descend(parameters, total.astype(np.float32, copy=False) / count, settings.critic_learning_rate)
+    critic, shards = _scaled_for(critic, iteration.sums, is_first=adam.steps == 0), iteration.shards
+    (rows, pieces), parameters = shards.sum(_prepare, critic), critic.network.parameters.copy()
+    seed, rate = iteration.seed_for(RandomStream.CRITIC), settings.critic_learning_rate
+    schedule = minibatch_schedule(seed, epochs=settings.critic_epochs, parts=settings.minibatches, rows=rows)
+    if shards.are_here and pieces == 1:  # no sums to add between steps, so the same steps can run without Python
+        shards.sum(_fit_alone, critic.network.with_parameters(parameters), schedule, adam, rate)
+    else:
+        for minibatch in schedule:
+            total, count = shards.sum(_gradient, parameters, minibatch)
+            if count:
+                adam.descend(parameters, total.astype(np.float32, copy=False) / count, rate)
     return replace(critic, network=critic.network.with_parameters(parameters))
 
 
@@ -48,11 +52,18 @@ def _scaled_for(critic: Critic, sums: BatchSums, *, is_first: bool) -> Critic:
     return critic.rescaled(scale, shift)
 
 
-def _prepare(shard: BatchShard, critic: Critic) -> int:
+def _prepare(shard: BatchShard, critic: Critic) -> tuple[int, int]:
+    """Returns a count of rows, and one of shards."""
     targets = ((shard.target - critic.shift) / critic.scale).astype(np.float32)
     network = critic.network.with_parameters(critic.network.parameters.copy())
     shard.regression = Regression(network, critic.with_time(shard.inputs, shard.steps.column("step")), targets)
-    return len(shard)
+    return len(shard), 1
+
+
+def _fit_alone(shard: BatchShard, network: MLP, schedule: Iterable[Minibatch], adam: Adam, rate: float) -> None:
+    for _, epoch in groupby(schedule, lambda minibatch: minibatch.epoch):
+        minibatches = [shard.rows_of(minibatch) for minibatch in epoch]
+        adam.regress(network, shard.regression.inputs, shard.regression.targets, minibatches, rate)
 
 
 def _gradient(shard: BatchShard, parameters: Floats, minibatch: Minibatch) -> tuple[Floats, int]:

@@ -27,16 +27,17 @@ class Estimation(NamedTuple):
 
 
 class Minibatch(NamedTuple):
-    """One of `parts` equal shares of a shard's rows, in the order that `seed` gives."""
+    """One of `parts` equal shares of a shard's rows, in the order that `seed` and `epoch` give."""
 
     seed: tuple[int, ...]
+    epoch: int
     part: int
     parts: int
 
 
 def minibatch_schedule(seed: tuple[int, ...], *, epochs: int, parts: int, rows: int) -> Iterator[Minibatch]:
     parts = min(parts, rows)
-    return (Minibatch((*seed, epoch), part, parts) for epoch in range(epochs) for part in range(parts))
+    return (Minibatch(seed, epoch, part, parts) for epoch in range(epochs) for part in range(parts))
 
 
 class Regression(NamedTuple):
@@ -60,7 +61,7 @@ class BatchShard(Shard):
         super().__init__(features, policy.head.from_actions(steps.action), steps.column("logprob"))
         self.steps, self.block, self.estimation, self.age = steps, block, estimation, 0
         self.reward = steps.column(estimation.reward_column).astype(np.float64, copy=False)
-        self._order: tuple[tuple[int, ...], Integers] | None = None
+        self._orders: dict[tuple[int, ...], tuple[int, Integers]] = {}
         values = steps.column("value_heads").astype(np.float64)
         following = steps.next_values(values, steps.column("final_value_heads"))
         self.advantage = self.estimate(arrays.gae, values, following)
@@ -83,10 +84,16 @@ class BatchShard(Shard):
         return np.stack(columns, axis=1)
 
     def rows_of(self, minibatch: Minibatch) -> Integers:
-        if self._order is None or self._order[0] != minibatch.seed:
-            rng = np.random.default_rng([*minibatch.seed, self.block, self.age])
-            self._order = minibatch.seed, rng.permutation(len(self))
-        return self._order[1][minibatch.part :: minibatch.parts]
+        seed, epoch, part, parts = minibatch
+        # An order for each seed, since the policy and the critic draw their minibatches at the same time.
+        if seed not in self._orders or self._orders[seed][0] != epoch:
+            rng = np.random.default_rng([*seed, epoch, self.block, self.age])
+            self._orders[seed] = epoch, rng.permutation(len(self))
+        return self._orders[seed][1][part::parts]
+
+    def grow_older(self) -> None:
+        self.age += 1
+        self._orders.clear()
 
 
 @dataclass
@@ -105,7 +112,7 @@ def receive_batch(
     state.take(ShardsInUse)  # so that rows which have expired are freed before the new ones are laid out
     kept.shards = [shard for shard in kept.shards if shard.age < earlier_batches]
     for shard in kept.shards:
-        shard.age += 1
+        shard.grow_older()
     new = [BatchShard(join_lanes(own), block, policy, estimation) for block, own in sorted(blocks.items()) if own]
     kept.shards += new
     state.keep(ShardsInUse(new))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from trajframe.envs.task import Task
@@ -24,6 +25,7 @@ from trajframe.nets.policy import Policy
 from trajframe.rollout.actor import Actor
 from trajframe.rollout.driver import require_same_parameters
 from trajframe.table.batch import StepBatch
+from trajframe.workers.threads import meanwhile
 
 # With `anneal`, the share of the step size that is left at the end of the run.
 FINAL_SCALE = 0.05
@@ -99,9 +101,13 @@ class Learner:
             policy, critic = replace(policy, normalizer=normalizer), replace(critic, normalizer=normalizer)
             shards.sum(Shard.bind, policy)
 
-        policy, report, own_metrics, holds_normalizer = self.algorithm.step(policy, critic, iteration)
-        policy_done = time.perf_counter()
-        critic = update_critic(critic, iteration, self.settings, self.critic_adam)
+        # Neither update reads what the other writes, unless the policy's step chooses earlier batches for both.
+        is_independent = shards.are_here and not self.algorithm.earlier_batches
+        fit_critic = partial(update_critic, critic, iteration, self.settings, self.critic_adam)
+        with meanwhile(fit_critic, on_a_thread=is_independent) as fitted_critic:
+            policy, report, own_metrics, holds_normalizer = self.algorithm.step(policy, critic, iteration)
+            policy_done = time.perf_counter()
+            critic = fitted_critic()
 
         if not is_first and not holds_normalizer:
             policy = policy.renormalized(normalizer, sums.feature_moments)

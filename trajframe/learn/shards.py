@@ -116,16 +116,19 @@ def _sum_here(state: WorkerState, function: Callable[..., Sums], *arguments: obj
 
 
 class Shards(Generic[AnyShard]):
-    """All of a batch's shards. `call(function, *arguments)` runs `function(state, *arguments)` wherever some are."""
+    """All of a batch's shards. `call(function, *arguments)` runs `function(state, *arguments)` wherever some are.
 
-    def __init__(self, call: Callable[..., list[Any]]) -> None:
-        self.call = call
+    Only shards that `are_here`, in this process, may be called from two threads at once.
+    """
+
+    def __init__(self, call: Callable[..., list[Any]], *, are_here: bool = False) -> None:
+        self.call, self.are_here = call, are_here
 
     @classmethod
     def here(cls, shards: Sequence[AnyShard] = ()) -> "Shards[AnyShard]":
         """Shards that live in this process."""
         state = WorkerState(ShardsInUse(shards))
-        return cls(lambda function, *arguments: [function(state, *arguments)])
+        return cls(lambda function, *arguments: [function(state, *arguments)], are_here=True)
 
     def sum(
         self, function: Callable[Concatenate[AnyShard, Rest], Sums], *arguments: Rest.args, **keywords: Rest.kwargs

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from trajframe.kernels.layers import adam_update
-from trajframe.kernels.types import Floats
+from trajframe.kernels.regression import regress
+from trajframe.kernels.types import Floats, Integers
+from trajframe.nets.mlp import MLP
 
 
 @dataclass
@@ -20,9 +22,17 @@ class Adam:
 
     def descend(self, parameters: Floats, gradient: Floats, rate: float) -> None:
         """Move `parameters`, in place, against `gradient`. A gradient too large to square, or NaN, is skipped."""
-        if not np.abs(gradient).max() < 1e18:
-            return
-        self.steps += 1
-        unbiased = (1 - 0.999**self.steps) ** 0.5
-        step, floor = np.float32(rate * unbiased / (1 - 0.9**self.steps)), np.float32(1e-8 * unbiased)
-        adam_update(parameters, gradient.astype(parameters.dtype, copy=False), self.mean, self.square, step, floor)
+        gradient, sizes = gradient.astype(parameters.dtype, copy=False), _step_sizes(self.steps + 1, rate)
+        self.steps += adam_update(parameters, gradient, self.mean, self.square, *sizes)
+
+    def regress(self, network: MLP, inputs: Floats, targets: Floats, minibatches: list[Integers], rate: float) -> None:
+        """`descend` on the mean squared error of each minibatch of rows in turn, moving the network in place."""
+        rows, stops = np.concatenate(minibatches), np.cumsum([len(each) for each in minibatches])
+        sizes = np.array([_step_sizes(self.steps + 1 + ahead, rate) for ahead in range(len(stops))])
+        self.steps += regress(*network.definition, inputs, targets, rows, stops, self.mean, self.square, sizes)
+
+
+def _step_sizes(step: int, rate: float) -> tuple[np.float32, np.float32]:
+    """The rate and the denominator's floor, with the correction for the moments' bias folded in."""
+    unbiased = (1 - 0.999**step) ** 0.5
+    return np.float32(rate * unbiased / (1 - 0.9**step)), np.float32(1e-8 * unbiased)

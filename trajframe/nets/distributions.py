@@ -67,8 +67,8 @@ class Categorical:
         return float((self.p * (self._allowed_log_p - other._allowed_log_p)).sum(dtype=np.float64))
 
     def gradient(self, actions: Coordinates, weights: Floats, entropy_weight: float) -> Derivative:
-        gradient = self.p * -weights[:, None]
-        gradient[np.arange(len(actions))[:, None], actions + self.edges[:-1]] += weights[:, None]
+        gradient = np.empty_like(self.p)
+        categorical.weigh_scores(self.p, self.edges, actions, weights, gradient)
         if entropy_weight:
             gradient += self.fisher_product(self._allowed_log_p * -entropy_weight, gradient[0, :0])[0]
         return gradient, gradient[0, :0]

@@ -37,7 +37,8 @@ class MLP:
         if len(sizes) < 2 or min(sizes) < 1 or parameters.shape != (count_parameters(sizes),):
             raise TrajframeError(f"layers of sizes {list(sizes)} cannot have {parameters.size} parameters.")
         self.sizes, self.activation, self.parameters = tuple(sizes), activation, parameters
-        self._definition = parameters, np.array(sizes, np.int64), activation == "tanh"
+        # The first three arguments of every kernel that runs the network.
+        self.definition = parameters, np.array(sizes, np.int64), activation == "tanh"
         self._units = sum(sizes[1:-1])
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -83,7 +84,7 @@ class MLP:
         if len(shape) == 3:
             rows, groups = rows.reshape(-1, shape[-1]), max(shape[0], 1)
         hidden, outputs = np.empty(len(rows) * self._units, dtype), np.empty((len(rows), self.sizes[-1]), dtype)
-        mlp.forward(*self._definition, rows, groups, hidden, outputs)
+        mlp.forward(*self.definition, rows, groups, hidden, outputs)
         return Activations(rows, hidden, outputs if len(shape) == 2 else outputs.reshape(*shape[:2], self.sizes[-1]))
 
     def __call__(self, inputs: Floats) -> Floats:
@@ -92,14 +93,14 @@ class MLP:
     def tangent(self, activations: Activations, direction: "MLP") -> Floats:
         """J·v: how the outputs move as the parameters move along those of `direction`."""
         moved = np.empty_like(activations.outputs)
-        mlp.tangent(*self._definition, activations.inputs, activations.hidden, direction.parameters, moved)
+        mlp.tangent(*self.definition, activations.inputs, activations.hidden, direction.parameters, moved)
         return moved
 
     def backward(self, activations: Activations, output_gradient: Floats) -> Floats:
         """Jᵀ·g: the gradient in the parameters, summed over rows."""
         total = np.zeros(len(self.parameters), self.parameters.dtype)
         gradient = np.ascontiguousarray(output_gradient, total.dtype).reshape(activations.outputs.shape)
-        mlp.backward(*self._definition, activations.inputs, activations.hidden, gradient, total)
+        mlp.backward(*self.definition, activations.inputs, activations.hidden, gradient, total)
         return total
 
     def absorb_input_change(self, scale: Floats, shift: Floats) -> "MLP":

@@ -2,9 +2,9 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import cast
 
@@ -36,6 +36,23 @@ def one_blas_thread() -> AbstractContextManager[object]:
 @cache
 def _executor() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(MOST_THREADS, thread_name_prefix="trajframe")
+
+
+@contextmanager
+def meanwhile(work: Callable[[], Result], *, on_a_thread: bool) -> Iterator[Callable[[], Result]]:
+    """Give a function for the result of `work`, which runs beside the block if there is a core for it.
+
+    Otherwise it runs when that function is called. Either way, none of it outlasts the block.
+    """
+    if not on_a_thread or usable_threads() == 1:
+        yield work
+        return
+    future = _executor().submit(work)
+    try:
+        yield lambda: work() if future.cancel() else future.result()
+    finally:
+        if not future.cancel():
+            wait([future])
 
 
 def map_threads(
