@@ -50,6 +50,7 @@ _HOMES = {
     "with_values": "offline.relabel",
     "Recorder": "record.recorder",
     "SB3Recorder": "record.sb3",
+    "Agent": "rollout.adapters.agent",
     "collect": "rollout.collection",
     "evaluate": "rollout.evaluation",
     "replay": "rollout.replay",
@@ -102,6 +103,7 @@ if TYPE_CHECKING:
     from trajframe.offline.relabel import with_values as with_values
     from trajframe.record.recorder import Recorder as Recorder
     from trajframe.record.sb3 import SB3Recorder as SB3Recorder
+    from trajframe.rollout.adapters.agent import Agent as Agent
     from trajframe.rollout.collection import collect as collect
     from trajframe.rollout.evaluation import evaluate as evaluate
     from trajframe.rollout.replay import replay as replay

@@ -18,6 +18,8 @@ from trajframe.errors import counted
     seed=options.SEED,
     iteration=Option(int, "An earlier checkpoint of the run."),
     **options.MAKING,
+    stepper=options.STEPPER,
+    action_mask=options.ACTION_MASK,
     video=Option(Path, "Record an episode as .mp4 or .gif.", metavar="FILE"),
 )
 def command(
@@ -41,5 +43,9 @@ def command(
         f"Mean return: {result['mean_return']:.5g} ({spread}{result['min_return']:.5g} to {result['max_return']:.5g})",
         f"Mean length: {result['mean_length']:.1f}",
     )
+    if result["run"] is not None:
+        print_result(
+            f"Policy: {result['run']}" + (f", iteration {keywords['iteration']}" if "iteration" in keywords else "")
+        )
     if "video" in keywords:
         print_result(f"Video: {keywords['video']}")

@@ -110,6 +110,17 @@ MAKING = {
     "env_args": ENV_ARGS,
     "max_episode_steps": Option(int, "The time limit. Default: the environment's, else 10,000."),
 }
+ACTION_MASK = Option(str, "Follow the action masks under this key of the info or of a Dict state.", metavar="KEY")
+STEPPER = Option(str, "Step the lanes with envpool.", metavar="envpool")
+STORING = {
+    "info": Option(
+        list[str],
+        "Store this key of the info that step returned, which describes the next state; repeatable.",
+        metavar="KEY",
+    ),
+    "state_info": Option(list[str], "Store this key of the info that came with the state; repeatable.", metavar="KEY"),
+    "lane_column": Option(bool, "Store each row's lane.", "--lane-column"),
+}
 READING = {
     "columns": Option(
         list[str],

@@ -1,12 +1,15 @@
 """A task: how to make an environment, here or on a worker, and what is known of it."""
 
 import ast
+import importlib
+import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,10 +17,12 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, load_env_creator
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import TimeLimit
 
 from trajframe.envs.registry import find_spec
+from trajframe.envs.steppers import ENVPOOL, Stepper, StepperSource, find_stepper, seeded_reset, vector_name
+from trajframe.envs.vectors import AnyVectorEnv, VectorReader, host, vector_time_limit, warn_of_clipped_rewards
 from trajframe.errors import TrajframeError, install_hint, note, option, require_whole
 from trajframe.table.space_json import space_to_json
 from trajframe.table.spaces import NUMERIC, Space, arrow_type, leaves, parts
@@ -30,25 +35,40 @@ DEFAULT_TIME_LIMIT = 10_000
 
 @dataclass(frozen=True)
 class Task:
-    """`time_limit` bounds every episode. `observation_space` has the dtypes that the environment really gives."""
+    """`time_limit` bounds every episode. `observation_space` has the dtypes that the environment really gives.
+
+    `source` makes one environment. It is None where only the `stepper` knows how to make the task.
+    """
 
     id: str
-    source: EnvSpec | Callable[[], GymEnv]
+    source: EnvSpec | Callable[[], GymEnv] | None
     env_args: dict[str, Any]
     time_limit: int
     observation_space: Space
     action_space: Space
     is_vectorized: bool = False
+    stepper: Stepper | None = None
+    uses_mujoco: bool = False
 
     def make(self) -> GymEnv:
-        if isinstance(self.source, EnvSpec):
-            return _make(self.id, replace(self.source, max_episode_steps=self.time_limit), self.env_args)
-        return TimeLimit(_make(self.id, self.source, {}), self.time_limit)
+        if self.source is None:
+            raise TrajframeError(f"only a stepper can make {self.id}. Give {option('env')} as well, to make one alone.")
+        with _without_mujoco_warnings() if self.uses_mujoco else nullcontext():
+            if isinstance(self.source, EnvSpec):
+                return _make(self.id, replace(self.source, max_episode_steps=self.time_limit), self.env_args)
+            return TimeLimit(_make(self.id, self.source, {}), self.time_limit)
 
-    def make_vector(self, lanes: int) -> "VectorEnv[Any, Any, Any]":
+    def make_vector(self, lanes: int, seed: int = 0) -> AnyVectorEnv:
+        if self.stepper is not None:
+            with _without_mujoco_warnings() if self.uses_mujoco else nullcontext():
+                return _make_stepped(self.stepper, lanes, seed)
         assert isinstance(self.source, EnvSpec)
         spec = replace(self.source, max_episode_steps=self.time_limit)
         return gymnasium.make_vec(spec, lanes, vectorization_mode="vector_entry_point", **self.env_args)
+
+    @property
+    def stepper_kind(self) -> str | None:
+        return None if self.stepper is None else self.stepper.kind
 
     @property
     def row_bytes(self) -> int:
@@ -72,7 +92,8 @@ class Task:
             "id": self.id,
             "env_args": repr(self.env_args),
             "time_limit": self.time_limit,
-            "is_registered": isinstance(self.source, EnvSpec),
+            "is_registered": isinstance(self.source, EnvSpec) and self.stepper_kind != "function",
+            "stepper": self.stepper_kind,
         }
 
     def seconds_per_step(self) -> float:
@@ -93,18 +114,24 @@ class Task:
 
 
 def find_task(
-    env: EnvSource,
+    env: EnvSource | None,
     env_args: Mapping[str, Any] | None = None,
     max_episode_steps: int | None = None,
     *,
     vectorize: bool = True,
     is_stored: bool = False,
+    stepper: StepperSource | None = None,
+    autoreset: AutoresetMode | str | None = None,
 ) -> Task:
     """Make the environment once, to learn its spaces and its time limit."""
     args = dict(env_args or {})
     limit = args.pop("max_episode_steps", None)
     limit = limit if max_episode_steps is None else max_episode_steps
     limit = None if limit is None else require_whole("max_episode_steps", limit)
+    if stepper is not None:
+        return _stepped_task(env, args, limit, find_stepper(stepper, env, args, limit), autoreset, is_stored)
+    if autoreset is not None:
+        raise TrajframeError(f"{option('autoreset')} describes a stepper's environment. Give {option('stepper')} too.")
     source: EnvSpec | Callable[[], GymEnv]
     if isinstance(env, str):
         spec, implied = find_spec(env, is_stored=is_stored)
@@ -119,20 +146,69 @@ def find_task(
     with closing(_make(name, source, args)) as probe:
         name = probe.spec.id if probe.spec else type(probe.unwrapped).__name__
         own_limit = own_time_limit(probe)
-        if limit is None and own_limit is None:
-            note(
-                f"{name} has no time limit. Episodes are cut at {DEFAULT_TIME_LIMIT:,} steps: "
-                f"see {option('max_episode_steps')}."
-            )
-        if limit and own_limit and not isinstance(env, str):  # a function's own limit cannot be lifted
-            limit = min(limit, own_limit)
+        limit = _time_limit(name, limit, own_limit, can_lift=isinstance(env, str))
         try:
             observation_space = as_given(probe.observation_space, probe.reset(seed=0)[0])
         except Exception as error:
             raise environment_error(name, "in reset", error) from error
-        task = Task(name, source, args, limit or own_limit or DEFAULT_TIME_LIMIT, observation_space, probe.action_space)
+        task = Task(name, source, args, limit, observation_space, probe.action_space)
+        task = replace(task, uses_mujoco=hasattr(probe.unwrapped, "mujoco_renderer"))
     arrow_type(task.observation_space), arrow_type(task.action_space)  # refuses a space that cannot be stored
     return replace(task, is_vectorized=vectorize and _has_true_vector_form(task))
+
+
+def _time_limit(name: str, asked: int | None, own: int | None, *, can_lift: bool) -> int:
+    if asked and own and not can_lift:
+        return min(asked, own)
+    if asked is None and own is None:
+        note(
+            f"{name} has no time limit. Episodes are cut at {DEFAULT_TIME_LIMIT:,} steps: "
+            f"see {option('max_episode_steps')}."
+        )
+    return asked or own or DEFAULT_TIME_LIMIT
+
+
+def _stepped_task(
+    env: EnvSource | None,
+    args: dict[str, Any],
+    limit: int | None,
+    stepper: Stepper,
+    mode: AutoresetMode | str | None,
+    is_stored: bool,
+) -> Task:
+    """The stepper's environment decides the spaces and the time limit. `env` gives the name, and a way to draw."""
+    source = None if args else _single_source(env, is_stored)
+    with closing(_make_stepped(stepper, 2, 0)) as probe:
+        remedy = f"Say which with {option('autoreset')}."
+        stepper = replace(
+            stepper, mode=VectorReader(probe, mode, remedy=remedy).mode, own_limit=vector_time_limit(probe)
+        )
+        name = source.id if isinstance(source, EnvSpec) else env if isinstance(env, str) else vector_name(probe)
+        warn_of_clipped_rewards(probe)
+        stepper.note_fixed_seeds(probe)
+        try:
+            observation_space = as_given(probe.single_observation_space, seeded_reset(probe, 0)[0])
+        except Exception as error:
+            raise environment_error(name, "in reset", error) from error
+        action_space = stepper.action_space(probe)
+    if not all(isinstance(leaf, NUMERIC) for leaf, _ in leaves(action_space)):
+        raise TrajframeError(f"a stepper cannot be given actions from {action_space}. Leave out {option('stepper')}.")
+    arrow_type(observation_space)
+    if limit is None and stepper.own_limit is None and isinstance(source, EnvSpec):
+        limit = source.max_episode_steps
+    limit = _time_limit(name, limit, stepper.own_limit, can_lift=False)
+    task = Task(name, source, args, limit, observation_space, action_space, is_vectorized=True, stepper=stepper)
+    return replace(task, uses_mujoco=stepper.kind != ENVPOOL and "gymnasium.envs.mujoco" in sys.modules)
+
+
+def _single_source(env: EnvSource | None, is_stored: bool) -> EnvSpec | Callable[[], GymEnv] | None:
+    """With a stepper, an id that Gymnasium does not have is only a name."""
+    if isinstance(env, str):
+        spec = find_spec(env, is_stored=is_stored)[0] if ":" in env else gymnasium.registry.get(env)
+        return spec and _portable(spec)
+    if env is not None and not callable(env):
+        raise TrajframeError("with a stepper, env must be a name, a function that makes one environment, or None.")
+    return env
 
 
 def restore_task(
@@ -142,24 +218,34 @@ def restore_task(
     max_episode_steps: int | None = None,
     *,
     vectorize: bool = True,
+    stepper: StepperSource | None = None,
+    autoreset: AutoresetMode | str | None = None,
 ) -> Task:
-    """The task that a checkpoint was trained on, or the one given. The same id keeps its stored arguments and limit."""
-    if env is None and not (stored and stored["is_registered"]):
-        raise TrajframeError(f"this policy does not record how to make its environment. Give it with {option('env')}.")
-    if stored and isinstance(env, str) and find_spec(env)[0].id != stored["id"]:
+    """The task that a checkpoint was trained on, or the one given. The same id keeps its stored arguments and limit.
+
+    One that was trained with envpool is made by Gymnasium if that has the same task, and else by envpool again.
+    """
+    if stored and isinstance(env, str) and env != stored["id"] and (stepper or find_spec(env)[0].id != stored["id"]):
         stored = None
+    if stored and stored.get("stepper") == ENVPOOL and not stored["is_registered"] and not callable(env):
+        stepper = stepper or ENVPOOL
+    if env is None and not callable(stepper) and not (stored and (stored["is_registered"] or stepper)):
+        keyword = "stepper" if stored and stored.get("stepper") else "env"
+        raise TrajframeError(
+            f"this policy does not record how to make its environment. Give it with {option(keyword)}."
+        )
+    find = partial(find_task, vectorize=vectorize, stepper=stepper, autoreset=autoreset)
     if stored is None:
-        assert env is not None
-        return find_task(env, env_args, max_episode_steps, vectorize=vectorize)
+        return find(env, env_args, max_episode_steps)
     try:
-        args = {} if callable(env) else dict(ast.literal_eval(stored["env_args"]))
+        args = {} if callable(env) or callable(stepper) else dict(ast.literal_eval(stored["env_args"]))
     except (ValueError, SyntaxError, TypeError) as error:
         if not env_args:
             raise TrajframeError(f"pass the environment's arguments again: they were {stored['env_args']}.") from error
         args = {}
     args |= env_args or {}
     limit = args.pop("max_episode_steps", stored["time_limit"]) if max_episode_steps is None else max_episode_steps
-    return find_task(env or stored["id"], args, limit, vectorize=vectorize, is_stored=env is None)
+    return find(env or stored["id"], args, limit, is_stored=env is None)
 
 
 def environment_error(name: str, where: str, error: BaseException) -> TrajframeError:
@@ -197,6 +283,27 @@ def _make(name: str, source: EnvSpec | Callable[[], GymEnv], args: dict[str, Any
     return env
 
 
+def _make_stepped(stepper: Stepper, lanes: int, seed: int) -> AnyVectorEnv:
+    try:
+        return stepper.make(lanes, seed)
+    except TrajframeError:
+        raise
+    except Exception as error:
+        raise environment_error("the stepper", "as it was called", error) from error
+
+
+@contextmanager
+def _without_mujoco_warnings() -> Iterator[None]:
+    """MuJoCo prints its doubts about a model each time that it loads one, and it did so when the task was found."""
+    mujoco = importlib.import_module("mujoco")
+    handler = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(lambda _: None)
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(handler)
+
+
 def own_time_limit(env: GymEnv) -> int | None:
     limits = []
     # Atari counts frames, of which a step takes one or more.
@@ -214,7 +321,7 @@ def as_given(space: Space, observation: Any) -> Space:
     if (inner := parts(space)) is not None:
         given = {key: as_given(part, observation[key]) for key, part in inner.items()}
         return spaces.Dict(list(given.items())) if isinstance(space, spaces.Dict) else spaces.Tuple(given.values())
-    dtype = getattr(observation, "dtype", None)
+    dtype = getattr(host(observation), "dtype", None)
     if (
         isinstance(space, spaces.Box)
         and dtype is not None

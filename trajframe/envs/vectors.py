@@ -8,6 +8,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError, argument, warn
+from trajframe.table import spaces
+from trajframe.table.spaces import NUMERIC, Space, SpaceValues
 
 AnyVectorEnv: TypeAlias = "VectorEnv[Any, Any, Any]"
 
@@ -19,6 +21,19 @@ _ENVPOOL_UNLIMITED = 2**31 - 1
 def host(value: Any) -> Any:
     """A tensor, wherever it is, as something that NumPy reads."""
     return value.detach().cpu().numpy() if hasattr(value, "detach") else value
+
+
+def copy_batch(space: Space, values: Any, count: int) -> SpaceValues:
+    """`count` values, batched as a vector environment does it, in new arrays of the types that are stored.
+
+    Raises ValueError, TypeError or LookupError if they do not fit.
+    """
+    if isinstance(space, NUMERIC):
+        return spaces.conform(space, host(values), (count,)).copy()
+    if (inner := spaces.parts(space)) is None:
+        return spaces.stack(space, [values[lane] for lane in range(count)])
+    copies = {key: copy_batch(part, values[key], count) for key, part in inner.items()}
+    return copies if isinstance(space, Mapping) else tuple(copies.values())
 
 
 def require_mode(mode: AutoresetMode | str) -> AutoresetMode:
@@ -42,9 +57,10 @@ class VectorReader:
     """Tells what a vector environment's steps gave apart from what its automatic resets did.
 
     If no `mode` is given or declared, it warns, ending with `remedy`, and learns the mode when an episode first ends.
+    With no `remedy`, the user has been warned already.
     """
 
-    def __init__(self, env: AnyVectorEnv, mode: AutoresetMode | str | None = None, *, remedy: str) -> None:
+    def __init__(self, env: AnyVectorEnv, mode: AutoresetMode | str | None = None, *, remedy: str | None) -> None:
         self._name = type(env.unwrapped).__name__
         batch_size = getattr(env.unwrapped, "batch_size", envpool_config(env).get("batch_size", env.num_envs))
         if hasattr(env.unwrapped, "recv") and batch_size != env.num_envs:
@@ -52,7 +68,7 @@ class VectorReader:
         self.mode = declared_mode(env) if mode is None else require_mode(mode)
         self._reset_keys: set[str] = set()
         self._has_warned = False
-        if self.mode is None:
+        if self.mode is None and remedy is not None:
             warn(
                 f"{self._name} declares no autoreset mode. It is taken to reset in the same step if its info then "
                 f"holds the final state, and otherwise in the next. {remedy}"
@@ -74,7 +90,12 @@ class VectorReader:
             raise TrajframeError(f'{self._name} resets in the same step, but its info has no "final_obs" to store.')
         return {} if lacks_some else finals
 
-    def step_info(self, info: Any, lane: int, keys: Iterable[str], *, restarted: bool) -> dict[str, Any]:
+    def state_info(self, info: Any, lane: int, keys: Iterable[str] | None, *, restarted: bool) -> dict[str, Any]:
+        """What came with one lane's state. If it has `restarted`, that is only what a reset gives."""
+        own = lane_info(info, lane, keys)
+        return {key: value for key, value in own.items() if key in self._reset_keys} if restarted else own
+
+    def step_info(self, info: Any, lane: int, keys: Iterable[str] | None, *, restarted: bool) -> dict[str, Any]:
         """What one lane's step gave. If it has `restarted`, that is its "final_info" and the vector wrappers' keys."""
         own = lane_info(info, lane, keys)
         if not restarted:
@@ -94,11 +115,14 @@ def _final_state(info: Any, lane: int) -> Any:
     return next((own[key] for key in _FINAL_STATE_KEYS if own.get(key) is not None), None)
 
 
-def lane_info(info: Any, lane: int, keys: Iterable[str]) -> dict[str, Any]:
+def lane_info(info: Any, lane: int, keys: Iterable[str] | None) -> dict[str, Any]:
     """One lane's part of a vector environment's info: what came with the state that was returned.
 
-    The key "a.b" brings all of "a". In the info, "_a" says which lanes have "a".
+    The key "a.b" brings all of "a". In the info, "_a" says which lanes have "a". None stands for every key.
     """
+    if keys is None:
+        own = info[lane] if isinstance(info, list) else info
+        keys = [key for key in own if not (str(key).startswith("_") and key[1:] in own)]
     names = {name for key in keys for name in (key, str(key).partition(".")[0])}
     if isinstance(info, list):
         return {name: info[lane][name] for name in names if name in info[lane]}
@@ -108,8 +132,9 @@ def lane_info(info: Any, lane: int, keys: Iterable[str]) -> dict[str, Any]:
 
 def _of_lane(value: Any, lane: int) -> Any:
     if isinstance(value, Mapping):
-        return lane_info(value, lane, value)
-    return host(value[lane] if isinstance(value, list | tuple) or getattr(value, "ndim", 0) else value)
+        return lane_info(value, lane, None)
+    is_batch = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    return host(value[lane] if is_batch else value)
 
 
 def envpool_config(env: AnyVectorEnv) -> Mapping[str, Any]:

@@ -14,22 +14,13 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from trajframe.envs.lanes import SeparateLanes, actions_to_give
 from trajframe.envs.task import GymEnv, Task, environment_error
 from trajframe.errors import TrajframeError, import_extra, install_hint, option
-from trajframe.nets.policy import Policy
 from trajframe.store.files import StrPath, atomic_file, user_path, writing
 
 # Viewers slow down a GIF whose frames are shorter than 20 ms, and a GIF is built in memory.
 _GIF_RATE, _GIF_FRAMES = 25, 1000
 DEFAULT_FRAME_RATE = 30
-
-
-def record_video(task: Task, policy: Policy, path: StrPath, *, seed: int, deterministic: bool) -> None:
-    path, task = video_path(path), for_drawing(task)
-    rng = np.random.default_rng([seed, *b"video"])
-    with closing(SeparateLanes(task, [int(rng.integers(2**31))])) as lanes:
-        save_video(path, _frames(task, lanes, policy, rng, deterministic), frame_rate(lanes.envs[0]))
 
 
 def video_path(path: StrPath) -> Path:
@@ -43,7 +34,7 @@ def for_drawing(task: Task) -> Task:
     """The task whose environments `render` can draw, with no display."""
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-    return replace(task, env_args=task.env_args | {"render_mode": "rgb_array"}, is_vectorized=False)
+    return replace(task, env_args=task.env_args | {"render_mode": "rgb_array"}, is_vectorized=False, stepper=None)
 
 
 def frame_rate(env: GymEnv) -> float:
@@ -70,19 +61,6 @@ def _choose_offscreen_gl() -> None:
             os.environ.update(chosen)
             return
     raise TrajframeError("MuJoCo needs EGL or OSMesa to draw with no display. On Debian: apt-get install libosmesa6")
-
-
-def _frames(
-    task: Task, lanes: SeparateLanes, policy: Policy, rng: np.random.Generator, deterministic: bool
-) -> Iterator[NDArray[np.uint8]]:
-    state, valid = lanes.observe(np.ones(1, np.bool_))
-    yield render(task, lanes.envs[0])
-    done = False
-    while not done:
-        action = policy.act(state, seed=rng, deterministic=deterministic)
-        state, _, terminated, truncated, _ = lanes.step(actions_to_give(task, action), valid)
-        done = terminated[0] or truncated[0]
-        yield render(task, lanes.envs[0])
 
 
 def render(task: Task, env: GymEnv) -> NDArray[np.uint8]:

@@ -23,6 +23,7 @@ from trajframe.nets.checkpoint import Section
 from trajframe.nets.critic import Critic
 from trajframe.nets.policy import Policy
 from trajframe.rollout.actor import Actor
+from trajframe.rollout.adapters.simple import NetworkBehavior
 from trajframe.rollout.driver import require_same_parameters
 from trajframe.table.batch import StepBatch
 from trajframe.workers.threads import meanwhile
@@ -79,7 +80,7 @@ class Learner:
         self.algorithm.restore(sections)
 
     def actor(self) -> Actor:
-        return Actor(self.policy, self.critic, annotate=self.algorithm.annotator())
+        return Actor(NetworkBehavior(self.policy), self.critic, annotate=self.algorithm.annotator())
 
     def receive(self, shards: Shards[BatchShard], steps: list[StepBatch] | None) -> None:
         """Turn the steps that `actor()` took into shards. With None, they are those that the workers kept."""

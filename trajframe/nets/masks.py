@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError
 from trajframe.kernels.types import Flags, Integers
-from trajframe.nets.features import choices
+from trajframe.nets.features import choice_indices, choices
 from trajframe.table import arrow
 from trajframe.table.spaces import Space
 
@@ -47,6 +47,18 @@ def as_masks(space: Space, values: Any) -> Flags:
     if not np.logical_or.reduceat(masks, np.cumsum(counts) - counts, axis=1).all():
         raise TrajframeError("an action mask allows no action. Each must allow at least one.")
     return masks
+
+
+def count_choices(space: Space) -> int:
+    """The flags in one state's mask."""
+    return int(choices(space)[1].sum())
+
+
+def are_allowed(space: Space, actions: NDArray[Any], masks: Flags) -> Flags:
+    """Whether each row's mask allows its action."""
+    counts = choices(space)[1]
+    columns = choice_indices(space, actions, "action") + (np.cumsum(counts) - counts)
+    return np.asarray(np.take_along_axis(masks, columns, axis=1).all(axis=1))
 
 
 def mask_rows(masks: Flags | None, rows: slice | Integers) -> Flags | None:

@@ -1,68 +1,90 @@
-"""Who acts in a rollout: what a worker is sent with each request."""
+"""Who acts in a rollout, and who values the states."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
 from gymnasium import spaces
 
 from trajframe.envs.task import Task
-from trajframe.errors import TrajframeError
+from trajframe.errors import TrajframeError, option
 from trajframe.kernels.types import Floats
 from trajframe.nets.checkpoint import Section, find_checkpoint, load_checkpoint
 from trajframe.nets.critic import Critic
-from trajframe.nets.features import choices
 from trajframe.nets.policy import Policy
+from trajframe.rollout.adapters.base import Behavior, is_alike
+from trajframe.rollout.adapters.simple import NetworkBehavior
+from trajframe.rollout.behaviors import FunctionCritic, PolicySource, as_behavior, is_stored
 from trajframe.store.files import StrPath
-from trajframe.table.spaces import NUMERIC, Space, SpaceValues, parts
+from trajframe.table.spaces import Space, SpaceValues
 
 
 @dataclass(frozen=True)
 class Actor:
-    """`policy` is a network, a function from one observation to one action, or None to sample the action space.
+    """A `critic`'s values replace any that the policy gives. `annotate(states, actions)` gives a learner's columns."""
 
-    `annotate(states, actions)` gives a learner's further columns.
-    """
-
-    policy: Policy | Callable[[Any], Any] | None
-    critic: Critic | None = None
+    policy: Behavior
+    critic: Critic | FunctionCritic | None = None
     deterministic: bool = False
     annotate: Callable[[SpaceValues, SpaceValues], dict[str, Floats]] | None = None
+    keeps_values: bool = True
 
     def digest(self) -> str | None:
-        return self.policy.digest() if isinstance(self.policy, Policy) else None
+        return self.policy.policy.digest() if isinstance(self.policy, NetworkBehavior) else None
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it runs somebody else's code."""
+        return self.policy.is_foreign or isinstance(self.critic, FunctionCritic)
 
     def require_fit(self, task: Task) -> None:
         """Refuse networks that were made for other spaces than the task's."""
-        pairs = []
-        if isinstance(self.policy, Policy):
-            pairs += [("policy", self.policy.observation_space, task.observation_space)]
-            pairs += [("policy", self.policy.action_space, task.action_space)]
-        if self.critic is not None:
-            pairs += [("critic", self.critic.observation_space, task.observation_space)]
-        for name, own, theirs in pairs:
-            if _outline(own) != _outline(theirs):
-                raise TrajframeError(f"the {name} was made for {_brief(own)}, but {task.id} has {_brief(theirs)}.")
+        policy, states, actions = self.policy, task.observation_space, task.action_space
+        if policy.observation_space is not None and not policy.reads(states):
+            raise _misfit(policy.name, policy.observation_space, task, states)
+        if policy.action_space is not None and not is_alike(policy.action_space, actions):
+            raise _misfit(policy.name, policy.action_space, task, actions)
+        if isinstance(self.critic, Critic) and not is_alike(self.critic.observation_space, states):
+            raise _misfit("the critic", self.critic.observation_space, task, states)
+
+    def without_values(self) -> "Actor":
+        return replace(self, critic=None, keeps_values=False)
 
 
-def load_actor(run_or_file: StrPath, iteration: int | None = None) -> tuple[Actor, Section | None]:
-    """A checkpoint's policy, with its critic and its task where it has them."""
+class FoundActor(NamedTuple):
+    """An actor and, if it was stored, its `checkpoint` and the `task` that it was trained on."""
 
-    def build(sections: dict[str, Section]) -> tuple[Actor, Section | None]:
+    actor: Actor
+    task: Section | None = None
+    checkpoint: Path | None = None
+
+
+def find_actor(policy: PolicySource, iteration: int | None = None) -> FoundActor:
+    """A stored policy comes with its critic."""
+    if is_stored(policy):
+        return _load(policy, iteration)
+    if iteration is not None:
+        raise TrajframeError(
+            f"{option('iteration')} chooses among a run's checkpoints. Give a run's folder as the policy."
+        )
+    return FoundActor(Actor(as_behavior(policy)))
+
+
+def _load(run_or_file: StrPath, iteration: int | None) -> FoundActor:
+    path = find_checkpoint(run_or_file, iteration)
+
+    def build(sections: dict[str, Section]) -> FoundActor:
         critic = Critic.from_section(sections["critic"]) if "critic" in sections else None
-        return Actor(Policy.from_section(sections["policy"]), critic), sections.get("task")
+        return FoundActor(
+            Actor(NetworkBehavior(Policy.from_section(sections["policy"])), critic), sections.get("task"), path
+        )
 
-    return load_checkpoint(find_checkpoint(run_or_file, iteration), build)
+    return load_checkpoint(path, build)
 
 
-def _outline(space: Space) -> Any:
-    """What a network depends on. A Box's bounds and precision are not part of it."""
-    if (inner := parts(space)) is not None:
-        return [(key, _outline(part)) for key, part in inner.items()]
-    if isinstance(space, spaces.Box) or not isinstance(space, NUMERIC):
-        return type(space), space.shape
-    return type(space), space.shape, np.concatenate(choices(space)).tolist()
+def _misfit(who: str, own: Space, task: Task, theirs: Space) -> TrajframeError:
+    return TrajframeError(f"{who} was made for {_brief(own)}, but {task.id} has {_brief(theirs)}.")
 
 
 def _brief(space: Space) -> str:

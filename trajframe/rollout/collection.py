@@ -6,21 +6,26 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec
 
 import pyarrow as pa
+from gymnasium.vector import AutoresetMode
 
-from trajframe.envs.infos import InfoColumns
+from trajframe.envs.infos import info_columns
+from trajframe.envs.steppers import StepperSource
 from trajframe.envs.task import EnvSource, Task, find_task, restore_task
-from trajframe.errors import TrajframeError, option, require_whole
+from trajframe.errors import TrajframeError, note, option, require_whole
 from trajframe.nets.critic import Critic
 from trajframe.nets.policy import Policy
-from trajframe.rollout.actor import Actor, load_actor
+from trajframe.rollout.actor import Actor, find_actor
+from trajframe.rollout.adapters.simple import FunctionBehavior, NetworkBehavior
+from trajframe.rollout.behaviors import CriticSource, PolicySource, as_critic, is_stored
+from trajframe.rollout.columns import ChosenColumns
 from trajframe.rollout.driver import launch
-from trajframe.rollout.plan import SEPARATE_BLOCK_LANES, VECTOR_BLOCK_LANES, RolloutPlan, plan_lanes
+from trajframe.rollout.plan import VECTOR_BLOCK_LANES, LanePlan, RolloutPlan, plan_lanes, usual_lanes
 from trajframe.rollout.storage import DriverStorage, Storage, open_storage
 from trajframe.store.files import StrPath, claim_run_folder, user_path
-from trajframe.store.info import RunInfo
+from trajframe.store.info import RunInfo, library_versions
 from trajframe.store.sink import InMemory
 from trajframe.store.writer import named
 from trajframe.table.schema import with_all_columns
@@ -31,7 +36,6 @@ if TYPE_CHECKING:
     import polars as pl
 
 DEFAULT_STEPS = 10_000
-PolicySource: TypeAlias = Policy | StrPath | Callable[[Any], Any] | None
 Arguments = ParamSpec("Arguments")
 
 
@@ -65,20 +69,26 @@ def _returning_steps(run: Callable[Arguments, Collected]) -> "Callable[Arguments
 
 @_returning_steps
 def collect(
-    env: EnvSource,
-    policy: PolicySource = None,
+    env: EnvSource | None = None,
+    policy: PolicySource | None = None,
     *,
     n_steps: int | None = None,
     n_episodes: int | None = None,
     seed: int = 0,
     out: StrPath | None = None,
-    critic: Critic | None = None,
+    critic: CriticSource | None = None,
+    iteration: int | None = None,
     lanes: int | None = None,
     block_lanes: int | None = None,
     env_args: Mapping[str, Any] | None = None,
     max_episode_steps: int | None = None,
     vectorize: bool = True,
+    stepper: StepperSource | None = None,
+    autoreset: AutoresetMode | str | None = None,
+    action_mask: str | None = None,
     info: Iterable[str] = (),
+    state_info: Iterable[str] = (),
+    lane_column: bool = False,
     name: str | None = None,
     group: str | None = None,
     tags: Mapping[str, Any] | None = None,
@@ -92,19 +102,32 @@ def collect(
 
     The same `seed` and arguments give the same rows, whatever the `workers` and the `backend`.
 
-    env: an id, or a function that makes a new environment.
-    policy: None for a fresh actor-critic, a `Policy`, a trained run or checkpoint, "random", or a function from one
-        observation to one action.
+    env: an id, or a function that makes a new environment. It may be left out if a stepper or a trained run says.
+    policy: None for a fresh actor-critic, a `Policy`, a trained run or checkpoint, "random", an `Agent`, a
+        Stable-Baselines3 model, or a function from one observation to one action. Such a function sees one episode at
+        a time unless you give `lanes`, and its `reset()` is called before each, if it has one.
     n_steps, n_episodes: at least so many steps (10,000 by default), or else exactly so many episodes.
     out: the folder in which to store a new run, with the labels `name`, `group` and `tags`.
-    critic: a `Critic` for `value`, in place of the checkpoint's.
+    critic: what gives `value`, in place of the policy's own critic: a `Critic`, a trained run, a Stable-Baselines3
+        model, or a function from a batch of states to their values.
+    iteration: an earlier checkpoint of the run that is the `policy`.
     lanes, block_lanes: how many environments are stepped side by side, in all and in each block.
     env_args, max_episode_steps: the arguments for `gymnasium.make`, and the time limit.
     vectorize: whether to use the environment's own vectorised form, if it has one.
-    info: keys of the steps' info to keep as columns.
+    stepper: "envpool", or a function from a number of lanes to a Gymnasium `VectorEnv`, which then steps the lanes.
+    autoreset: "next_step", "same_step" or "disabled", if the stepper's environment does not declare its mode.
+    action_mask: the key of the action masks, in a Dict state or in the info, or the environment's method that gives
+        them. They are stored as `action_mask`. A policy that was trained with masks uses its own key by default.
+    info: keys to keep as columns, from the info that `step` returned. They describe the next state.
+    state_info: keys to keep as columns, from the info that came with `state`, a reset's included.
+    lane_column: whether to store each row's lane as `lane`.
     workers, backend, address: how many workers, of the kind "process", "ray" or "mpi", and a Ray cluster's address.
     shared_disk: whether each worker writes its own files.
     progress: a function of the steps and episodes so far, called about once a second.
+
+    >>> steps = tj.collect("Pendulum-v1", "random", n_episodes=2)
+    >>> steps.height, steps["done"].sum()
+    (400, 2)
     """
     if n_steps is not None and n_episodes is not None:
         raise TrajframeError(f"give {option('n_steps')} or {option('n_episodes')}, not both.")
@@ -114,22 +137,30 @@ def collect(
         )
     episodes = None if n_episodes is None else require_whole("n_episodes", n_episodes)
     steps = None if episodes else require_whole("n_steps", DEFAULT_STEPS if n_steps is None else n_steps)
-    seed, info_keys = require_whole("seed", seed, least=0), InfoColumns(info).keys
+    seed = require_whole("seed", seed, least=0)
+    info, state_info = (each.keys for each in info_columns(info, state_info))
 
     def job(launcher: Launcher) -> Collected:
-        is_plain = not info_keys and not callable(policy)
-        task, actor = _task_and_actor(env, policy, critic, seed, env_args, max_episode_steps, vectorize and is_plain)
-        lane_plan = plan_lanes(
-            task,
-            lanes=lanes,
-            block_lanes=block_lanes,
-            usual=VECTOR_BLOCK_LANES if task.is_vectorized else 2 * SEPARATE_BLOCK_LANES,
-            # Each lane overshoots by less than one time limit.
-            most=episodes or (steps or 0) // (4 * task.time_limit),
+        actor, stored, _ = find_actor("random" if policy is None else policy, iteration)
+        key = actor.policy.action_mask if action_mask is None else action_mask
+        is_plain = not (info or state_info or key) and actor.policy.suits_own_vector_form
+        making: dict[str, Any] = {"vectorize": vectorize and is_plain, "stepper": stepper, "autoreset": autoreset}
+        if is_stored(policy):
+            task = restore_task(stored, env, env_args, max_episode_steps, **making)
+        else:
+            task = find_task(env, env_args, max_episode_steps, **making)
+        actor = _fresh_actor(task, seed) if policy is None else actor
+        actor = actor if critic is None else replace(actor, critic=as_critic(critic))
+        actor.require_fit(task)
+        columns = ChosenColumns.of(task, info=info, state_info=state_info, action_mask=key, lane_column=lane_column)
+        # Each lane overshoots by less than one time limit.
+        most = episodes or (steps or 0) // (4 * task.time_limit)
+        lane_plan = _plan_lanes(task, actor, launcher, lanes, block_lanes, most)
+        plan = RolloutPlan(task, lane_plan, (seed, *b"collect"), steps, episodes, columns)
+        run = _describe(
+            plan, actor, RunInfo(seed=seed, group=group, tags=dict(tags or {})), _source(policy, actor), iteration
         )
-        plan = RolloutPlan(task, lane_plan, (seed, *b"collect"), steps, episodes, info_keys)
-        run = named(_describe(plan, policy, actor, seed, group, tags), name)
-        return _roll_out(launcher, plan, actor, run, out, shared_disk, progress)
+        return _roll_out(launcher, plan, actor, named(run, name), out, shared_disk, progress)
 
     return Engine(workers, backend, address).run(job)
 
@@ -137,62 +168,52 @@ def collect(
 run_collection: Callable[..., Collected] = inspect.unwrap(collect)
 
 
-def _task_and_actor(
-    env: EnvSource,
-    policy: PolicySource,
-    critic: Critic | None,
-    seed: int,
-    env_args: Mapping[str, Any] | None,
-    max_episode_steps: int | None,
-    vectorize: bool,
-) -> tuple[Task, Actor]:
-    if isinstance(policy, str | os.PathLike) and policy != "random":
-        actor, stored = load_actor(policy)
-        task = restore_task(stored, env, env_args, max_episode_steps, vectorize=vectorize)
-    else:
-        task = find_task(env, env_args, max_episode_steps, vectorize=vectorize)
-        if policy is None:
-            fresh = Policy.new(task.observation_space, task.action_space, seed=seed)
-            actor = Actor(fresh, Critic.new(task.observation_space, seed=seed))
-        elif isinstance(policy, Policy | str) or callable(policy):
-            actor = Actor(None if isinstance(policy, str) else policy)
-        else:
-            raise TrajframeError(
-                f"policy must be a Policy, a run, 'random' or a function, not {type(policy).__name__}."
-            )
-    if not isinstance(critic, Critic | None):
-        raise TrajframeError(f"critic must be a Critic, not {type(critic).__name__}. Load one with tj.Critic.load.")
-    actor = replace(actor, critic=critic or actor.critic)
-    actor.require_fit(task)
-    return task, actor
+def _fresh_actor(task: Task, seed: int) -> Actor:
+    policy = Policy.new(task.observation_space, task.action_space, seed=seed)
+    return Actor(NetworkBehavior(policy), Critic.new(task.observation_space, seed=seed))
 
 
-def _describe(
-    plan: RolloutPlan, policy: PolicySource, actor: Actor, seed: int, group: str | None, tags: Mapping[str, Any] | None
-) -> RunInfo:
-    if isinstance(policy, str | os.PathLike):
-        source = os.fspath(policy)
-    else:
-        source = "fresh" if policy is None else "given" if isinstance(policy, Policy) else "function"
+def _plan_lanes(
+    task: Task, actor: Actor, launcher: Launcher, lanes: int | None, block_lanes: int | None, most: int
+) -> LanePlan:
+    """A plain function may hold state, so it has one lane. An agent's memory is for one block's lanes."""
+    is_function = isinstance(actor.policy, FunctionBehavior)
+    usual = 1 if is_function and block_lanes is None else usual_lanes(task, if_vectorized=VECTOR_BLOCK_LANES)
+    one_block = actor.policy.keeps_lanes_together
+    plan = plan_lanes(task, lanes=lanes, block_lanes=block_lanes, usual=usual, most=most, one_block=one_block)
+    if is_function and (plan.lanes > 1 or (launcher.size or 1) > 1):
+        note(
+            "with several lanes or workers, a function of one observation must hold no state: no memory, and no random "
+            "generator of its own. Its calls are interleaved, and each worker has a copy. A tj.Agent can have both."
+        )
+    return plan
+
+
+def _source(policy: PolicySource | None, actor: Actor) -> str:
+    return "fresh" if policy is None else os.fspath(policy) if is_stored(policy) else actor.policy.kind
+
+
+def _describe(plan: RolloutPlan, actor: Actor, labels: RunInfo, source: str, iteration: int | None) -> RunInfo:
+    critic, origin = actor.critic, None
+    if isinstance(critic, Critic):
+        origin = "trained" if critic.normalizer.count else "untrained"
+    gamma = critic.gamma if critic else actor.policy.gamma
     settings = {
         "command": "collect",
         "policy": source,
+        "policy_iteration": iteration,
         "policy_digest": actor.digest(),
         "n_steps": plan.steps,
         "n_episodes": plan.episodes,
         "lanes": plan.lanes.lanes,
         "block_lanes": plan.lanes.block_lanes,
         "vectorize": plan.task.is_vectorized,
-        "gammas": actor.critic.gammas if actor.critic else (),
+        "stepper": plan.task.stepper_kind,
+        **plan.columns.settings(),
+        "gammas": critic.gammas if critic else () if gamma is None else (gamma,),
     }
-    return RunInfo(
-        **plan.task.provenance(),
-        seed=seed,
-        group=group,
-        tags=dict(tags or {}),
-        gamma=actor.critic.gamma if actor.critic else None,
-        critic=("trained" if actor.critic.normalizer.count else "untrained") if actor.critic else None,
-        settings=settings,
+    return replace(
+        labels, **plan.task.provenance(), gamma=gamma, critic=origin, settings=settings, versions=library_versions()
     )
 
 
@@ -209,7 +230,7 @@ def _roll_out(
 
     def storage() -> Storage:
         if out is None:
-            return DriverStorage(memory, plan.task, plan.info_keys)
+            return DriverStorage(memory, plan)
         return open_storage(plan, claim_run_folder(out, str(run.run)), run, shared_disk=shared_disk)
 
     def kept() -> Path | pa.Table:
@@ -219,8 +240,9 @@ def _roll_out(
         return with_all_columns(steps, run=str(run.run), env=run.env)
 
     episodes, total = 0, 0.0
-    # Episodes are taken to be short, so that workers start only for a job that is surely long.
-    expected_steps = plan.steps or (plan.episodes or 0) * min(plan.task.time_limit, 50)
+    # Episodes are taken to be short, so that workers start only for a job that is surely long. Somebody else's code
+    # is never copied to workers unasked.
+    expected_steps = 0 if actor.is_foreign else plan.steps or (plan.episodes or 0) * min(plan.task.time_limit, 50)
     with keeping(kept), launch(launcher, plan, storage, expected_steps=expected_steps) as driver:
         while not driver.is_finished:
             returns = driver.roll(actor).episode_returns

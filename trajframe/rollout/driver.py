@@ -55,6 +55,8 @@ class Driver:
         self._new = set(range(pool.size))
         self._losses, self._losses_in_a_row = [0] * pool.size, [0] * pool.size
         self._ticks = 2
+        self._actor: Actor | None = None
+        self._doubts: set[str] = set()
 
     @property
     def is_finished(self) -> bool:
@@ -72,13 +74,17 @@ class Driver:
         plans = [self._worker_plan(worker) if worker in self._new else None for worker in range(self.pool.size)]
         self._new.clear()
         start = time.perf_counter()
-        answers = self.pool.call(roll_blocks, [(plan, actor, ticks) for plan in plans])
+        is_new, self._actor = actor is not self._actor, actor
+        answers = self.pool.call(roll_blocks, [(plan, actor if plan or is_new else None, ticks) for plan in plans])
         self._pace(ticks, time.perf_counter() - start)
         reports = [report for answer in answers if not isinstance(answer, Lost) for report in answer]
         reports.sort(key=lambda report: report.block)
         self._count(reports)
         self._replace_lost(answers)
         rows = self._store(reports, iteration)
+        for doubt in sorted({doubt for report in reports for doubt in report.doubts} - self._doubts):
+            self._doubts.add(doubt)
+            warn(doubt)
         for report in reports:
             if report.failure is not None:
                 raise report.failure

@@ -1,19 +1,29 @@
 """`evaluate`: a policy's return on fresh episodes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
+from numpy.typing import NDArray
 
+from trajframe.envs import video as videos
+from trajframe.envs.lanes import SeparateLanes
+from trajframe.envs.steppers import StepperSource
 from trajframe.envs.task import EnvSource, restore_task
-from trajframe.errors import TrajframeError, option, require_whole
-from trajframe.nets.policy import Policy
-from trajframe.rollout.actor import Actor, load_actor
+from trajframe.errors import require_whole
+from trajframe.rollout.actor import Actor, find_actor
+from trajframe.rollout.adapters.simple import FunctionBehavior, RandomBehavior
+from trajframe.rollout.behaviors import PolicySource
+from trajframe.rollout.block import Block
+from trajframe.rollout.columns import ChosenColumns
 from trajframe.rollout.driver import Round, launch
-from trajframe.rollout.plan import LanePlan, RolloutPlan
+from trajframe.rollout.plan import BlockPlan, LanePlan, RolloutPlan
 from trajframe.rollout.storage import DriverStorage
-from trajframe.store.files import StrPath
+from trajframe.store.files import TRAIN_FOLDER, StrPath
 from trajframe.store.sink import InMemory
 from trajframe.workers.engines import Engine, Launcher
 
@@ -21,7 +31,7 @@ _LANES = 20
 
 
 def evaluate(
-    policy: Policy | StrPath,
+    policy: PolicySource,
     env: EnvSource | None = None,
     *,
     n_episodes: int = 20,
@@ -30,44 +40,59 @@ def evaluate(
     iteration: int | None = None,
     env_args: Mapping[str, Any] | None = None,
     max_episode_steps: int | None = None,
+    action_mask: str | None = None,
+    stepper: StepperSource | None = None,
+    autoreset: AutoresetMode | str | None = None,
     video: StrPath | None = None,
 ) -> dict[str, Any]:
-    """Run a `Policy`, a trained run or a checkpoint for whole episodes, on seeds that training never uses.
+    """Run a policy for whole episodes, on seeds that training never uses, and summarise their returns.
 
-    It takes the likeliest actions unless `stochastic`. `env` defaults to the one that the run was trained on. `video`
-    names an .mp4 or .gif to record one further episode in. Returns env, episodes, stochastic, mean_return, std_return,
-    min_return, max_return, mean_length and each episode's return as `returns`.
+    The dict has env, episodes, stochastic, mean_return, std_return, min_return, max_return, mean_length and each
+    episode's return as `returns`. For a stored policy, `run` is the run that it came from, or else its file.
+
+    policy: a trained run, a checkpoint, a `Policy`, an `Agent`, a Stable-Baselines3 model, "random", or a function
+        from one observation to one action, which sees one episode at a time.
+    env: an id, or a function that makes the environment. By default it is the one that the run was trained on.
+    stochastic: whether to sample actions, and not take the likeliest. An `Agent` is told through its keyword
+        `deterministic`.
+    iteration: an earlier checkpoint of the run.
+    env_args, max_episode_steps, action_mask, stepper, autoreset: as in `collect`.
+    video: an .mp4 or .gif in which to record one further episode.
+
+    >>> balance = tj.Agent(lambda states: states[:, 2] + states[:, 3] > 0)
+    >>> tj.evaluate(balance, "CartPole-v1", n_episodes=4, max_episode_steps=100)["mean_return"]
+    100.0
     """
     episodes, seed = require_whole("n_episodes", n_episodes), require_whole("seed", seed, least=0)
-    if isinstance(policy, Policy) and iteration is not None:
-        raise TrajframeError(
-            f"{option('iteration')} chooses among a run's checkpoints. Pass the run's folder, not a Policy."
-        )
-    actor, stored = (Actor(policy), None) if isinstance(policy, Policy) else load_actor(policy, iteration)
-    actor = replace(actor, critic=None, deterministic=not stochastic)
-    task = restore_task(stored, env, env_args, max_episode_steps)
+    path = None if video is None else videos.video_path(video)
+    actor, stored, checkpoint = find_actor(policy, iteration)
+    stochastic = stochastic or isinstance(actor.policy, RandomBehavior)
+    actor = replace(actor.without_values(), deterministic=not stochastic)
+    key = actor.policy.action_mask if action_mask is None else action_mask
+    vectorize = key is None and actor.policy.suits_own_vector_form
+    task = restore_task(
+        stored, env, env_args, max_episode_steps, vectorize=vectorize, stepper=stepper, autoreset=autoreset
+    )
     actor.require_fit(task)
-    lanes = min(episodes, _LANES)
-    plan = RolloutPlan(task, LanePlan(lanes, lanes), (seed, *b"evaluate"), episodes=episodes)
-    if video is not None and isinstance(actor.policy, Policy):
-        from trajframe.envs.video import record_video
-
-        record_video(task, actor.policy, video, seed=seed, deterministic=not stochastic)
+    lanes = 1 if isinstance(actor.policy, FunctionBehavior) else min(episodes, _LANES)
+    columns = ChosenColumns.of(task, action_mask=key)
+    plan = RolloutPlan(task, LanePlan(lanes, lanes), (seed, *b"evaluate"), episodes=episodes, columns=columns)
 
     def job(launcher: Launcher) -> list[Round]:
         rounds = []
-        with launch(
-            launcher, plan, lambda: DriverStorage(InMemory(), task, (), store_every=0), expected_steps=0
-        ) as driver:
+        with launch(launcher, plan, lambda: DriverStorage(InMemory(), plan, store_every=0), expected_steps=0) as driver:
             while not driver.is_finished:
-                rounds.append(driver.roll(actor))
+                rounds.append(driver.roll(actor)._replace(batches=[]))
         return rounds
 
     rounds = Engine(workers=1).run(job)
+    if path is not None:
+        _record_video(plan, actor, path, seed)
     returns = np.concatenate([each.episode_returns for each in rounds])
     lengths = np.concatenate([each.episode_lengths for each in rounds])
     return {
         "env": task.id,
+        "run": None if checkpoint is None else str(_run_of(checkpoint)),
         "episodes": len(returns),
         "stochastic": stochastic,
         "mean_return": float(returns.mean()),
@@ -77,3 +102,31 @@ def evaluate(
         "mean_length": float(lengths.mean()),
         "returns": returns.tolist(),
     }
+
+
+def _run_of(checkpoint: Path) -> Path:
+    return checkpoint.parent.parent if checkpoint.parent.name == TRAIN_FOLDER else checkpoint
+
+
+def _record_video(plan: RolloutPlan, actor: Actor, path: Path, seed: int) -> None:
+    task = videos.for_drawing(plan.task)
+    actor.require_fit(task)
+    # A memory has a row for each lane, so it gets as many as it had. Only the first takes an episode.
+    lanes = range(plan.lanes.lanes if actor.policy.remembers else 1)
+    block = Block(task, BlockPlan(0, lanes, (seed, *b"video"), episodes=1), plan.columns)
+    assert isinstance(block.lanes, SeparateLanes)
+    env = block.lanes.envs[0]
+
+    def frames() -> Iterator[NDArray[np.uint8]]:
+        block.lanes.observe(np.ones(len(lanes), np.bool_))
+        yield videos.render(task, env)
+        is_finished = False
+        while not is_finished:
+            report = block.roll(actor, 1)
+            if report.failure is not None:
+                raise report.failure
+            is_finished = report.is_finished
+            yield videos.render(task, env)
+
+    with closing(block.lanes):
+        videos.save_video(path, frames(), videos.frame_rate(env))

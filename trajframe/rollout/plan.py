@@ -1,11 +1,13 @@
 """What a rollout is to do. This follows from its arguments, never from the machine or the number of workers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from trajframe.envs.steppers import ENVPOOL
 from trajframe.envs.task import Task
 from trajframe.errors import TrajframeError, option, require_whole
+from trajframe.rollout.columns import ChosenColumns
 from trajframe.table.assembler import MEMORY_BUDGET
 
 SEPARATE_BLOCK_LANES = 8
@@ -28,12 +30,23 @@ class LanePlan:
         return [range(self.lanes * block // count, self.lanes * (block + 1) // count) for block in range(count)]
 
 
-def plan_lanes(task: Task, *, lanes: int | None, block_lanes: int | None, usual: int, most: int) -> LanePlan:
+def usual_lanes(task: Task, *, if_vectorized: int) -> int:
+    """A stepper's lanes may each be a process or a simulator, so only an environment's own vectorised form has many."""
+    return if_vectorized if task.is_vectorized and task.stepper is None else 2 * SEPARATE_BLOCK_LANES
+
+
+def plan_lanes(
+    task: Task, *, lanes: int | None, block_lanes: int | None, usual: int, most: int, one_block: bool = False
+) -> LanePlan:
     """The user's `lanes` and `block_lanes`; or else `usual` lanes, but no more than `most`.
 
-    Separate environments make at least two blocks, so that a second core can help.
+    Separate environments and envpool's make at least two blocks, so that a second core can help. With `one_block`, or
+    a stepper of the user's, the lanes stay together unless `block_lanes` says otherwise.
     """
-    full, fewest_blocks = (VECTOR_BLOCK_LANES, 1) if task.is_vectorized else (SEPARATE_BLOCK_LANES, 2)
+    full = VECTOR_BLOCK_LANES if task.is_vectorized else SEPARATE_BLOCK_LANES
+    fewest_blocks = 1 if task.is_vectorized and task.stepper_kind != ENVPOOL else 2
+    if one_block or task.stepper_kind == "function":
+        full, fewest_blocks = MOST_LANES, 1
     if lanes is None:
         # An open episode in each lane must fit in memory, or it would be split between files.
         fitting = MEMORY_BUDGET // (task.time_limit * task.row_bytes)
@@ -59,13 +72,14 @@ class EpisodeCount(NamedTuple):
 
 @dataclass(frozen=True)
 class BlockPlan:
-    """A block's share of a `RolloutPlan`. `seed` is its whole entropy."""
+    """A block's share of a `RolloutPlan`. `seed` is its whole entropy. It `is_alone` if there is no other block."""
 
     index: int
     lanes: range
     seed: tuple[int, ...]
     steps: int | None = None
     episodes: int | None = None
+    is_alone: bool = True
 
 
 @dataclass(frozen=True)
@@ -77,7 +91,7 @@ class RolloutPlan:
     seed: tuple[int, ...]
     steps: int | None = None
     episodes: int | None = None
-    info_keys: tuple[str, ...] = ()
+    columns: ChosenColumns = field(default_factory=ChosenColumns)
     first_step: int = 0
     workers_keep_rows: bool = False
 
@@ -100,4 +114,4 @@ class RolloutPlan:
             steps = math.ceil(self.steps * len(lanes) / self.lanes.lanes) - stored.steps
         if self.episodes is not None:
             episodes = sum(len(range(lane, self.episodes, self.lanes.lanes)) for lane in lanes) - stored.episodes
-        return BlockPlan(index, lanes, (*self.seed, index, losses), steps, episodes)
+        return BlockPlan(index, lanes, (*self.seed, index, losses), steps, episodes, len(lanes) == self.lanes.lanes)

@@ -8,8 +8,6 @@ from typing import Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from trajframe.envs.infos import InfoColumns
-from trajframe.envs.task import Task
 from trajframe.errors import TrajframeError, option
 from trajframe.rollout.block import BlockReport
 from trajframe.rollout.plan import EpisodeCount, RolloutPlan
@@ -58,27 +56,35 @@ def open_storage(
     if shared_disk:
         return WorkerStorage(real_path(folder), info, len(plan.lanes.blocks), first_part, first_episode, store_every)
     writer, assembler = RunWriter(folder, info, first_part=first_part), Assembler(first_episode=first_episode)
-    return DriverStorage(writer, plan.task, plan.info_keys, assembler=assembler, store_every=store_every)
+    return DriverStorage(writer, plan, assembler=assembler, store_every=store_every)
 
 
 class _ReportSink:
     """A sink for blocks' reports, which gives their rows the columns that a block cannot know."""
 
-    def __init__(
-        self, destination: Destination, task: Task, info_keys: tuple[str, ...], assembler: Assembler, store_every: int
-    ) -> None:
-        self.infos = InfoColumns(info_keys)
-        spaces = task.observation_space, task.action_space
-        self.sink = Sink(destination, spaces, assembler=assembler, store_every=store_every)
+    def __init__(self, destination: Destination, plan: RolloutPlan, assembler: Assembler, store_every: int) -> None:
+        self._writer = destination if isinstance(destination, RunWriter) else None
+        self.infos, self.state_infos = plan.columns.infos()
+        spaces = plan.task.observation_space, plan.task.action_space
+        self.sink = Sink(
+            destination, spaces, assembler=assembler, store_every=store_every, lane_column=plan.columns.lane
+        )
 
     def add(self, reports: list[BlockReport], clocks: Clocks, iteration: int) -> None:
+        # Only its first answer tells whether an agent gives values.
+        has_values = any(report.batch is not None and report.batch.value is not None for report in reports)
+        if has_values and self._writer is not None and self._writer.info.critic is None:
+            self._writer.info = replace(self._writer.info, critic="external")
+
         def build() -> list[StepBatch]:
             return [
                 replace(
                     report.batch,
                     iteration=np.full(len(report.batch), iteration, np.int32),
                     global_step=_global_steps(report.rows_by_tick, clocks[report.block]),
-                    extras=self.infos.columns(report.infos),
+                    extras=report.batch.extras
+                    | self.infos.columns(report.infos)
+                    | self.state_infos.columns(report.state_infos),
                 )
                 for report in reports
                 if report.batch is not None
@@ -101,13 +107,12 @@ class DriverStorage:
     def __init__(
         self,
         destination: Destination,
-        task: Task,
-        info_keys: tuple[str, ...],
+        plan: RolloutPlan,
         *,
         assembler: Assembler | None = None,
         store_every: int = 1,
     ) -> None:
-        self._reports = _ReportSink(destination, task, info_keys, assembler or Assembler(), store_every)
+        self._reports = _ReportSink(destination, plan, assembler or Assembler(), store_every)
 
     def add(self, pool: Pool, reports: list[BlockReport], clocks: Clocks, iteration: int) -> Sequence[Lost | None]:
         self._reports.add(reports, clocks, iteration)
@@ -121,6 +126,7 @@ class DriverStorage:
         self._reports.sink.close(status, keep_open=keep_open)
         if status == "finished":
             self._reports.infos.warn_of_unseen()
+            self._reports.state_infos.warn_of_unseen()
 
 
 @dataclass
@@ -167,7 +173,7 @@ class WorkerStorage:
             )
         writer = RunWriter(self.folder, self.info, first_part=self.first_part, block=block)
         assembler = Assembler(first_episode=self._published(block)[1], stride=self.blocks)
-        return _ReportSink(writer, plan.task, plan.info_keys, assembler, self.store_every)
+        return _ReportSink(writer, plan, assembler, self.store_every)
 
     def _published(self, block: int) -> tuple[EpisodeCount, int]:
         """What a block has published, and its next episode's number."""

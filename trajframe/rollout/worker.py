@@ -23,9 +23,9 @@ class WorkerPlan:
 class RolloutWorker:
     """`latest` are the last round's reports, with their rows. `kept` has each block's batches, for a learner."""
 
-    def __init__(self, plan: WorkerPlan) -> None:
-        self.plan = plan
-        self.blocks = [Block(plan.rollout.task, block, plan.rollout.info_keys) for block in plan.blocks]
+    def __init__(self, plan: WorkerPlan, actor: Actor) -> None:
+        self.plan, self.actor = plan, actor
+        self.blocks = [Block(plan.rollout.task, block, plan.rollout.columns) for block in plan.blocks]
         self.latest: list[BlockReport] = []
         self.kept: dict[int, list[StepBatch]] = {}
 
@@ -37,19 +37,22 @@ class RolloutWorker:
             )
 
 
-def roll_blocks(state: WorkerState, plan: WorkerPlan | None, actor: Actor, ticks: int) -> list[BlockReport]:
-    """One round of this worker's blocks. `plan` comes with the first."""
-    if plan is not None:
-        state.keep(RolloutWorker(plan)).require_distinct()
+def roll_blocks(state: WorkerState, plan: WorkerPlan | None, actor: Actor | None, ticks: int) -> list[BlockReport]:
+    """One round of this worker's blocks. `plan` comes with the first, and `actor` whenever it is new to the worker."""
+    if plan is not None and actor is not None:
+        state.keep(RolloutWorker(plan, actor)).require_distinct()
     worker = state.require(RolloutWorker)
-    worker.latest = []
+    worker.actor, worker.latest = actor or worker.actor, []
     for block in worker.blocks:
         # After a failure the other blocks report no ticks, so that the error is not kept waiting.
         has_failed = any(report.failure for report in worker.latest)
-        worker.latest.append(report := block.roll(actor, 0 if has_failed else ticks))
+        worker.latest.append(report := block.roll(worker.actor, 0 if has_failed else ticks))
         if worker.plan.rollout.workers_keep_rows and report.batch is not None:
             worker.kept.setdefault(report.block, []).append(report.batch)
-    return [report if worker.plan.sends_rows else replace(report, batch=None, infos=[]) for report in worker.latest]
+    return [
+        report if worker.plan.sends_rows else replace(report, batch=None, infos=[], state_infos=[])
+        for report in worker.latest
+    ]
 
 
 def take_kept_batches(state: WorkerState) -> dict[int, list[StepBatch]]:

@@ -1,0 +1,52 @@
+"""The columns that a rollout stores only when it is asked to."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from trajframe.envs.infos import InfoColumns, info_columns
+from trajframe.envs.masks import MaskSource, find_mask
+from trajframe.envs.task import Task
+from trajframe.nets.masks import MASK_COLUMN
+from trajframe.table.schema import LANE_COLUMN
+
+
+@dataclass(frozen=True)
+class ChosenColumns:
+    """`info` has keys of what `step` returns, and `state_info` of what comes with a state. Actions follow `mask`."""
+
+    info: tuple[str, ...] = ()
+    state_info: tuple[str, ...] = ()
+    mask: MaskSource | None = None
+    lane: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        task: Task,
+        *,
+        info: Iterable[str] = (),
+        state_info: Iterable[str] = (),
+        action_mask: str | None = None,
+        lane_column: bool = False,
+    ) -> "ChosenColumns":
+        """From the user's arguments, which are checked."""
+        keys = (each.keys for each in info_columns(info, state_info))
+        return cls(next(keys), next(keys), find_mask(task, action_mask), bool(lane_column))
+
+    def infos(self) -> tuple[InfoColumns, InfoColumns]:
+        """New builders for the columns of `info` and of `state_info`."""
+        return info_columns(self.info, self.state_info, taken=self._own_names)
+
+    @property
+    def names(self) -> list[str]:
+        return [*self._own_names, *(name for each in self.infos() for name in each.names)]
+
+    @property
+    def _own_names(self) -> list[str]:
+        return [MASK_COLUMN] * (self.mask is not None) + [LANE_COLUMN] * self.lane
+
+    def settings(self) -> dict[str, Any]:
+        """As a run records them."""
+        key = self.mask and self.mask.key
+        return {"info": self.info, "state_info": self.state_info, "action_mask": key, "lane_column": self.lane}
