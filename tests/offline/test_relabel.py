@@ -84,7 +84,7 @@ def test_the_acting_policy_reproduces_its_logprobs():
     [
         (lambda states: states, "a number for each"),
         (lambda states: 1.0, "a number for each"),
-        (3, "expected a tj.Critic"),
+        (3, "must be a Critic"),
         (tj.Critic.new(spaces.Box(0, 1, (5,))), "shape"),
     ],
 )

@@ -45,7 +45,7 @@ def command(
     )
     if result["run"] is not None:
         print_result(
-            f"Policy: {result['run']}" + (f", iteration {keywords['iteration']}" if "iteration" in keywords else "")
+            f"Run: {result['run']}" + (f", iteration {keywords['iteration']}" if "iteration" in keywords else "")
         )
     if "video" in keywords:
         print_result(f"Video: {keywords['video']}")

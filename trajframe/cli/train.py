@@ -25,6 +25,9 @@ def training_options(*, without: tuple[str, ...]) -> dict[str, Option]:
         "shared_disk": options.SHARED_DISK,
         "tuned": Option(bool, "Use a known task's tuned settings in place of the defaults. Default: True."),
         **{setting.name: _option_for(setting) for setting in fields(Settings) if setting.name not in without},
+        "stepper": options.STEPPER,
+        "action_mask": options.ACTION_MASK,
+        **options.STORING,
     }
 
 

@@ -90,18 +90,25 @@ class Envpool:
             ) from error
 
 
-def find_stepper(source: StepperSource, env: object, arguments: dict[str, Any], time_limit: int | None) -> Stepper:
+def stepper_kind(source: StepperSource | None) -> str | None:
+    """What a run records of the user's `stepper`."""
     if callable(source):
+        return "function"
+    if source not in (None, ENVPOOL):
+        raise TrajframeError(
+            f"{argument('stepper')} must be {ENVPOOL!r} or, in Python, a function from a number of lanes to a "
+            f"VectorEnv, not {source!r}."
+        )
+    return source
+
+
+def find_stepper(source: StepperSource, env: object, arguments: dict[str, Any], time_limit: int | None) -> Stepper:
+    if stepper_kind(source) != ENVPOOL and callable(source):
         if arguments:
             raise TrajframeError(
                 f"{option('env_args')} cannot reach a stepper's environment. Give them in the function."
             )
         return Stepper(source)
-    if source != ENVPOOL:
-        raise TrajframeError(
-            f"{argument('stepper')} must be {ENVPOOL!r} or, in Python, a function from a number of lanes to a "
-            f"VectorEnv, not {source!r}."
-        )
     if not isinstance(env, str):
         raise TrajframeError(f"{option('stepper', ENVPOOL)} needs {argument('env')} to be an id, such as 'Hopper-v5'.")
     return Stepper(Envpool(env, arguments | ({} if time_limit is None else {"max_episode_steps": time_limit})))

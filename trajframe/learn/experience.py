@@ -11,6 +11,7 @@ from trajframe import arrays
 from trajframe.kernels.types import Floats, Integers
 from trajframe.learn.shards import Shard, Shards, ShardsInUse
 from trajframe.nets.features import encode
+from trajframe.nets.masks import MASK_COLUMN
 from trajframe.nets.mlp import MLP
 from trajframe.nets.policy import Policy
 from trajframe.rollout.worker import take_kept_batches
@@ -59,6 +60,7 @@ class BatchShard(Shard):
     def __init__(self, steps: StepBatch, block: int, policy: Policy, estimation: Estimation) -> None:
         features = encode(policy.observation_space, steps.state)
         super().__init__(features, policy.head.from_actions(steps.action), steps.column("logprob"))
+        self.masks = steps.annotations.get(MASK_COLUMN)
         self.steps, self.block, self.estimation, self.age = steps, block, estimation, 0
         self.reward = steps.column(estimation.reward_column).astype(np.float64, copy=False)
         self._orders: dict[tuple[int, ...], tuple[int, Integers]] = {}

@@ -8,14 +8,14 @@ import numpy as np
 import polars as pl
 from gymnasium.spaces import Box
 
-from trajframe.envs.task import EnvSource, Task, find_task
+from trajframe.envs.task import EnvSource, Task
 from trajframe.errors import TrajframeError, note, option, phrase, require_whole
 from trajframe.formats.memory import as_steps
 from trajframe.formats.sources import read
 from trajframe.learn.algorithms.cloning import Demonstrations
 from trajframe.learn.loop import OnIteration
 from trajframe.learn.settings import IMITATION_METHODS, given_settings, takes_settings
-from trajframe.learn.training import settle, start_run
+from trajframe.learn.training import settle, start_run, task_to_learn
 from trajframe.nets.features import encode
 from trajframe.nets.heads import head_for
 from trajframe.store.files import StrPath
@@ -63,7 +63,7 @@ def imitate(
     given = given_settings({**settings, "algo": method}, imitate)
 
     def job(launcher: Launcher) -> Path:
-        task = find_task(env, env_args, max_episode_steps, vectorize=given.get("vectorize", True))
+        task = task_to_learn(env, env_args, max_episode_steps, given)
         settled = settle(task, given, tuned=tuned, shared_disk=shared_disk)
         steps, origin = _read(source, columns, time_limit, layout)
         demonstrations = _encode(_first_episodes(steps, limit), task)

@@ -57,6 +57,7 @@ class Learner:
             initial_std=settings.initial_std,
             head_gain=settings.head_gain,
         )
+        policy = replace(policy, action_mask=settings.action_mask)
         critic = Critic.new(
             task.observation_space,
             seed=seed,

@@ -16,6 +16,7 @@ from trajframe.learn.experience import BatchShard
 from trajframe.learn.learner import Learner, Metrics
 from trajframe.learn.shards import Shards
 from trajframe.nets.checkpoint import LATEST, checkpoint_name, save_checkpoint
+from trajframe.rollout.columns import ChosenColumns
 from trajframe.rollout.driver import Driver, Round, WorkerLost, launch
 from trajframe.rollout.plan import LanePlan, RolloutPlan
 from trajframe.rollout.storage import open_storage
@@ -39,6 +40,7 @@ class Training:
     folder: Path
     info: RunInfo
     task: Task
+    columns: ChosenColumns
     learner: Learner
     iteration: int = 0
     global_step: int = 0
@@ -88,6 +90,7 @@ def run_training(
         training.task,
         LanePlan(settings.lanes or 1, settings.block_lanes or 1),
         (training.learner.seed, *b"train", position.iteration),
+        columns=training.columns,
         first_step=position.global_step,
         workers_keep_rows=bool(settings.data_parallel) or shared_disk,
     )

@@ -4,7 +4,7 @@ import difflib
 import inspect
 import math
 import tomllib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache, partial
 from pathlib import Path
@@ -45,6 +45,17 @@ def _sizes(name: str, value: object) -> Sizes:
     return tuple(require_whole(f"each of {argument(name)}", size) for size in sizes)
 
 
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TrajframeError(f"{argument(name)} takes a key, which is text, not {value!r}.")
+    return value
+
+
+def _keys(name: str, value: object) -> tuple[str, ...]:
+    keys = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    return tuple(_text(name, key) for key in keys)
+
+
 _whole, _count, _flag = require_whole, partial(require_whole, least=0), _one_of(True, False)
 _fraction, _positive, _step_size = _between(0, 1), _between(1e-12), _between(1e-12, 1e6)
 
@@ -65,6 +76,11 @@ class Settings:
     lanes: int | None = _setting(None, _whole, "Environments stepped side by side.")
     block_lanes: int | None = _setting(None, _whole, "Lanes in a block. A worker takes whole blocks.")
     vectorize: bool = _setting(True, _flag, "Use the environment's own vectorised form if it has one.")
+    stepper: str | None = _setting(None, _one_of("envpool", "function"), "Step the lanes with envpool.")
+    action_mask: str | None = _setting(None, _text, "Follow the action masks under this key of the info or the state.")
+    info: tuple[str, ...] = _setting((), _keys, "Keys to store from step's info, which describes the next state.")
+    state_info: tuple[str, ...] = _setting((), _keys, "Keys to store from the info that came with the state.")
+    lane_column: bool = _setting(False, _flag, "Store each row's lane.")
     data_parallel: bool | None = _setting(
         None, _flag, "Workers compute the update. Default: from 16,384 steps a batch."
     )
@@ -156,12 +172,26 @@ def given_settings(keywords: Mapping[str, Any], verb: Callable[..., Path] | None
     return given
 
 
+def _learner_table(given: Mapping[str, Any]) -> dict[str, Any]:
+    algo = given.get("algo", "trpo")
+    return dict(_tuned().get("trpo" if algo == "tnpg" else algo, {}))
+
+
+def tuned_names(given: Mapping[str, Any], task: str | None) -> list[str]:
+    """The settings that the `task`'s tuning decides, as the caller has left them open."""
+    has_goal = bool(given.keys() & {"n_iterations", "target_return"})
+    return [
+        name
+        for name in _learner_table(given).get(task or "", {})
+        if name not in given and not (has_goal and name == "n_steps")
+    ]
+
+
 def choose_settings(given: Mapping[str, Any], task: str | None) -> Settings:
     """The defaults, then the learner's tuned settings, then those for the `task`, then those `given`."""
-    algo = given.get("algo", "trpo")
-    table = _tuned().get("trpo" if algo == "tnpg" else algo, {})
+    table = _learner_table(given)
     chosen: dict[str, Any] = {"n_steps": DEFAULT_STEPS}
-    chosen |= {name: value for name, value in table.items() if not isinstance(value, dict)} | table.get(task, {})
+    chosen |= {name: value for name, value in table.items() if not isinstance(value, dict)} | table.get(task or "", {})
     if "n_steps" not in given and "n_iterations" in given:
         chosen["n_steps"] = None
     elif "n_steps" not in given and "target_return" in given:

@@ -8,9 +8,10 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar, ca
 
 import numpy as np
 
-from trajframe.kernels.types import Floats
+from trajframe.kernels.types import Flags, Floats
 from trajframe.nets.distributions import Coordinates, Distribution
 from trajframe.nets.features import Features
+from trajframe.nets.masks import mask_rows
 from trajframe.nets.mlp import Activations
 from trajframe.nets.model import chunks
 from trajframe.nets.policy import Policy, logprob_drift
@@ -60,6 +61,7 @@ class Shard:
     """Rows as a policy step reads them.
 
     `features` are encoded states, `actions` are in the head's coordinates, and `logprob` is the acting policy's.
+    `masks` are the action masks that it acted under, if it had any.
     `advantage` has a column for each discount. `weight` is each row's importance, where another policy acted.
     `bind` sets the fields from `policy` on.
     """
@@ -67,6 +69,7 @@ class Shard:
     features: Features
     actions: Coordinates
     logprob: Floats
+    masks: Flags | None = None
     advantage: Floats = field(init=False)
     weight: Floats | None = field(default=None, init=False)
     policy: Policy = field(init=False)
@@ -84,7 +87,8 @@ class Shard:
         self.inputs, self.current_logprob = np.empty(self.features.shape, np.float32), np.empty(len(self), np.float32)
 
         def forward(rows: slice) -> ForwardPass:
-            chunk = ForwardPass(rows, *policy.forward(policy.normalizer(self.features[rows], self.inputs[rows])))
+            inputs = policy.normalizer(self.features[rows], self.inputs[rows])
+            chunk = ForwardPass(rows, *policy.forward(inputs, mask_rows(self.masks, rows)))
             self.current_logprob[rows] = chunk.distribution.logprob(self.actions[rows])
             return chunk
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from trajframe.kernels.types import Floats
 from trajframe.learn.shards import ForwardPass, Shard, Shards, add, map_chunks
+from trajframe.nets.masks import mask_rows
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def _losses(shard: Shard, parameters: Floats, with_entropy: bool) -> tuple[float
     candidate = shard.policy.with_parameters(parameters)
 
     def of_chunk(chunk: ForwardPass) -> tuple[float, float, float]:
-        new = candidate.distribution(shard.inputs[chunk.rows])
+        new = candidate.distribution(shard.inputs[chunk.rows], mask_rows(shard.masks, chunk.rows))
         change = np.expm1(new.logprob(shard.actions[chunk.rows]) - shard.current_logprob[chunk.rows])
         gain = float((change @ shard.advantage[chunk.rows]).mean())
         return gain, new.total_entropy() if with_entropy else 0.0, chunk.distribution.total_kl(new)

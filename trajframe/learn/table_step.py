@@ -17,7 +17,9 @@ from trajframe.learn.settings import Settings
 from trajframe.learn.shards import Shard, Shards
 from trajframe.learn.surrogate import StepReport
 from trajframe.nets.features import encode
+from trajframe.nets.masks import MASK_COLUMN
 from trajframe.nets.policy import Policy
+from trajframe.rollout.scoring import has_masks, stored_masks
 from trajframe.table import arrow
 from trajframe.table.spaces import as_batch
 from trajframe.workers.threads import one_blas_thread
@@ -115,7 +117,9 @@ def _shard(policy: Policy, table: pl.DataFrame) -> Shard:
     if (logprob := _numbers(table, "logprob")).shape[1] != 1:
         raise TrajframeError("logprob must be one number a row. Sum it over the action's entries.")
     features = encode(policy.observation_space, as_batch(policy.observation_space, table["state"], "state"))
-    return Shard(features, policy.coordinates(table["action"]), logprob[:, 0])
+    is_masked = has_masks(table.schema, is_expected=policy.action_mask is not None)
+    masks = stored_masks(policy.action_space, table[MASK_COLUMN]) if is_masked else None
+    return Shard(features, policy.coordinates(table["action"]), logprob[:, 0], masks)
 
 
 def _advantage(shard: Shard, table: pl.DataFrame, settings: Settings) -> Floats:

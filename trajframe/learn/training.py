@@ -7,14 +7,25 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from gymnasium.vector import AutoresetMode
+
+from trajframe.envs.steppers import StepperSource, stepper_kind
 from trajframe.envs.task import EnvSource, Task, find_task, restore_task
 from trajframe.errors import TrajframeError, argument, note, option, phrase, require_whole
 from trajframe.learn.algorithms.cloning import Demonstrations
 from trajframe.learn.learner import Learner
 from trajframe.learn.loop import OnIteration, Training, run_training
-from trajframe.learn.settings import IMITATION_METHODS, Settings, choose_settings, given_settings, takes_settings
+from trajframe.learn.settings import (
+    IMITATION_METHODS,
+    Settings,
+    choose_settings,
+    given_settings,
+    takes_settings,
+    tuned_names,
+)
 from trajframe.nets.checkpoint import Section, find_checkpoint, kept_iterations, load_checkpoint, save_checkpoint
-from trajframe.rollout.plan import SEPARATE_BLOCK_LANES, plan_lanes
+from trajframe.rollout.columns import ChosenColumns
+from trajframe.rollout.plan import plan_lanes, usual_lanes
 from trajframe.store.files import TRAIN_FOLDER, StrPath, claim_run_folder, locked, user_path
 from trajframe.store.info import RunInfo, library_versions
 from trajframe.store.metrics_log import mend_metrics
@@ -40,6 +51,8 @@ def train(
     resume: StrPath | None = None,
     env_args: Mapping[str, Any] | None = None,
     max_episode_steps: int | None = None,
+    stepper: StepperSource | None = None,
+    autoreset: AutoresetMode | str | None = None,
     tuned: bool = True,
     name: str | None = None,
     group: str | None = None,
@@ -55,11 +68,12 @@ def train(
 
     `env` is an id, or a function that makes the environment. `seed` is 0 by default. With `resume`, that run goes on
     from its last checkpoint until it has `n_steps` in all. `progress(metrics, share_done)` is called after each
-    iteration. The arguments for the environment, the labels and the workers are those of `collect`.
+    iteration. The arguments for the environment, its stepper, masks and infos, the labels and the workers are those of
+    `collect`.
 
     A setting that is left out, or None, takes a known task's tuned value (unless `tuned=False`), or else its default.
     """
-    given = given_settings({"n_steps": n_steps, **settings}, train)
+    given = given_settings({"n_steps": n_steps, "stepper": stepper_kind(stepper), **settings}, train)
     if given.get("algo") in IMITATION_METHODS:
         remedy = phrase(python="tj.imitate", shell="`trajframe imitate`")
         raise TrajframeError(f"{given['algo']} learns from demonstrations. Use {remedy}.")
@@ -71,28 +85,52 @@ def train(
         if resume is not None:
             path = _checkpoint_to_resume(resume)
             with locked(path.parent.parent):
-                training = _restore(path, given, labels, env, env_args, max_episode_steps)
+                training = _restore(path, given, labels, env, env_args, max_episode_steps, stepper, autoreset)
                 return _continue(launcher, training, shared_disk=shared_disk, progress=progress)
-        if env is None or out is None:
+        if (env is None and not callable(stepper)) or out is None:
             raise TrajframeError(
                 f"give {option('env')} and {option('out')} to start a run, or {option('resume')} to continue one."
             )
-        task = find_task(env, env_args, max_episode_steps, vectorize=given.get("vectorize", True))
+        task = task_to_learn(env, env_args, max_episode_steps, given, stepper, autoreset)
         settled = settle(task, given, tuned=tuned, shared_disk=shared_disk)
         return start_run(launcher, task, settled, labels, out, shared_disk=shared_disk, progress=progress)
 
     return Engine(workers, backend, address).run(job)
 
 
+def task_to_learn(
+    env: EnvSource | None,
+    env_args: Mapping[str, Any] | None,
+    max_episode_steps: int | None,
+    given: Mapping[str, Any],
+    stepper: StepperSource | None = None,
+    autoreset: AutoresetMode | str | None = None,
+) -> Task:
+    """An environment's own vectorised form may lack its infos, so it is not used where the settings need them."""
+    vectorize = given.get("vectorize", True) and not any(map(given.get, ("info", "state_info", "action_mask")))
+    stepper = stepper or given.get("stepper")
+    return find_task(env, env_args, max_episode_steps, vectorize=vectorize, stepper=stepper, autoreset=autoreset)
+
+
+def _columns(task: Task, settings: Settings) -> ChosenColumns:
+    chosen = {name: getattr(settings, name) for name in ("info", "state_info", "action_mask", "lane_column")}
+    return ChosenColumns.of(task, **chosen)
+
+
 def settle(task: Task, given: Mapping[str, Any], *, tuned: bool, shared_disk: bool) -> Settings:
     """The settings with nothing left open, as the run records them."""
     tuning_key = "atari-ram" if task.env_args.get("obs_type") == "ram" else task.id
     settings = choose_settings(given, tuning_key if tuned else None)
+    if tuned and (names := tuned_names(given, tuning_key)):
+        chosen = ", ".join(option(name, getattr(settings, name)) for name in names)
+        note(
+            f"using the tuned settings for {task.id}: {chosen}. For the plain defaults, give {option('tuned', False)}."
+        )
     lanes = plan_lanes(
         task,
         lanes=given.get("lanes"),
         block_lanes=settings.block_lanes,
-        usual=settings.lanes or (32 if task.is_vectorized else 2 * SEPARATE_BLOCK_LANES),
+        usual=settings.lanes or usual_lanes(task, if_vectorized=32),
         most=settings.batch_steps // SHORTEST_LANE,
     )
     is_large = settings.batch_steps >= DATA_PARALLEL_STEPS and len(lanes.blocks) > 1
@@ -122,7 +160,7 @@ def start_run(
 ) -> Path:
     """Train a new run. `labels` has its name, seed, group and tags, and whatever else its settings should record."""
     seed = require_whole("seed", labels.seed or 0, least=0)
-    learner = Learner.new(task, settings, seed, demonstrations)
+    columns, learner = _columns(task, settings), Learner.new(task, settings, seed, demonstrations)
     command = "train" if demonstrations is None else "imitate"
     info = replace(
         labels,
@@ -141,7 +179,7 @@ def start_run(
     with locked(folder):
         if demonstrations is not None:
             save_checkpoint(folder / TRAIN_FOLDER / DEMONSTRATIONS_FILE, {"demonstrations": vars(demonstrations)})
-        training = Training(folder, info, task, learner)
+        training = Training(folder, info, task, columns, learner)
         return run_training(launcher, training, Position(), shared_disk=shared_disk, progress=progress)
 
 
@@ -159,6 +197,8 @@ def _restore(
     env: EnvSource | None,
     env_args: Mapping[str, Any] | None,
     max_episode_steps: int | None,
+    stepper: StepperSource | None,
+    autoreset: AutoresetMode | str | None,
 ) -> Training:
     """The run as its checkpoint left it. Of what the caller gives, only the `RESUMABLE` settings may be new."""
     folder = path.parent.parent
@@ -171,7 +211,14 @@ def _restore(
             {"seed": info.seed, "name": info.run, "group": info.group, "tags": info.tags},
         )
         settings = _resumed_settings(info, given)
-        task = restore_task(sections["task"], env, env_args, max_episode_steps, vectorize=settings.vectorize)
+        if settings.stepper == "function" and stepper is None:
+            raise TrajframeError(f"{folder} was trained with a stepper. Give it again, as {option('stepper')}.")
+        making: dict[str, Any] = {
+            "vectorize": settings.vectorize,
+            "stepper": stepper or settings.stepper,
+            "autoreset": autoreset,
+        }
+        task = restore_task(sections["task"], env, env_args, max_episode_steps, **making)
         if task.id != info.env:
             raise TrajframeError(f"{folder} was trained on {info.env}, not {task.id}.")
         _require_unchanged({"max_episode_steps": task.time_limit}, {"max_episode_steps": info.max_episode_steps})
@@ -182,7 +229,9 @@ def _restore(
         learner.restore(sections)
         learner.actor().require_fit(task)
         info = replace(info, settings=info.settings | asdict(settings))
-        training = Training(folder, info, task, learner, stored["iteration"], stored["global_step"])
+        training = Training(
+            folder, info, task, _columns(task, settings), learner, stored["iteration"], stored["global_step"]
+        )
         training.recent_returns.extend(stored["recent_returns"])
         return training
 

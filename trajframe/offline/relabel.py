@@ -9,11 +9,10 @@ import polars as pl
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from trajframe.errors import TrajframeError
 from trajframe.estimators.next_states import as_states
 from trajframe.nets.critic import Critic
-from trajframe.nets.policy import Policy
-from trajframe.store.files import StrPath
+from trajframe.rollout.behaviors import CriticSource, FunctionCritic, PolicySource, as_critic
+from trajframe.rollout.scoring import as_numpy, as_scorer, mask_column, score
 from trajframe.table import arrow
 from trajframe.table.boundaries import Frame, require_columns, require_table, with_keys
 from trajframe.table.flags import FLAGS
@@ -25,20 +24,25 @@ BATCH_BYTES = 16 * 2**20
 ValueFunction = Callable[[pl.Series, NDArray[Any]], NDArray[Any]]
 
 
-def with_values(steps: Frame, critic: Critic | StrPath | Callable[[Any], Any]) -> Frame:
+def with_values(steps: Frame, critic: CriticSource) -> Frame:
     """`steps` with `value` and `final_value` from `critic`. Lazy in, lazy out; rows keep their order.
 
-    `critic` is a `Critic`, a trained run or checkpoint, or any function from a batch of states (a NumPy array, or a
-    dict of them) to a value for each. Batches are bounded in rows and bytes. `final_value` is 0 where an episode
-    terminated, V(`final_state`) on the last row of any other, and null elsewhere, so batch cuts are cleared. A critic
-    with several heads also sets `value_heads` and `final_value_heads`.
+    `final_value` is 0 where an episode terminated, V(`final_state`) on the last row of any other, and null elsewhere,
+    so batch cuts are cleared. A critic with several heads also sets `value_heads` and `final_value_heads`.
+
+    critic: a `Critic`, a trained run or checkpoint, a Stable-Baselines3 model, an `Agent` that gives values, or any
+        function from a batch of states (a NumPy array, or a dict of them) to a value for each. Batches are bounded in
+        rows and bytes.
+
+    >>> steps = tj.collect("Pendulum-v1", "random", n_episodes=1, max_episode_steps=2)
+    >>> tj.with_values(steps, lambda states: np.full(len(states), -5))["value", "final_value"].rows()
+    [(-5.0, None), (-5.0, -5.0)]
     """
     require_table(steps, "with_values")
     schema = steps.collect_schema()
     require_columns(schema, ["state"], "with_values")
-    critic = critic if callable(critic) else _loaded(Critic, critic)
-    heads = len(critic.scale) if isinstance(critic, Critic) else 1
-    values = _values_of(critic)
+    valuer = as_critic(critic)
+    heads, values = len(valuer.scale) if isinstance(valuer, Critic) else 1, _values_of(valuer)
 
     def value_rows(packed: pl.Series) -> pl.Series:
         rows = packed.struct.unnest()
@@ -74,61 +78,53 @@ def _with_open_ends(keyed: pl.LazyFrame) -> pl.LazyFrame:
     return keyed.join(ends, on=episode, how="left", nulls_equal=True, maintain_order="left")
 
 
-def with_logprobs(steps: Frame, policy: Policy | StrPath | Callable[[Any, Any], Any]) -> Frame:
+def with_logprobs(steps: Frame, policy: PolicySource, *, action_mask: str | None = None) -> Frame:
     """`steps` with `target_logprob`: each stored action's log-probability under `policy`. Lazy in, lazy out.
 
-    `policy` is a `Policy`, a trained run or checkpoint, or any function from a batch of states and one of actions to
-    a log-probability for each. `logprob` stays the acting policy's, so `tj.vtrace` can compare the two.
+    `logprob` stays the acting policy's, so `tj.vtrace` can compare the two.
+
+    policy: a `Policy`, a trained run or checkpoint, a Stable-Baselines3 model, an `Agent` that has a `logprob`, or any
+        function from a batch of states and one of actions to a log-probability for each.
+    action_mask: the column of the masks that the actions were chosen under. By default it is the `action_mask` that
+        `collect` and `train` store, if the steps have it. A function is given the masks if it names `mask`.
+
+    >>> steps = tj.collect("CartPole-v1", n_episodes=2)
+    >>> coin = lambda states, actions: np.full(len(states), np.log(0.5))
+    >>> round(tj.with_logprobs(steps, coin)["target_logprob"].exp().mean(), 3)
+    0.5
     """
     require_table(steps, "with_logprobs")
-    require_columns(steps.collect_schema(), ["state", "action"], "with_logprobs")
-    policy = policy if callable(policy) or isinstance(policy, Policy) else _loaded(Policy, policy)
-    function = policy.logprob if isinstance(policy, Policy) else _on_arrays(policy)
+    schema, scorer = steps.collect_schema(), as_scorer(policy)
+    scorer.require_logprobs()
+    mask: str | None = action_mask or mask_column(scorer, schema)
+    needed = ["state", "action", *([mask] if mask else [])]
+    require_columns(schema, needed, "with_logprobs")
+    function = _in_turn(score) if scorer.is_foreign else score
 
     def logprobs(packed: pl.Series) -> pl.Series:
-        rows, out = packed.struct.unnest(), np.empty((len(packed), 1), np.float32)
+        rows, out = packed.struct.unnest(), np.empty(len(packed), np.float32)
         for batch in _batches(packed):
-            out[batch] = _one_each(function(rows["state"][batch], rows["action"][batch]), out[batch], "policy")
-        return pl.Series(out[:, 0])
+            out[batch] = function(scorer, rows[batch], mask)
+        return pl.Series(out)
 
-    column = pl.struct("state", "action").map_batches(logprobs, pl.Float32, is_elementwise=True)
-    return steps.with_columns(target_logprob=column)
-
-
-def _loaded(kind: type[Critic] | type[Policy], path: object) -> Any:
-    if not isinstance(path, str) and not hasattr(path, "__fspath__"):
-        raise TrajframeError(
-            f"expected a tj.{kind.__name__}, a run, a checkpoint or a function, not {type(path).__name__}."
-        )
-    return kind.load(path)
+    return steps.with_columns(target_logprob=pl.struct(needed).map_batches(logprobs, pl.Float32, is_elementwise=True))
 
 
-def _values_of(critic: Critic | Callable[[Any], Any]) -> ValueFunction:
+def _values_of(critic: Critic | FunctionCritic) -> ValueFunction:
     if isinstance(critic, Critic):
         return critic.heads
-    function = _on_arrays(critic)
-    return lambda states, _: function(states)
+    return _in_turn(lambda states, _: critic.of_batch(as_numpy(states))[:, None])
 
 
-def _on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, taking columns. polars calls from several threads, and a user's model may not allow that."""
+def _in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
+    """polars calls from several threads, and a user's model may not allow that."""
     turn = threading.Lock()
 
-    def call(*columns: pl.Series) -> Any:
+    def call(*arguments: Any) -> Any:
         with turn:
-            return function(*map(_as_numpy, columns))
+            return function(*arguments)
 
     return call
-
-
-def _as_numpy(column: pl.Series) -> Any:
-    if column.has_nulls():
-        raise TrajframeError(f"{column.name} has nulls. Fill them, or filter out their episodes.")
-    if column.dtype == pl.Struct:
-        return {field.name: _as_numpy(field) for field in column.struct.unnest()}
-    if column.dtype in (pl.Array, pl.List):
-        return arrow.to_numpy(column.to_arrow(), column.name).copy()
-    return column.to_numpy(writable=True)
 
 
 def _batches(column: pl.Series) -> Iterator[slice]:
@@ -139,17 +135,5 @@ def _batches(column: pl.Series) -> Iterator[slice]:
 def _in_batches(values: ValueFunction, states: pl.Series, step: NDArray[Any], heads: int) -> NDArray[np.float32]:
     out = np.empty((len(states), heads), np.float32)
     for batch in _batches(states):
-        out[batch] = _one_each(values(states[batch], step[batch]), out[batch], "critic")
+        out[batch] = values(states[batch], step[batch])
     return out
-
-
-def _one_each(answer: Any, like: NDArray[Any], who: str) -> NDArray[Any]:
-    # A torch tensor that carries gradients, or lives on another device, cannot be read as it is.
-    answer = answer.detach().cpu() if hasattr(answer, "detach") else answer
-    numbers = np.asarray(answer)
-    if numbers.dtype.kind not in "biuf" or numbers.shape not in ((len(like),), like.shape):
-        raise TrajframeError(
-            f"the {who} was given {len(like):,} states and returned {numbers.dtype} of shape {numbers.shape}. "
-            "It must return a number for each."
-        )
-    return numbers.reshape(like.shape)

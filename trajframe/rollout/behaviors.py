@@ -71,7 +71,10 @@ class FunctionCritic:
         return () if self.gamma is None else (self.gamma,)
 
     def __call__(self, states: Any, step: Any = None) -> Floats:
-        batch = as_arrays(states)
+        return self.of_batch(as_arrays(states))
+
+    def of_batch(self, batch: SpaceValues) -> Floats:
+        """Given arrays that the function may keep or change."""
         return one_each(self.function(batch), count_rows(batch), "what the critic returns")
 
     def heads(self, states: Any, step: Any = None) -> Floats:

@@ -23,7 +23,7 @@ from trajframe.rollout.columns import ChosenColumns
 from trajframe.rollout.driver import Round, launch
 from trajframe.rollout.plan import BlockPlan, LanePlan, RolloutPlan
 from trajframe.rollout.storage import DriverStorage
-from trajframe.store.files import TRAIN_FOLDER, StrPath
+from trajframe.store.files import TRAIN_FOLDER, StrPath, real_path
 from trajframe.store.sink import InMemory
 from trajframe.workers.engines import Engine, Launcher
 
@@ -48,7 +48,7 @@ def evaluate(
     """Run a policy for whole episodes, on seeds that training never uses, and summarise their returns.
 
     The dict has env, episodes, stochastic, mean_return, std_return, min_return, max_return, mean_length and each
-    episode's return as `returns`. For a stored policy, `run` is the run that it came from, or else its file.
+    episode's return as `returns`. `run` names the run that the policy came from, if it came from one.
 
     policy: a trained run, a checkpoint, a `Policy`, an `Agent`, a Stable-Baselines3 model, "random", or a function
         from one observation to one action, which sees one episode at a time.
@@ -92,7 +92,7 @@ def evaluate(
     lengths = np.concatenate([each.episode_lengths for each in rounds])
     return {
         "env": task.id,
-        "run": None if checkpoint is None else str(_run_of(checkpoint)),
+        "run": _run_name(checkpoint),
         "episodes": len(returns),
         "stochastic": stochastic,
         "mean_return": float(returns.mean()),
@@ -104,8 +104,9 @@ def evaluate(
     }
 
 
-def _run_of(checkpoint: Path) -> Path:
-    return checkpoint.parent.parent if checkpoint.parent.name == TRAIN_FOLDER else checkpoint
+def _run_name(checkpoint: Path | None) -> str | None:
+    folder = checkpoint and real_path(checkpoint).parent
+    return folder.parent.name if folder and folder.name == TRAIN_FOLDER else None
 
 
 def _record_video(plan: RolloutPlan, actor: Actor, path: Path, seed: int) -> None:

@@ -20,7 +20,7 @@ from trajframe.errors import TrajframeError, TrajframeNote, note, require_whole
 from trajframe.formats.errors import NotSteps, listed
 from trajframe.formats.names import USUAL_NAMES, ColumnNames, check_roles
 from trajframe.formats.sources import Run, open_runs
-from trajframe.nets.policy import Policy
+from trajframe.rollout.behaviors import PolicySource
 from trajframe.store.files import DamagedFile, StrPath, numbered_parts, part_name
 from trajframe.store.info import RunInfo
 from trajframe.store.metrics_log import metrics_path, read_metrics
@@ -37,7 +37,7 @@ _RECOGNISED = ("episode", "state", "action", "reward", *FLAGS, "logprob", "value
 def check(
     steps: Table | Source,
     *,
-    policy: Policy | StrPath | None = None,
+    policy: PolicySource | None = None,
     env: EnvSource | None = None,
     env_args: Mapping[str, Any] | None = None,
     time_limit: int | None = None,

@@ -11,28 +11,30 @@ from trajframe.analysis.check.findings import PLACE, Finding, found_in
 from trajframe.analysis.check.rows import is_known
 from trajframe.errors import TrajframeError
 from trajframe.nets.checkpoint import checkpoint_name, find_checkpoint, kept_iterations
-from trajframe.nets.policy import Policy
-from trajframe.store.files import TRAIN_FOLDER, StrPath, real_path
+from trajframe.rollout.adapters.base import Behavior
+from trajframe.rollout.behaviors import PolicySource, is_stored
+from trajframe.rollout.scoring import as_scorer, mask_column, score
+from trajframe.store.files import TRAIN_FOLDER, real_path
 
 
 @dataclass(frozen=True)
 class Policies:
     """The policy that the user named and, if it lies in a run, the checkpoints that acted in that run's iterations."""
 
-    policy: Policy
+    policy: Behavior
     folder: Path | None
     checkpoints: dict[int, Path]
 
     @classmethod
-    def open(cls, given: Policy | StrPath) -> "Policies":
-        if isinstance(given, Policy):
-            return cls(given, None, {})
+    def open(cls, given: PolicySource) -> "Policies":
+        if not is_stored(given):
+            return cls(as_scorer(given), None, {})
         file = real_path(find_checkpoint(given))
         if file.parent.name != TRAIN_FOLDER:
-            return cls(Policy.load(file), None, {})
+            return cls(as_scorer(file), None, {})
         kept = {number: file.with_name(checkpoint_name(number)) for number in kept_iterations(file.parent)}
         named = {number: path for number, path in kept.items() if path == file}
-        return cls(Policy.load(file), file.parent.parent, named or kept)
+        return cls(as_scorer(file), file.parent.parent, named or kept)
 
     def belong_to(self, run: str | None, file: Path | None) -> bool:
         """Whether the checkpoints are this run's. Tables and derived runs keep its name; a moved folder its files."""
@@ -57,29 +59,35 @@ class LogprobAudit:
         self._tallies: dict[int | None, _Tally] = {}
         self._skipped: set[int | None] = set()
         self._misfit: str | None = None
+        self._inability: str | None = None
+        try:
+            policies.policy.require_logprobs()
+        except TrajframeError as error:
+            self._inability = str(error)
 
     def add(self, rows: pl.DataFrame) -> None:
         needed = ["state", "action", "logprob"]
-        if self._misfit or not all(is_known(rows, name) for name in needed):
+        if self._misfit or self._inability or not all(is_known(rows, name) for name in needed):
             return
         iteration = pl.col("iteration") if "iteration" in rows.columns else pl.lit(None, pl.Int32).alias("iteration")
-        usable = rows.select(*PLACE, iteration, *needed).drop_nulls(needed)
+        mask = mask_column(self._policies.policy, rows.schema)
+        usable = rows.select(*PLACE, iteration, *needed, *([mask] if mask else [])).drop_nulls(needed)
         for (number,), batch in usable.partition_by("iteration", as_dict=True).items():
             policy = self._policies.policy
             if self._is_own_run and number is not None:
                 if number not in self._policies.checkpoints:
                     self._skipped.add(number)
                     continue
-                policy = Policy.load(self._policies.checkpoints[number])
+                policy = as_scorer(self._policies.checkpoints[number])
             try:
-                self._compare(policy, batch, self._tallies.setdefault(number, _Tally()))
+                self._compare(policy, batch, mask, self._tallies.setdefault(number, _Tally()))
             except TrajframeError as error:
                 self._misfit = str(error).rstrip(".")
 
     @staticmethod
-    def _compare(policy: Policy, batch: pl.DataFrame, tally: _Tally) -> None:
+    def _compare(policy: Behavior, batch: pl.DataFrame, mask: str | None, tally: _Tally) -> None:
         with np.errstate(all="ignore"):
-            drift = np.abs(policy.logprob(batch["state"], batch["action"]) - batch["logprob"].to_numpy())
+            drift = np.abs(score(policy, batch, mask) - batch["logprob"].to_numpy())
         wrong = np.flatnonzero(drift > policy.logprob_tolerance)
         tally.rows += batch.height
         tally.wrong += len(wrong)
@@ -91,6 +99,10 @@ class LogprobAudit:
     def findings(self) -> Iterator[Finding]:
         if self._misfit:
             yield Finding("error", "other_policy", f"the policy cannot have made these rows: {self._misfit}")
+        elif self._inability:
+            cause, _, remedy = self._inability.rstrip(".").partition(". ")
+            message = f"logprobs were not compared with the policy: {cause}"
+            yield Finding("note", "policy_unchecked", message, remedy=f"{remedy or 'Leave the policy out'}.")
         elif not self._tallies and not self._skipped:
             message = "logprobs were not compared with the policy: state, action or logprob is unknown"
             yield Finding("note", "policy_unchecked", message, remedy="Record all three to have them checked.")

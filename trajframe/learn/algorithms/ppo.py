@@ -4,13 +4,14 @@ import math
 
 import numpy as np
 
-from trajframe.kernels.types import Floats
+from trajframe.kernels.types import Flags, Floats
 from trajframe.learn.algorithms.base import Algorithm, PolicyUpdate
 from trajframe.learn.experience import BatchShard, Iteration, Minibatch, RandomStream, minibatch_schedule
 from trajframe.learn.solvers import ACCEPTED
 from trajframe.learn.surrogate import StepReport, measure, standardize_advantages
 from trajframe.nets.critic import Critic
 from trajframe.nets.distributions import Coordinates
+from trajframe.nets.masks import mask_rows
 from trajframe.nets.policy import Policy
 
 MAX_GRADIENT_NORM = 0.5
@@ -44,14 +45,22 @@ def _gradient(
     columns = (shard.inputs, shard.actions, shard.current_logprob, shard.advantage)
     inputs, actions, logprob, advantage = (column.take(rows, axis=0) for column in columns)
     policy = shard.policy.with_parameters(parameters)
-    return clipped_gradient(policy, inputs, actions, logprob, advantage, clip, entropy_bonus), len(rows)
+    masks = mask_rows(shard.masks, rows)
+    return clipped_gradient(policy, inputs, actions, logprob, advantage, clip, entropy_bonus, masks), len(rows)
 
 
 def clipped_gradient(
-    policy: Policy, inputs: Floats, actions: Coordinates, logprob: Floats, advantage: Floats, clip: float, bonus: float
+    policy: Policy,
+    inputs: Floats,
+    actions: Coordinates,
+    logprob: Floats,
+    advantage: Floats,
+    clip: float,
+    bonus: float,
+    masks: Flags | None = None,
 ) -> Floats:
     """Of Σ rows mean over discounts of min(ratio·A, clip(ratio)·A), plus `bonus`·Σ entropy."""
-    activations, distribution = policy.forward(inputs)
+    activations, distribution = policy.forward(inputs, masks)
     with np.errstate(all="ignore"):  # Adam skips a gradient that overflows
         ratio = np.exp(distribution.logprob(actions) - logprob)[:, None]
         is_free = np.where(advantage > 0, ratio < 1 + clip, ratio > 1 - clip)

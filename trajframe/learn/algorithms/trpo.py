@@ -16,6 +16,7 @@ from trajframe.learn.shards import ForwardPass, Shard, Shards, add, map_chunks
 from trajframe.learn.solvers import Vector, conjugate_gradient, line_search
 from trajframe.learn.surrogate import StepReport, measure, standardize_advantages
 from trajframe.nets.critic import Critic
+from trajframe.nets.masks import mask_rows
 from trajframe.nets.model import chunks
 from trajframe.nets.policy import Policy
 
@@ -90,8 +91,8 @@ def fisher_product(shard: Shard, vector: Floats) -> Floats:
 
 
 def _subsample(shard: Shard, every: int) -> int:
-    inputs = np.ascontiguousarray(shard.inputs[::every])
+    inputs, masks = np.ascontiguousarray(shard.inputs[::every]), mask_rows(shard.masks, slice(None, None, every))
     shard.fisher_passes = map_chunks(
-        lambda rows: ForwardPass(rows, *shard.policy.forward(inputs[rows])), chunks(len(inputs))
+        lambda rows: ForwardPass(rows, *shard.policy.forward(inputs[rows], mask_rows(masks, rows))), chunks(len(inputs))
     )
     return len(inputs)

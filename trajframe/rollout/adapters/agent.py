@@ -79,7 +79,7 @@ class AgentBehavior(Behavior):
 
     def __init__(self, agent: Agent, action_space: Space | None = None) -> None:
         self.agent, self.action_space, self.gamma = agent, action_space, agent.gamma
-        self._keywords = _named(agent.function, positional=1)
+        self._keywords = named_keywords(agent.function, positional=1)
         self.remembers, self.reads_infos = "first" in self._keywords, "info" in self._keywords
         self.keeps_lanes_together = self.remembers
         self.gives_logprobs = agent.logprob is not None
@@ -133,18 +133,23 @@ class AgentBehavior(Behavior):
                 f"the agent's {min(odd)[0]!r} came and went, or changed its shape. Return the same keys on every call."
             )
 
-    def logprob(self, states: Any, actions: Any, mask: Any = None) -> Floats:
-        if (function := self.agent.logprob) is None:
+    def require_logprobs(self) -> None:
+        if not self.gives_logprobs:
             raise TrajframeError(
                 "the agent gives no logprobs of stored actions. Make it with tj.Agent(function, logprob=...), where "
                 "logprob is a function of states and actions."
             )
+
+    def logprob(self, states: Any, actions: Any, mask: Any = None) -> Floats:
+        self.require_logprobs()
+        function = self.agent.logprob
+        assert function is not None
         batch = as_arrays(states)
-        keywords = {"mask": self._masks(mask)} if "mask" in _named(function, positional=2) else {}
+        keywords = {"mask": self._masks(mask)} if "mask" in named_keywords(function, positional=2) else {}
         return one_each(function(batch, as_arrays(actions), **keywords), count_rows(batch), "the agent's logprob")
 
 
-def _named(function: Callable[..., Any], *, positional: int) -> list[str]:
+def named_keywords(function: Callable[..., Any], *, positional: int) -> list[str]:
     try:
         # A torch module's own signature is (*args, **kwargs).
         parameters = list(inspect.signature(getattr(function, "forward", function)).parameters)

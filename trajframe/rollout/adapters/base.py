@@ -104,11 +104,16 @@ class Behavior:
 
     def logprob(self, states: Any, actions: Any, mask: Any = None) -> Floats:
         """The log-probability, or log-density, of each stored action in its state."""
-        self.require_no_memory()
+        self.require_logprobs()
         return self._logprob(as_arrays(states), as_arrays(actions), self._masks(mask))
 
     def _logprob(self, states: SpaceValues, actions: SpaceValues, masks: Flags | None) -> Floats:
-        raise TrajframeError(f"{self.name} gives no logprobs of stored actions.")
+        raise NotImplementedError
+
+    def require_logprobs(self) -> None:
+        self.require_no_memory()
+        if not self.gives_logprobs:
+            raise TrajframeError(f"{self.name} gives no logprobs of stored actions.")
 
     def require_no_memory(self) -> None:
         if self.remembers:
@@ -143,13 +148,12 @@ def as_arrays(values: Any) -> SpaceValues:
         values = values.to_arrow()
     if isinstance(values, pa.Array | pa.ChunkedArray):
         if pa.types.is_struct(values.type):
-            fields = dict(zip((field.name for field in values.type), values.flatten(), strict=True))
-            is_tuple = list(fields) == [str(position) for position in range(len(fields))]
-            return as_arrays(tuple(fields.values()) if is_tuple else fields)
+            return as_arrays(dict(zip((field.name for field in values.type), values.flatten(), strict=True)))
         is_text = values.type in (pa.string(), pa.large_string(), pa.string_view())
         return np.array(values.to_pylist(), object) if is_text else np.array(arrow.to_numpy(values))
     if isinstance(values, Mapping):
-        return {key: as_arrays(part) for key, part in values.items()}
+        is_tuple = list(values) == [str(position) for position in range(len(values))]
+        return as_arrays(tuple(values.values())) if is_tuple else {key: as_arrays(part) for key, part in values.items()}
     return tuple(map(as_arrays, values)) if isinstance(values, tuple) else np.array(host(values))
 
 

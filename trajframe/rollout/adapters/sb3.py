@@ -95,8 +95,6 @@ class SB3Behavior(Behavior):
             return self._unscaled(self._policy.predict_values(self._inputs(now.states)))
 
     def _logprob(self, states: SpaceValues, actions: SpaceValues, masks: Flags | None) -> Floats:
-        if not self.gives_logprobs:
-            return super()._logprob(states, actions, masks)
         policy, keywords = self._policy, self._mask_keywords(masks) if self._takes_masks else {}
         scaled = policy.scale_action(actions) if self._is_squashed else actions
         rows = scaled if isinstance(self.action_space, spaces.Discrete) else scaled.reshape(len(scaled), -1)

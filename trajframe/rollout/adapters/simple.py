@@ -72,8 +72,7 @@ class RandomBehavior(Behavior):
 
     def _logprob(self, states: SpaceValues, actions: SpaceValues, masks: Flags | None) -> Floats:
         space, count = self.action_space, count_rows(actions)
-        if space is None or not self.gives_logprobs:
-            return super()._logprob(states, actions, masks)
+        assert space is not None
         if isinstance(space, Box) and spaces.stored_dtype(space).kind == "f":
             is_inside = ((actions >= space.low) & (actions <= space.high)).reshape(count, -1).all(axis=1)
             return np.where(is_inside, -np.log(space.high - space.low).sum(), -np.inf).astype(np.float32)
@@ -95,6 +94,11 @@ class FunctionBehavior(Behavior):
     def __init__(self, function: Callable[[Any], Any], action_space: Space | None) -> None:
         self.function, self.action_space = function, action_space
         self.remembers = callable(getattr(function, "reset", None))
+
+    def require_logprobs(self) -> None:
+        raise TrajframeError(
+            "a function of one observation gives no logprobs. Give a function of a batch of states and one of actions."
+        )
 
     def decide(self, now: Situation) -> Decision:
         if self.remembers and now.first is not None and now.first.tolist() == [True]:
