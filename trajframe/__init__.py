@@ -46,6 +46,7 @@ _HOMES = {
     "Critic": "nets.critic",
     "Policy": "nets.policy",
     "fit_critic": "offline.critic_fit",
+    "estimate": "offline.estimation",
     "with_logprobs": "offline.relabel",
     "with_values": "offline.relabel",
     "Recorder": "record.recorder",
@@ -99,6 +100,7 @@ if TYPE_CHECKING:
     from trajframe.nets.critic import Critic as Critic
     from trajframe.nets.policy import Policy as Policy
     from trajframe.offline.critic_fit import fit_critic as fit_critic
+    from trajframe.offline.estimation import estimate as estimate
     from trajframe.offline.relabel import with_logprobs as with_logprobs
     from trajframe.offline.relabel import with_values as with_values
     from trajframe.record.recorder import Recorder as Recorder

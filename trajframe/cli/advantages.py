@@ -33,7 +33,7 @@ def _discounts(keyword: str, entries: list[str]) -> float | list[float]:
     c_max=Option(float, "V-trace's cap on the ratio in the trace. Default: 1.0."),
     reward=Option(str, "The column to use as the reward. Default: reward.", metavar="COLUMN"),
     critic=Option(str, "Value the steps anew; fit learns a critic from each run.", metavar="RUN_OR_FILE|fit"),
-    policy=Option(str, "The policy that V-trace evaluates.", metavar="RUN_OR_FILE"),
+    policy=Option(str, "The policy that the V-trace targets are for.", metavar="RUN_OR_FILE"),
     normalize=Option(bool, "Standardise advantage over each whole run.", "--normalize"),
     seed=options.SEED,
     **options.CHOOSING,

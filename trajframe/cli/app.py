@@ -19,6 +19,7 @@ COMMANDS = (
     "collect",
     "train",
     "evaluate",
+    "estimate",
     "replay",
     "advantages",
     "describe",

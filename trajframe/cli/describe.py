@@ -4,7 +4,7 @@ from typing import Any
 
 from trajframe.cli import options
 from trajframe.cli.options import SourceArgument, passes_on
-from trajframe.cli.output import print_json, print_result
+from trajframe.cli.output import format_number, print_json, print_result
 from trajframe.errors import printable
 
 # Two tables, since one that held all this beside a run's name would not fit in 80 columns.
@@ -37,7 +37,7 @@ def _table(corner: str, columns: dict[str, str], rows: list[dict[str, Any]], wid
     """Runs under their environments. A name that is too long for its column gets a line of its own."""
     from rich.cells import cell_len
 
-    cells = {row["run"]: [_number(row[name]) for name in columns.values()] for row in rows}
+    cells = {row["run"]: [format_number(row[name]) for name in columns.values()] for row in rows}
     widths = [max(map(len, column)) + 2 for column in zip(columns, *cells.values(), strict=True)]
     first = min(max(len(corner), *(cell_len(printable(str(name))) + 2 for name in cells)), width - sum(widths))
 
@@ -50,11 +50,3 @@ def _table(corner: str, columns: dict[str, str], rows: list[dict[str, Any]], wid
         lines.append(env or "unknown environment")
         lines += [line(f"  {printable(str(row['run']))}", cells[row["run"]]) for row in rows if row["env"] == env]
     return "\n".join(lines)
-
-
-def _number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    if isinstance(value, int) or 1000 <= abs(value) < 1e7:
-        return f"{value:,.0f}"
-    return f"{value:.1f}" if 10 <= abs(value) < 1000 or value == 0 else f"{value:#.3g}"

@@ -4,6 +4,9 @@ import math
 
 from trajframe.errors import TrajframeError, require_between, require_whole
 
+# For steps that do not record their own.
+DEFAULT_GAMMA = 0.99
+
 
 def discount_grid(n: int, gamma_max: float, k: float = 1.0) -> list[float]:
     """`n` discounts that rise to `gamma_max`, spaced to approximate hyperbolic discounting (arXiv 1902.06865).

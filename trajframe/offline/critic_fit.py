@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from gymnasium import spaces
 from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError, require_whole, warn
@@ -19,6 +18,7 @@ from trajframe.nets.adam import Adam
 from trajframe.nets.critic import Critic
 from trajframe.nets.features import encode
 from trajframe.nets.model import chunks
+from trajframe.offline.spaces import space_of
 from trajframe.table.boundaries import require_columns, require_table, with_keys
 from trajframe.table.episode_index import find_episodes
 from trajframe.table.schema import KEY
@@ -27,7 +27,6 @@ from trajframe.workers.threads import one_blas_thread
 
 MOST_ROWS = 300_000
 MOST_BYTES = 256 * 2**20
-MOST_CATEGORIES = 4096
 MOST_UPDATES = 10**8
 ROUNDS = 25
 BATCH_ROWS = 256
@@ -61,27 +60,11 @@ def fit_critic(
     rows = with_keys(steps.lazy()).select(*KEY, "done", "terminated", *states, reward=reward)
     if "state" not in states or rows.head(1).collect().is_empty():
         raise TrajframeError("fit_critic needs steps with states, and the table has none.")
-    space = observation_space or _space_of(rows, [pl.col(name) for name in states], schema["state"])
+    space = observation_space or space_of(rows, [pl.col(name) for name in states], schema["state"])
     critic = Critic.new(space, seed=seed, gamma=discount.numbers, hidden=hidden, time_limit=time_limit)
     with one_blas_thread():
         critic, examples = _examples(_sample(rows, len(critic.normalizer.mean), seed), critic)
         return _fit(critic, examples, updates, np.random.default_rng([seed, *b"fit"]))
-
-
-def _space_of(rows: pl.LazyFrame, columns: list[pl.Expr], dtype: Any) -> Space:
-    """A space that holds the states. A lone whole number is taken for a category, unless it has very many values."""
-    if isinstance(dtype, pl.Struct):
-        parts = {name: [column.struct.field(name) for column in columns] for name in dtype.to_schema()}
-        return spaces.Dict([(field.name, _space_of(rows, parts[field.name], field.dtype)) for field in dtype.fields])
-    if dtype.is_integer():
-        every = pl.concat([rows.select(state=column.cast(pl.Int64)) for column in columns])
-        low, high = every.select(low=pl.min("state"), high=pl.max("state")).collect().row(0)
-        if low is not None and high - low < MOST_CATEGORIES:
-            return spaces.Discrete(high - low + 1, start=low)
-    if not (dtype.is_numeric() or dtype in (pl.Boolean, pl.Array, pl.List)):
-        raise TrajframeError(f"a network cannot read states of type {dtype}. Give tj.with_values your own function.")
-    first = rows.select(columns[0]).head(1).collect().to_series().to_list()[0]
-    return spaces.Box(-np.inf, np.inf, np.shape(first), np.float32)
 
 
 def _sample(rows: pl.LazyFrame, features: int, seed: int) -> pl.DataFrame:

@@ -8,6 +8,7 @@ from typing import NamedTuple, cast
 import altair as alt
 import polars as pl
 
+from trajframe.estimators.discounts import DEFAULT_GAMMA
 from trajframe.analysis.inputs import StepsOrSource, has_values, runs_of
 from trajframe.analysis.statistics import explained_variance, iqm
 from trajframe.errors import note, phrase, require_whole
@@ -37,7 +38,6 @@ from trajframe.table.episodes import episodes
 from trajframe.table.flags import FLAGS, ends_episode
 from trajframe.table.schema import KEY
 
-DEFAULT_GAMMA = 0.99
 _SAMPLE_ROWS = 500_000
 _VALUE_BINS = 36
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import pyarrow as pa
 
+from trajframe.estimators.discounts import DEFAULT_GAMMA
 from trajframe.arrays import require_cap
 from trajframe.errors import TrajframeError, counted, note, option, require_between, require_whole, warn
 from trajframe.estimators.arguments import Discount
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
     from trajframe.nets.critic import Critic
     from trajframe.nets.policy import Policy
 
-DEFAULT_GAMMA, DEFAULT_LAM = 0.99, 0.95
+DEFAULT_LAM = 0.95
 # Each holds a file in memory.
 MOST_FILES_AT_ONCE = 3
 

@@ -1,0 +1,59 @@
+"""`trajframe estimate`."""
+
+import math
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from trajframe.cli import options
+from trajframe.cli.options import Option, SourceArgument, passes_on
+from trajframe.cli.output import format_number, print_json, print_result, print_table, progress, stopping_politely
+from trajframe.errors import counted
+
+if TYPE_CHECKING:
+    from trajframe.offline.estimation import Progress
+
+
+@passes_on(
+    method=Option(list[str], "How to estimate; repeatable. Default: fqe.", metavar="fqe|is|wis|dr"),
+    gamma=Option(float, "The discount. Default: the runs' own, else 0.99."),
+    horizon=Option(float, "The steps that a return is summed over, or inf. Default: the time limit.", metavar="N"),
+    checkpoints=Option(bool, "Estimate every checkpoint that a --policy run kept.", "--checkpoints"),
+    deterministic=Option(bool, "The policies take their likeliest action. Default: they sample.", "--deterministic"),
+    confidence=Option(float, "The level of the intervals. Default: 0.95."),
+    reward=Option(str, "The column to sum. Default: reward.", metavar="COLUMN"),
+    updates=Option(int, "Gradient steps for each network. Default: up to 8,000.", parser=options.count, metavar="N"),
+    seed=options.SEED,
+    **options.CHOOSING,
+    **options.READING,
+)
+def command(
+    source: SourceArgument,
+    policy: Annotated[
+        list[str], typer.Option(metavar="RUN_OR_FILE", help="A trained run, a checkpoint or random; repeatable.")
+    ],
+    *,
+    as_json: bool,
+    **keywords: Any,
+) -> None:
+    """Estimate other policies' returns from stored steps alone."""
+    from trajframe import estimate
+
+    told: list[Progress] = []
+    with stopping_politely(), progress("Estimating") as show:
+
+        def update(now: "Progress") -> None:
+            told.append(now)
+            show(now.done, now.total, f"{now.done} of {now.total}")
+
+        table = estimate(source, policy, progress=update, **keywords)
+    if as_json:
+        print_json(table.to_dicts())
+        return
+    print_table(table.drop("behavior").to_dicts())
+    span = "with no time limit" if told[0].horizon == math.inf else f"over at most {counted(int(told[0].horizon), 'step')}"
+    print_result(
+        "",
+        f"Returns are discounted by {told[0].gamma:g}, {span}.",
+        f"The stored episodes' own: {format_number(table['behavior'][0])}",
+    )

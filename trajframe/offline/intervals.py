@@ -1,0 +1,46 @@
+"""A number with its standard error, and the interval that follows."""
+
+import math
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from trajframe.kernels.types import Floats
+
+
+class Measured(NamedTuple):
+    """`error` is NaN where too little is known. `freedom` is its degrees of freedom."""
+
+    value: float
+    error: float
+    freedom: float
+
+    def interval(self, confidence: float) -> tuple[float | None, float | None]:
+        """Two-sided, by Student's t."""
+        if not math.isfinite(self.error):
+            return None, None
+        reach = self.error * t_quantile((1 + confidence) / 2, self.freedom)
+        return self.value - reach, self.value + reach
+
+
+def mean_of(sample: Floats) -> Measured:
+    count = len(sample)
+    error = float(sample.std(ddof=1)) / math.sqrt(count) if count > 1 else math.nan
+    return Measured(float(sample.mean()), error, count - 1)
+
+
+def with_errors(value: float, *parts: Measured) -> Measured:
+    """`value`, with the independent errors of `parts` added. Their freedoms combine by Welch's rule."""
+    variance = sum(part.error**2 for part in parts)
+    spread = sum(part.error**4 / max(part.freedom, 1) for part in parts)
+    return Measured(value, math.sqrt(variance), variance**2 / spread if spread > 0 else 1)
+
+
+def t_quantile(probability: float, freedom: float) -> float:
+    """Of Student's t, for a `probability` above a half. The angle atan(t/√ν) has the density cos^(ν−1)."""
+    if freedom > 10_000:
+        return NormalDist().inv_cdf(probability)
+    edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 4001)
+    mass = np.append(0, np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)))
+    return math.sqrt(freedom) * math.tan(np.interp(2 * probability - 1, mass / mass[-1], edges))

@@ -1,0 +1,222 @@
+"""The two Q functions of fitted Q evaluation. Each is linear in its parameters, and knows one round of its fit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+import numpy as np
+import polars as pl
+
+from trajframe.errors import TrajframeError, counted
+from trajframe.kernels.types import Flags, Floats, Integers
+from trajframe.nets.adam import Adam
+from trajframe.nets.features import Features, encode
+from trajframe.nets.mlp import MLP, count_parameters
+from trajframe.nets.model import chunks
+from trajframe.nets.normalizer import Normalizer
+from trajframe.offline.targets import MOST_LISTED, Choice, Target
+from trajframe.table.spaces import Space, as_batch
+
+# The parameters of Q[k] from those of Q[k−1], or from None for Q[0] = 0.
+Backup: TypeAlias = Callable[[Floats | None], Floats]
+
+HIDDEN = (64, 64)
+UPDATES = 8000
+BATCH_ROWS = 256
+UPDATES_A_ROUND = 20
+LEARNING_RATE = 3e-3
+RIDGE = 1e-6
+# States that recur this often on average are taken for categories, whatever their type.
+_LEAST_VISITS = 20
+
+
+@dataclass(frozen=True)
+class States:
+    """The stored states, in the form that each Q function reads. Every policy of an estimate shares them."""
+
+    column: pl.Series
+    space: Space
+
+    def are_few(self, target: Target) -> bool:
+        """Whether a table serves for `target`."""
+        if target.action_count > MOST_LISTED:
+            return False
+        return self.column.dtype.is_integer() or (self.numbers.max() + 1) * _LEAST_VISITS <= len(self.column)
+
+    @cached_property
+    def numbers(self) -> Integers:
+        """The same number, from 0, for equal states."""
+        rows = self.column.to_frame("state").with_row_index()
+        firsts = rows.select(pl.min("index").over(pl.col("state").hash()).rank("dense") - 1)
+        return firsts.to_series().to_numpy().astype(np.int64)
+
+    @cached_property
+    def inputs(self) -> Floats:
+        features: Features = encode(self.space, as_batch(self.space, self.column, "state"))
+        if count := int(np.count_nonzero(~np.isfinite(features).all(axis=1))):
+            raise TrajframeError(f"NaN or infinity is in {counted(count, 'state')}. Filter out their episodes.")
+        blank = Normalizer.new(self.space)
+        return blank.updated(len(features), blank.moments(features))(features)
+
+
+class TableQ:
+    """An entry for each state and action, fitted to the `used` steps. It solves their empirical model exactly.
+
+    An action never taken in its state gets the mean value of the steps that were.
+    """
+
+    def __init__(self, target: Target, state: Integers, used: Flags, fold: Integers) -> None:
+        steps, self._target, self._state = target.steps, target, state
+        self._shape = (int(state.max()) + 1, int(target.action_count))
+        self._pair = state[: len(steps)] * self._shape[1] + target.taken_numbers
+        self._policy = np.zeros(self._shape)
+        np.add.at(self._policy, state, target.probabilities)
+        self._policy /= self._policy.sum(axis=1, keepdims=True)
+        # Where nothing follows, the successor is a state of its own, worth 0.
+        successor = np.where(steps.successor >= 0, state[steps.successor], self._shape[0])
+        moves, self._move = np.unique(self._pair * (self._shape[0] + 1) + successor, return_inverse=True)
+        self._origin, self._destination = np.divmod(moves, self._shape[0] + 1)
+        self._used, self._fold = used, fold
+
+    def backup(self, without: int | None) -> Backup:
+        rows = self._used & (self._fold != without)
+        visits, follow = self._model(rows)
+        reward = np.bincount(self._pair[rows], self._target.steps.reward[rows], len(visits)) / np.maximum(visits, 1)
+
+        def backup(parameters: Floats | None) -> Floats:
+            fitted = reward if parameters is None else reward + follow(parameters)
+            return np.where(visits > 0, fitted, fitted @ visits / max(visits.sum(), 1))
+
+        return backup
+
+    def backup_of_unseen(self) -> Backup:
+        """For a reward of 1, and an end, on each action that was never taken in its state."""
+        visits, follow = self._model(self._used)
+        return lambda parameters: np.where(visits > 0, 0.0 if parameters is None else follow(parameters), 1.0)
+
+    def _model(self, rows: Flags) -> tuple[Integers, Callable[[Floats], Floats]]:
+        """How often each pair was taken, and γ·E V(s′) for each. One whose outcome was never stored stays in place."""
+        steps, size = self._target.steps, self._policy.size
+        counts = np.bincount(self._move[rows & steps.has_outcome], minlength=len(self._origin))
+        outcomes = np.bincount(self._origin, counts, size)
+        chance = counts / np.maximum(outcomes[self._origin], 1)
+
+        def follow(parameters: Floats) -> Floats:
+            value = np.append((self._policy * parameters.reshape(self._shape)).sum(axis=1), 0)
+            expected = np.bincount(self._origin, chance * value[self._destination], size)
+            return steps.gamma * np.where(outcomes > 0, expected, np.repeat(value[:-1], self._shape[1]))
+
+        return np.bincount(self._pair[rows], minlength=size), follow
+
+    def expected(self, parameters: Floats, rows: Integers) -> Floats:
+        """V at these places in the states."""
+        return np.asarray((parameters.reshape(self._shape)[self._state[rows]] * self._target.probabilities[rows]).sum(1))
+
+    def bounded(self, parameters: Floats, rows: Integers) -> tuple[Floats, Floats]:
+        """Q of the stored action, and V, on these steps."""
+        return parameters[self._pair[rows]], self.expected(parameters, rows)
+
+
+class NetworkQ:
+    """The last layer of a network that has learnt the policy's Q from the `used` steps."""
+
+    def __init__(
+        self, target: Target, inputs: Floats, used: Flags, fold: Integers, updates: int | None, rng: np.random.Generator
+    ) -> None:
+        self._target, self._states = target, inputs
+        network = self._trained(np.flatnonzero(used & target.steps.has_outcome), updates, rng)
+        sizes = network.sizes[:-1]
+        self._trunk = MLP(sizes, network.activation, network.parameters[: count_parameters(sizes)])
+        self._shape = (network.sizes[-1], HIDDEN[-1] + 1)
+        self._sums = [self._moments(np.flatnonzero(used & (fold == each))) for each in range(fold.max() + 1)]
+
+    def _inputs(self, choice: Choice, rows: Integers) -> Floats:
+        return np.concatenate([self._states.take(rows, axis=0), choice.inputs.take(rows, axis=0)], axis=1)
+
+    def _trained(self, rows: Integers, updates: int | None, rng: np.random.Generator) -> MLP:
+        """By rounds of regression on r + γ·V(s′), where V is that of the round before.
+
+        The outputs are standardised, and the last layer is rescaled each round to keep its values (arXiv 1602.07714).
+        """
+        steps, taken, chosen = self._target.steps, self._target.taken, self._target.chosen
+        sizes = [self._states.shape[1] + taken.inputs.shape[1], *HIDDEN, taken.weights.shape[1]]
+        network = MLP.new(sizes, "relu", rng, head_gain=0.1)
+        adam, (weight, bias) = Adam.new(network.parameters), network.layers[-1]
+        rounds = -(-(updates or min(UPDATES, 500 + len(rows) // 8)) // UPDATES_A_ROUND) if len(rows) else 0
+        # A network that does not read the time learns the nearest discount that has no horizon.
+        gamma = min(steps.gamma, 1 - 1 / min(steps.horizon, 1000))
+        rewards = (steps.reward.min(), steps.reward.max(), *([0] if steps.terminated.any() else []))
+        low, high = min(rewards) / (1 - gamma), max(rewards) / (1 - gamma)
+        least_scale = 0.1 * float(np.abs(steps.reward).mean()) or 1.0
+        scale, shift = least_scale, 0.0
+        for number in range(rounds):
+            drawn, choice = rng.choice(rows, UPDATES_A_ROUND * BATCH_ROWS), chosen[number % len(chosen)]
+            after = steps.successor[drawn]
+            following = self._inputs(choice, after)
+            outputs = np.concatenate([network(following[part]) for part in chunks(len(drawn))])
+            value = np.einsum("ij,ij->i", outputs, choice.weights.take(after, axis=0)).astype(np.float64)
+            wanted = steps.reward[drawn] + gamma * np.where(after >= 0, np.clip(value * scale + shift, low, high), 0)
+            new_scale, new_shift = max(float(wanted.std()), least_scale), float(wanted.mean())
+            weight *= scale / new_scale
+            bias[:] = (bias * scale + shift - new_shift) / new_scale
+            scale, shift = new_scale, new_shift
+            inputs, shares = self._inputs(taken, drawn), taken.weights.take(drawn, axis=0) / np.float32(BATCH_ROWS)
+            standard = ((wanted - shift) / scale).astype(np.float32)[:, None]
+            for start in range(0, len(drawn), BATCH_ROWS):
+                batch = slice(start, start + BATCH_ROWS)
+                passed = network.forward(inputs[batch])
+                gradient = network.backward(passed, (passed.outputs - standard[batch]) * shares[batch])
+                adam.descend(network.parameters, gradient, LEARNING_RATE * (1 - number / rounds))
+        return network
+
+    def _units(self, choice: Choice, rows: Integers) -> Floats:
+        """The last hidden layer, and a constant."""
+        units = np.ones((len(rows), self._shape[1]))
+        np.maximum(self._trunk(self._inputs(choice, rows)), 0, out=units[:, :-1])
+        return units
+
+    def _moments(self, rows: Integers) -> list[Floats]:
+        """For each output, sums over its steps: φφᵀ and φ·r; and over those with an outcome, φφᵀ and φ·E_π φ′ᵀ."""
+        steps, taken, chosen = self._target.steps, self._target.taken, self._target.chosen
+        outputs, width = self._shape
+        sums = [np.zeros((outputs, width, columns)) for columns in (width, 1, width, outputs * width)]
+        for output in range(outputs):
+            own = rows[taken.weights[rows, output] > 0]
+            for part in (own[each] for each in chunks(len(own))):
+                units, after = self._units(taken, part), steps.successor[part]
+                following = sum(each.weights[after, :, None] * self._units(each, after)[:, None] for each in chosen)
+                known = units * steps.has_outcome[part, None]
+                goes_on = known * (after >= 0)[:, None] / len(chosen)
+                sums[0][output] += units.T @ units
+                sums[1][output] += units.T @ steps.reward[part, None]
+                sums[2][output] += known.T @ units
+                sums[3][output] += goes_on.T @ np.reshape(following, (len(part), -1))
+        return sums
+
+    def backup(self, without: int | None) -> Backup:
+        kept = [sums for fold, sums in enumerate(self._sums) if fold != without]
+        gram, rewards, known_gram, following = (sum(parts) for parts in zip(*kept, strict=True))
+        reward = _solve(gram, rewards).reshape(-1)
+        transition = self._target.steps.gamma * _solve(known_gram, following).reshape(len(reward), -1)
+        return lambda parameters: reward if parameters is None else reward + transition @ parameters
+
+    def _value(self, parameters: Floats, choice: Choice, rows: Integers, limit: float = np.inf) -> Floats:
+        q = self._units(choice, rows) @ parameters.reshape(self._shape).T
+        return np.asarray((np.clip(q, -limit, limit) * choice.weights[rows]).sum(axis=1))
+
+    def expected(self, parameters: Floats, rows: Integers, limit: float = np.inf) -> Floats:
+        """V at these places in the states."""
+        return np.asarray(np.mean([self._value(parameters, each, rows, limit) for each in self._target.chosen], axis=0))
+
+    def bounded(self, parameters: Floats, rows: Integers) -> tuple[Floats, Floats]:
+        """Q of the stored action, and V, on these steps. No Q is larger than the rewards allow."""
+        limit = max(map(abs, self._target.steps.value_range))
+        return self._value(parameters, self._target.taken, rows, limit), self.expected(parameters, rows, limit)
+
+
+def _solve(gram: Floats, moments: Floats) -> Floats:
+    """Least squares for each output, with a ridge on all but the constant."""
+    ridge = np.full(gram.shape[-1], RIDGE * gram[:, -1, -1].sum() + 1e-9)
+    ridge[-1] = 1e-9
+    return np.linalg.solve(gram + np.diag(ridge), moments)

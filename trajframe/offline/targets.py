@@ -1,0 +1,217 @@
+"""The policies that an estimate is about, and what each would do in the stored states."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import polars as pl
+from gymnasium import spaces
+
+from trajframe.errors import TrajframeError, argument, counted, option
+from trajframe.kernels.types import Floats, Integers
+from trajframe.nets.checkpoint import checkpoint_name, find_checkpoint, kept_iterations
+from trajframe.nets.features import choices
+from trajframe.nets.heads import CategoricalHead, GaussianHead, head_for
+from trajframe.offline.spaces import space_of
+from trajframe.offline.transitions import Transitions
+from trajframe.rollout.adapters.base import Behavior, is_alike
+from trajframe.rollout.behaviors import as_behavior, is_stored
+from trajframe.table.space_json import space_from_json
+from trajframe.table.spaces import Space, SpaceValues, as_batch, concatenate
+
+# Actions are listed one by one up to this many. A network has an output for each, so it stops sooner.
+MOST_LISTED, MOST_OUTPUTS = 256, 20
+DRAWS = 4
+_BATCH_ROWS = 16_384
+
+
+def named_policies(given: Any, *, checkpoints: bool) -> dict[str, Any]:
+    """One policy, a list or a dict of them, by name. With `checkpoints`, a run stands for all that it kept."""
+    if isinstance(given, Mapping):
+        pairs = [(str(name), policy) for name, policy in given.items()]
+    else:
+        listed = given if isinstance(given, list | tuple) else [given]
+        pairs = [(_name(policy, position), policy) for position, policy in enumerate(listed)]
+    if not pairs:
+        raise TrajframeError(f"{argument('policy')} is empty. Give at least one policy.")
+    if checkpoints:
+        pairs = [pair for name, policy in pairs for pair in _checkpoints(name, policy)]
+    seen: Counter[str] = Counter()
+    named = {}
+    for name, policy in pairs:
+        seen[name] += 1
+        named[name if seen[name] == 1 else f"{name} ({seen[name]})"] = policy
+    return named
+
+
+def _name(policy: Any, position: int) -> str:
+    return str(policy) if isinstance(policy, str | os.PathLike) else f"policy {position}"
+
+
+def _checkpoints(name: str, policy: Any) -> list[tuple[str, Any]]:
+    if not is_stored(policy) or os.path.isfile(os.path.expanduser(policy)):  # noqa: PTH111, PTH113
+        return [(name, policy)]
+    latest = find_checkpoint(policy)
+    kept = [latest.with_name(checkpoint_name(iteration)) for iteration in kept_iterations(latest.parent)]
+    return [(str(path), path) for path in (*kept, latest)]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What is done in each of some states, in the form that a Q function reads.
+
+    Q(state, `inputs`) has a column for each of `weights`, and the weighted sum is the choice's value. Listed actions
+    have no inputs, and their probabilities as weights. Others are the inputs, and have one weight.
+    """
+
+    inputs: Floats
+    weights: Floats
+
+
+@dataclass(frozen=True)
+class Target:
+    """One policy, asked about the stored `steps`."""
+
+    name: str
+    behavior: Behavior
+    steps: Transitions
+    observation_space: Space
+    action_space: Space
+    deterministic: bool
+    seed: int
+
+    @classmethod
+    def of(cls, name: str, policy: Any, steps: Transitions, *, deterministic: bool, seed: int) -> "Target":
+        """Refuses a policy that was made for other spaces, or that needs the steps before a state."""
+        stored = [
+            None if described is None else space_from_json(described)
+            for described in (steps.info.observation_space, steps.info.action_space)
+        ]
+        behavior = as_behavior(policy, stored[1])
+        behavior.require_no_memory()
+        own = [behavior.observation_space, behavior.action_space]
+        for ours, theirs in zip(own, stored, strict=True):
+            if ours is not None and theirs is not None and not is_alike(ours, theirs):
+                raise TrajframeError(f"{name} was made for {ours}, but the steps have {theirs}.")
+        state_space, action_space = (
+            next((space for space in known if space is not None), None) for known in zip(stored, own, strict=True)
+        )
+        if state_space is None:
+            state_space = _space_of(steps.states)
+        if action_space is None:
+            behavior = as_behavior(policy, action_space := _space_of(steps.actions))
+        return cls(name, behavior, steps, state_space, action_space, deterministic, seed)
+
+    @cached_property
+    def head(self) -> CategoricalHead | GaussianHead:
+        return head_for(self.action_space)
+
+    @cached_property
+    def _coordinates(self) -> Any:
+        return self.head.from_actions(as_batch(self.action_space, self.steps.actions, "action"))
+
+    @cached_property
+    def _counts(self) -> tuple[int, ...]:
+        return tuple(choices(self.action_space)[1].tolist()) if isinstance(self.head, CategoricalHead) else ()
+
+    @property
+    def action_count(self) -> float:
+        return math.prod(self._counts) if self._counts else math.inf
+
+    @cached_property
+    def taken_numbers(self) -> Integers:
+        """Each stored action's place in the list of all actions."""
+        return self._numbers(self._coordinates)
+
+    def _numbers(self, coordinates: Integers) -> Integers:
+        return np.asarray(np.ravel_multi_index(tuple(coordinates.T), self._counts))
+
+    @cached_property
+    def probabilities(self) -> Floats:
+        """Of each listed action in each of the states. A policy that gives only actions is sampled."""
+        count, table = len(self.steps.states), np.zeros((len(self.steps.states), int(self.action_count)), np.float32)
+        if self.deterministic or not self.behavior.gives_logprobs:
+            for drawn in self._draws:
+                table[np.arange(count), self._numbers(drawn)] += 1 / len(self._draws)
+            return table
+        for number, coordinates in enumerate(np.ndindex(self._counts)):
+            table[:, number] = np.exp(self._logprob(self.head.to_actions(np.tile(coordinates, (count, 1)))))
+        totals = table.sum(axis=1, keepdims=True)
+        if not (np.abs(totals - 1) < 0.01).all():
+            worst = totals.flat[np.argmax(np.abs(totals - 1))]
+            raise TrajframeError(f"under {self.name}, the actions of {self.action_space} add up to {worst:.3g}, not 1.")
+        return np.asarray(table / totals)
+
+    @cached_property
+    def _draws(self) -> list[Any]:
+        rng = np.random.default_rng([self.seed, *b"draws"])
+
+        def draw() -> SpaceValues:
+            parts = self._batches(len(self.steps.states))
+            return concatenate([self.behavior.sample(x, rng, mask, self.deterministic) for _, x, mask in parts])
+
+        draws = [as_batch(self.action_space, draw(), "action") for _ in range(1 if self.deterministic else DRAWS)]
+        if not all(np.isfinite(actions).all() for actions in draws):
+            raise TrajframeError(f"{self.name} gave an action that is not finite. Is a state NaN? See tj.check.")
+        return [self.head.from_actions(actions) for actions in draws]
+
+    @cached_property
+    def taken(self) -> Choice:
+        """The stored action of each step."""
+        if self.action_count > MOST_OUTPUTS:
+            return Choice(self.head.as_inputs(self._coordinates), np.ones((len(self.steps), 1), np.float32))
+        one_hot = np.eye(int(self.action_count), dtype=np.float32)[self.taken_numbers]
+        return Choice(one_hot[:, :0], one_hot)
+
+    @cached_property
+    def chosen(self) -> list[Choice]:
+        """The policy's own choice in each of the states: the mean of these."""
+        if self.action_count > MOST_OUTPUTS:
+            return [Choice(self.head.as_inputs(drawn), np.ones((len(drawn), 1), np.float32)) for drawn in self._draws]
+        return [Choice(self.probabilities[:, :0], self.probabilities)]
+
+    def why_no_ratios(self) -> str | None:
+        """What keeps importance weights from being computed, if anything does."""
+        if self.steps.logprob is None:
+            return "the acting policy's logprob on every step"
+        if count := int(np.count_nonzero(~np.isfinite(self.steps.logprob))):
+            return f"a finite logprob, which {counted(count, 'step')} lack"
+        if not self.steps.is_complete.any():
+            return "complete episodes"
+        if self.deterministic and not self._counts:
+            return f"discrete actions when {option('deterministic', True)}, as no stored action is exactly the policy's"
+        if not self.deterministic and not self.behavior.gives_logprobs:
+            return f"the logprobs of {self.name}, which gives only actions"
+        return None
+
+    def log_ratios(self) -> Floats:
+        """log π − log μ of each stored action."""
+        assert self.steps.logprob is not None
+        if self.deterministic:
+            is_own = (self._draws[0][: len(self.steps)] == self._coordinates).all(axis=1)
+            return np.asarray(np.where(is_own, 0, -np.inf) - self.steps.logprob)
+        return np.asarray(self._logprob(self.steps.actions) - self.steps.logprob)
+
+    def _logprob(self, actions: Any) -> Floats:
+        parts = self._batches(len(actions))
+        logprob = np.concatenate([self.behavior.logprob(x, actions[rows], mask) for rows, x, mask in parts])
+        if not (logprob < np.inf).all():
+            raise TrajframeError(f"{self.name} gave a logprob that is NaN or +inf. Is a state NaN? See tj.check.")
+        return logprob
+
+    def _batches(self, count: int) -> list[tuple[slice, pl.Series, pl.Series | None]]:
+        states, masks = self.steps.states, self.steps.masks
+        spans = [slice(start, min(start + _BATCH_ROWS, count)) for start in range(0, count, _BATCH_ROWS)]
+        return [(rows, states[rows], None if masks is None else masks[rows]) for rows in spans]
+
+
+def _space_of(column: pl.Series) -> Space:
+    """For steps that do not record their spaces, judged by a policy that does not know them either."""
+    if column.dtype == pl.String:
+        return spaces.Text(2**31)
+    return space_of(column.to_frame("x").lazy(), [pl.col("x")], column.dtype)
