@@ -49,7 +49,11 @@ def d3rlpy_estimates(python: str, folder: Path, policies: list[tj.Policy]) -> di
     steps = tj.read(folder / "steps")
     arrays = {name: steps[name].to_numpy() for name in ("state", "action", "reward", "terminated", "truncated")}
     for number, policy in enumerate(policies):
-        parts = {"mean": policy.normalizer.mean, "inverse_std": policy.normalizer.inverse_std, "log_std": policy.log_std}
+        parts = {
+            "mean": policy.normalizer.mean,
+            "inverse_std": policy.normalizer.inverse_std,
+            "log_std": policy.log_std,
+        }
         for depth, (weight, bias) in enumerate(policy.network.layers):
             parts |= {f"weight{depth}": weight, f"bias{depth}": bias}
         arrays |= {f"{number}.{name}": values for name, values in parts.items()}

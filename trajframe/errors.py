@@ -94,6 +94,15 @@ def counted(count: int, thing: str) -> str:
     return f"{count:,} {thing}{'' if count == 1 else 's'}"
 
 
+def short_number(value: float | None) -> str:
+    """For a table that people read."""
+    if value is None:
+        return "-"
+    if isinstance(value, int) or 1000 <= abs(value) < 1e7:
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if 10 <= abs(value) < 1000 or value == 0 else f"{value:#.3g}"
+
+
 def install_hint(extra: str) -> str:
     return f'In your clone of trajframe, run: pip install ".[{extra}]"'
 

@@ -1,6 +1,9 @@
+import json
+
 import numpy as np
 import polars as pl
 import pytest
+from markdown_it import MarkdownIt
 from polars.testing import assert_frame_equal
 from pytest import approx
 from scipy.stats import bootstrap, mannwhitneyu, trim_mean
@@ -163,3 +166,69 @@ def test_a_column_labels_runs_in_files_as_in_a_table(tmp_path):
     assert_frame_equal(tj.compare(tmp_path, by="variant"), tj.compare(steps, by="variant"))
     with pytest.raises(tj.TrajframeError, match="'episode' changes within A-g-0"):
         tj.compare(runs(OLD, "g", episodes=2), by="episode")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("size", [40, 3000])
+def test_episodes_as_the_unit_agree_with_scipy(size):
+    old, new = (np.random.default_rng(seed).lognormal(0.2 * seed, 1, size).round(1) for seed in range(2))
+    steps = pl.concat([earning(old, run="a"), earning(new, run="b")])
+    row = tj.compare(steps, unit="episode", last=size).row(1, named=True)
+    assert (row["runs"], row["episodes"], row["mean"], row["iqm"]) == approx(
+        (1, size, new.mean(), trim_mean(new, 0.25))
+    )
+    assert row["p_improvement"] == approx(improvement(new, old))
+    for name, samples, statistic in [
+        ("mean", [new], np.mean),
+        ("iqm", [new], lambda x, axis: trim_mean(x, 0.25, axis)),
+        ("p", [new, old], lambda x, y, axis: mannwhitneyu(x, y, axis=axis, method="asymptotic").statistic / size**2),
+    ]:
+        low, high = bootstrap(samples, statistic, n_resamples=1000, method="percentile", rng=1).confidence_interval
+        assert (row[f"{name}_low"], row[f"{name}_high"]) == approx((low, high), abs=(high - low) / 10)
+
+
+def test_a_score_that_spans_most_of_the_learning_gets_a_warning():
+    with pytest.warns(tj.TrajframeWarning, match=r"last=100 spans most of the learning of .*lam95.* ends near [45]"):
+        tj.compare(CARTPOLE)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_score_of_settled_returns_gets_no_warning():
+    tj.compare(CARTPOLE, last=10)
+    noise = np.random.default_rng(0).normal(size=(40, 150))
+    learnt = noise + np.minimum(np.arange(150), 50)
+    tj.compare(pl.concat(earning(each, run=str(n), group="g") for n, each in enumerate([*noise[:, :30], *learnt])))
+
+
+def test_each_kind_of_file_keeps_users_text_as_text(tmp_path):
+    names = ["=1+1", "[a]|*b*<i>\n", "λ_1 & 5% \\input{x}"]
+    steps = pl.concat(runs([-1, -2 - place], name) for place, name in enumerate(names))
+    table = tj.compare(steps, out=tmp_path / "new" / "t.csv")
+    read = pl.read_csv(tmp_path / "new" / "t.csv")
+    assert read["group"].to_list() == ["'=1+1", *names[1:]] and read["baseline"][1] == "'=1+1"
+    assert_frame_equal(read.drop("group", "baseline"), table.drop("group", "baseline"))
+
+    tj.compare(steps, out=tmp_path / "t.md")
+    parsed = MarkdownIt().enable("table").parse((tmp_path / "t.md").read_text(encoding="utf-8"))
+    cells = [token.children for token in parsed if token.type == "inline"]
+    assert [[(part.type, part.content) for part in cell] for cell in cells[6::6]] == [
+        [("text", n.strip())] for n in names
+    ]
+    assert cells[9][0].content == "-1.50 [-2.00, -1.00]"
+
+    tj.compare(steps, out=tmp_path / "t.tex")
+    lines = (tmp_path / "t.tex").read_text(encoding="utf-8").splitlines()
+    assert lines[5].startswith(r"{[}a{]}\textbar{}{*}b{*}\textless{}i\textgreater{}  & 2 & $-$2.00 &")
+    assert lines[6].startswith(r"$\lambda$\_1 \& 5\% \textbackslash{}input\{x\} & 2 &")
+    with pytest.raises(tj.TrajframeError, match=r"ends in \.csv or \.md or \.tex"):
+        tj.compare(steps, out=tmp_path / "t.xlsx")
+
+
+def test_the_command_prints_and_writes_what_the_function_returns(cli, tmp_path):
+    scale = {"CartPole-v1": (0, 500)}
+    rows = json.loads(cli("compare", CARTPOLE, "--last", 5, "--normalize", "CartPole-v1=0,500", "--json").stdout)
+    assert rows == tj.compare(CARTPOLE, last=5, normalize=scale).to_dicts()
+    result = cli("compare", CARTPOLE, "--by", "env", "--by", "lam", "--at-step", "20k", "--out", "t.md")
+    assert "95% bootstrap intervals over runs" in result.stdout and "--last 100 spans" in result.stderr
+    assert (tmp_path / "t.md").read_text(encoding="utf-8").startswith("| env | lam | runs |")
+    assert "'run' or 'episode'" in cli("compare", CARTPOLE, "--unit", "step", status=2).stderr

@@ -207,13 +207,21 @@ def test_steps_of_another_task_are_refused():
 
 @pytest.mark.parametrize("freedom", [1, 1.5, 2, 9, 200, 9000, 10**6])
 def test_the_t_quantile(freedom):
-    assert [t_quantile(p, freedom) for p in (0.6, 0.975, 0.995)] == approx(stats.t.ppf([0.6, 0.975, 0.995], freedom), 1e-3)
+    assert [t_quantile(p, freedom) for p in (0.6, 0.975, 0.995)] == approx(
+        stats.t.ppf([0.6, 0.975, 0.995], freedom), 1e-3
+    )
 
 
 @pytest.mark.filterwarnings("always")
 def test_the_command_ranks_the_checkpoints_of_a_run(cli):
     rows = json.loads(cli("estimate", RUN, "--policy", RUN, "--checkpoints", "--updates", "600", "--json").stdout)
-    assert [row["policy"].rpartition("checkpoint")[2][-6:] for row in rows] == ["00.npz", "05.npz", "10.npz", "15.npz", ".npz"]
+    assert [row["policy"].rpartition("checkpoint")[2][-6:] for row in rows] == [
+        "00.npz",
+        "05.npz",
+        "10.npz",
+        "15.npz",
+        ".npz",
+    ]
     assert rows[0]["estimate"] == approx(19, abs=4)
     assert rows[0]["estimate"] < rows[1]["estimate"] < rows[-1]["estimate"]
     result = cli("estimate", RUN, "--policy", RUN, "--method", "wis")

@@ -56,24 +56,31 @@ def _is_sample() -> pl.Expr:
     return ((pl.col("first_iteration").min() == pl.col("iteration").max()) & is_whole & stopped_apart).fill_null(False)
 
 
+def last_shares(last: int) -> pl.Expr:
+    """How many of each row's episodes are among those that `last_return` averages."""
+    weight = pl.col("weight")
+    later = weight.cum_sum(reverse=True) - weight
+    return pl.when("is_sample").then(weight).otherwise((last - later).clip(0, weight))
+
+
 def last_return(last: int) -> pl.Expr:
     """The mean return of a run's `last` complete episodes, or of all of them if they sample one policy.
 
     It aggregates one run's rows of `timed_episodes` or `progress`, and is null if no episode counts.
     """
-    weight = pl.col("weight")
-    later = weight.cum_sum(reverse=True) - weight
-    share = pl.when("is_sample").then(weight).otherwise((last - later).clip(0, weight))
+    weight, share = pl.col("weight"), last_shares(last)
     return pl.when(weight.sum() > 0).then((pl.col("episode_return") * share).filter(share > 0).sum() / share.sum())
 
 
-def progress(run: Run) -> pl.DataFrame:
+def progress(run: Run, *, stored_only: bool = False) -> pl.DataFrame:
     """A run's complete episodes in order: `clock`, `ended`, `episode_return`, `weight` and `is_sample`.
 
     Where the training metrics know of episodes that were not stored, a row stands for an iteration's `weight` of them.
     """
     table = timed_episodes(run.steps).collect()
     stored = table.filter(pl.col("weight") > 0).select("clock", "ended", "episode_return", "weight", "is_sample")
+    if stored_only:
+        return stored
     metrics = logged(run, _LOGGED).filter(pl.col("episodes") > 0).drop_nulls().sort("global_step")
     if metrics["episodes"].sum() > stored.height:
         clocks = {"clock": "global_step", "ended": "global_step"}

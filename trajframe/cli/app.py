@@ -23,6 +23,7 @@ COMMANDS = (
     "replay",
     "advantages",
     "describe",
+    "compare",
     "check",
     "plot",
     "convert",

@@ -4,8 +4,8 @@ from typing import Any
 
 from trajframe.cli import options
 from trajframe.cli.options import SourceArgument, passes_on
-from trajframe.cli.output import format_number, print_json, print_result
-from trajframe.errors import printable
+from trajframe.cli.output import print_json, print_result
+from trajframe.errors import printable, short_number
 
 # Two tables, since one that held all this beside a run's name would not fit in 80 columns.
 _COUNTS = {name: name for name in ("steps", "episodes", "terminated", "truncated", "unfinished")}
@@ -37,7 +37,7 @@ def _table(corner: str, columns: dict[str, str], rows: list[dict[str, Any]], wid
     """Runs under their environments. A name that is too long for its column gets a line of its own."""
     from rich.cells import cell_len
 
-    cells = {row["run"]: [format_number(row[name]) for name in columns.values()] for row in rows}
+    cells = {row["run"]: [short_number(row[name]) for name in columns.values()] for row in rows}
     widths = [max(map(len, column)) + 2 for column in zip(columns, *cells.values(), strict=True)]
     first = min(max(len(corner), *(cell_len(printable(str(name))) + 2 for name in cells)), width - sum(widths))
 

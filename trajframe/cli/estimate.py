@@ -7,8 +7,8 @@ import typer
 
 from trajframe.cli import options
 from trajframe.cli.options import Option, SourceArgument, passes_on
-from trajframe.cli.output import format_number, print_json, print_result, print_table, progress, stopping_politely
-from trajframe.errors import counted
+from trajframe.cli.output import print_json, print_result, print_table, progress, stopping_politely
+from trajframe.errors import counted, short_number
 
 if TYPE_CHECKING:
     from trajframe.offline.estimation import Progress
@@ -50,10 +50,16 @@ def command(
     if as_json:
         print_json(table.to_dicts())
         return
-    print_table(table.drop("behavior").to_dicts())
-    span = "with no time limit" if told[0].horizon == math.inf else f"over at most {counted(int(told[0].horizon), 'step')}"
+    rows = [
+        [policy, method, *map(short_number, numbers), "yes" if is_reliable else "no"]
+        for policy, method, *numbers, is_reliable in table.drop("behavior").rows()
+    ]
+    print_table([table.drop("behavior").columns, *rows], [False, False, True, True, True, True, False])
+    span = (
+        "with no time limit" if told[0].horizon == math.inf else f"over at most {counted(int(told[0].horizon), 'step')}"
+    )
     print_result(
         "",
         f"Returns are discounted by {told[0].gamma:g}, {span}.",
-        f"The stored episodes' own: {format_number(table['behavior'][0])}",
+        f"The stored episodes' own: {short_number(table['behavior'][0])}",
     )

@@ -3,10 +3,9 @@
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
-from typing import Any
 
 from trajframe.errors import printable
 from trajframe.workers.interrupts import Interrupted
@@ -18,29 +17,16 @@ def print_result(*lines: object) -> None:
     print(*(printable(str(line)) for line in lines), sep="\n")
 
 
-def format_number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    if isinstance(value, int) or 1000 <= abs(value) < 1e7:
-        return f"{value:,.0f}"
-    return f"{value:.1f}" if 10 <= abs(value) < 1000 or value == 0 else f"{value:#.3g}"
-
-
-def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
-    """Under the names of the columns, with text to the left and numbers to the right."""
+def print_table(rows: Sequence[Sequence[str]], are_numbers: Sequence[bool]) -> None:
+    """In columns, with text to the left and numbers to the right."""
     from rich.cells import cell_len
 
-    def text(value: Any) -> str:
-        if isinstance(value, bool):
-            return "yes" if value else "no"
-        return printable(value).replace("\n", " ") if isinstance(value, str) else format_number(value)
-
     columns = []
-    for name in rows[0]:
-        cells = [text(name), *(text(row[name]) for row in rows)]
-        pads = [" " * (max(map(cell_len, cells)) - cell_len(cell)) for cell in cells]
-        is_text = any(isinstance(row[name], str) for row in rows)
-        columns.append([cell + pad if is_text else pad + cell for cell, pad in zip(cells, pads, strict=True)])
+    for texts, is_number in zip(zip(*rows, strict=True), are_numbers, strict=True):
+        cells = [printable(text).replace("\n", " ") for text in texts]
+        width = max(map(cell_len, cells))
+        pads = [" " * (width - cell_len(cell)) for cell in cells]
+        columns.append([pad + cell if is_number else cell + pad for cell, pad in zip(cells, pads, strict=True)])
     print_result(*("  ".join(line).rstrip() for line in zip(*columns, strict=True)))
 
 

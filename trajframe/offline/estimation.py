@@ -122,7 +122,9 @@ def estimate(
                 measured, doubt = judge.measure(name, target, weights)
                 if doubt:
                     doubted.setdefault(doubt, []).append(name)
-                rows.append((target.name, name, measured.value, *measured.interval(confidence), ess, behavior, not doubt))
+                rows.append(
+                    (target.name, name, measured.value, *measured.interval(confidence), ess, behavior, not doubt)
+                )
                 tell(Progress(len(rows), total, steps.gamma, steps.horizon))
             for doubt, names in doubted.items():
                 warn(f"the estimate of {target.name} by {', '.join(names)} is not reliable: {doubt}.")

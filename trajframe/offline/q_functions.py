@@ -111,7 +111,9 @@ class TableQ:
 
     def expected(self, parameters: Floats, rows: Integers) -> Floats:
         """V at these places in the states."""
-        return np.asarray((parameters.reshape(self._shape)[self._state[rows]] * self._target.probabilities[rows]).sum(1))
+        return np.asarray(
+            (parameters.reshape(self._shape)[self._state[rows]] * self._target.probabilities[rows]).sum(1)
+        )
 
     def bounded(self, parameters: Floats, rows: Integers) -> tuple[Floats, Floats]:
         """Q of the stored action, and V, on these steps."""

@@ -78,7 +78,9 @@ class Transitions:
         """The least and the most that the rewards seen could add up to."""
         steps = self.horizon if self.gamma == 1 else (1 - self.gamma**self.horizon) / (1 - self.gamma)
         lengths = (1, steps) if self.terminated.any() else (steps,)
-        sums = [float(reward) * n if reward else 0 for reward in (self.reward.min(), self.reward.max()) for n in lengths]
+        sums = [
+            float(reward) * n if reward else 0 for reward in (self.reward.min(), self.reward.max()) for n in lengths
+        ]
         return min(sums), max(sums)
 
     @cached_property

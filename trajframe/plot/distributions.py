@@ -8,10 +8,10 @@ from typing import NamedTuple, cast
 import altair as alt
 import polars as pl
 
-from trajframe.estimators.discounts import DEFAULT_GAMMA
 from trajframe.analysis.inputs import StepsOrSource, has_values, runs_of
 from trajframe.analysis.statistics import explained_variance, iqm
 from trajframe.errors import note, phrase, require_whole
+from trajframe.estimators.discounts import DEFAULT_GAMMA
 from trajframe.estimators.expressions import returns
 from trajframe.formats.sources import Run
 from trajframe.plot.style import (

@@ -17,7 +17,7 @@ from trajframe.plot.distributions import return_distribution, value_vs_return
 from trajframe.plot.page import chart_html, heading_html, page, remark_html, table_html
 from trajframe.plot.states import visitation
 from trajframe.plot.style import Chart, NothingToDraw
-from trajframe.store.files import StrPath, atomic_file, require_outside_runs, user_path, writing
+from trajframe.store.files import StrPath, file_to_write, replace_file
 from trajframe.store.parts import Names
 
 _HEADINGS = {
@@ -61,7 +61,7 @@ def save(
 
     The charts are learning-curve (the default for an image), diagnostics, returns, value, visitation and episode.
     """
-    path, source = _destination(out, (*_IMAGES, *_PAGES)), opened(source, columns, time_limit, layout)
+    path, source = file_to_write(out, "a chart", (*_IMAGES, *_PAGES)), opened(source, columns, time_limit, layout)
     if chart is None and path.suffix.lower() in _PAGES:
         return report(source, path, by=by, run=run, env=env, episode=episode)
     name = chart or ("learning-curve" if episode is None else "episode")
@@ -69,10 +69,10 @@ def save(
         raise TrajframeError(f"there is no chart called {name!r}. Choose from: {', '.join(_HEADINGS)}.")
     spec = _drawers(source, by, run, env, episode)[name]().to_dict()
     if path.suffix.lower() == ".png":
-        return _write(path, vl_convert.vegalite_to_png(spec, scale=2))
+        return replace_file(path, vl_convert.vegalite_to_png(spec, scale=2))
     if path.suffix.lower() == ".svg":
-        return _write(path, vl_convert.vegalite_to_svg(spec).encode())
-    return _write(path, page(_HEADINGS[name], {_HEADINGS[name]: chart_html(spec)}).encode(errors="replace"))
+        return replace_file(path, vl_convert.vegalite_to_svg(spec).encode())
+    return replace_file(path, page(_HEADINGS[name], {_HEADINGS[name]: chart_html(spec)}).encode(errors="replace"))
 
 
 def report(
@@ -88,14 +88,14 @@ def report(
     layout: str | None = None,
 ) -> Path:
     """Write one HTML file that opens offline: the table of `describe`, and every chart that the runs have data for."""
-    path, source = _destination(out, _PAGES), opened(source, columns, time_limit, layout)
+    path, source = file_to_write(out, "a chart", _PAGES), opened(source, columns, time_limit, layout)
     runs = describe(source, run=run, env=env)
     remark = remark_html("Lengths and returns are of complete episodes.")
     sections = {"Runs": heading_html("Runs") + table_html(runs) + remark}
     for name, drawer in _drawers(source, by, run, env, episode).items():
         sections[_HEADINGS[name]] = _section(_HEADINGS[name], drawer)
     title = runs["run"][0] if runs.height == 1 else f"{runs.height:,} runs"
-    return _write(path, page(f"trajframe report: {title}", sections).encode(errors="replace"))
+    return replace_file(path, page(f"trajframe report: {title}", sections).encode(errors="replace"))
 
 
 def _section(heading: str, drawer: Callable[[], Chart]) -> str:
@@ -111,19 +111,3 @@ def _section(heading: str, drawer: Callable[[], Chart]) -> str:
         warnings.warn(warning.message, stacklevel=3)
     ours = (str(warning.message) for warning in caught if warning.category in (TrajframeNote, TrajframeWarning))
     return content + "".join(remark_html(f"Note: {message}") for message in dict.fromkeys(ours))
-
-
-def _destination(out: StrPath, suffixes: Sequence[str]) -> Path:
-    path = user_path(out)
-    if path.suffix.lower() not in suffixes or path.is_dir():
-        raise TrajframeError(f"cannot write a chart to {path}. Name a file that ends in {' or '.join(suffixes)}.")
-    require_outside_runs(path)
-    return path
-
-
-def _write(path: Path, content: bytes) -> Path:
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_file(path, replace=True) as temporary:
-        temporary.write_bytes(content)
-    return path

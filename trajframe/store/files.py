@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -226,3 +226,20 @@ def locked(run: Path) -> Iterator[None]:
         except OSError:  # some cluster file systems have no locks; files are still never replaced
             pass
         yield
+
+
+def file_to_write(out: StrPath, what: str, suffixes: Collection[str]) -> Path:
+    """Where the user wants a chart or a table, checked before the work begins."""
+    path = user_path(out)
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise TrajframeError(f"cannot write {what} to {path}. Name a file that ends in {' or '.join(suffixes)}.")
+    require_outside_runs(path)
+    return path
+
+
+def replace_file(path: Path, content: bytes) -> Path:
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_file(path, replace=True) as temporary:
+        temporary.write_bytes(content)
+    return path

@@ -21,7 +21,7 @@ def export_csv(contents: Contents, path: Path) -> None:
             rows = max(1, int(frame.height * limits.CHUNK_BYTES / 4 / max(frame.estimated_size(), 1)))
             for piece in frame.iter_slices(rows):
                 cells = [cells for column in piece for leaf in leaf_columns(column) for cells in _cells(leaf)]
-                names = _guarded(pl.Series([column.name for column in cells]))
+                names = guarded(pl.Series([column.name for column in cells]))
                 table = pl.DataFrame([column.alias(name) for column, name in zip(cells, names, strict=True)])
                 file.write(table.write_csv(include_header=not file.tell()).encode())
 
@@ -39,12 +39,12 @@ def _cells(column: pl.Series) -> Iterator[pl.Series]:
     elif dtype.is_float():
         yield column if column.name in ("logprob", "value", "final_value") else column.cast(pl.Float64)
     elif dtype == pl.Binary:
-        yield _guarded(column.bin.encode("hex"))
+        yield guarded(column.bin.encode("hex"))
     elif dtype == pl.Duration:
-        yield _guarded(column.dt.to_string())
+        yield guarded(column.dt.to_string())
     else:
-        yield _guarded(column.cast(pl.String)) if isinstance(dtype, pl.String | pl.Categorical | pl.Enum) else column
+        yield guarded(column.cast(pl.String)) if isinstance(dtype, pl.String | pl.Categorical | pl.Enum) else column
 
 
-def _guarded(text: pl.Series) -> pl.Series:
+def guarded(text: pl.Series) -> pl.Series:
     return ("'" + text).zip_with(text.str.contains(NEEDS_GUARD).fill_null(False), text).alias(text.name)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import pyarrow as pa
 
-from trajframe.estimators.discounts import DEFAULT_GAMMA
 from trajframe.arrays import require_cap
 from trajframe.errors import TrajframeError, counted, note, option, require_between, require_whole, warn
 from trajframe.estimators.arguments import Discount
+from trajframe.estimators.discounts import DEFAULT_GAMMA
 from trajframe.estimators.doubts import without_final_value
 from trajframe.formats.names import ColumnNames
 from trajframe.formats.sources import Run, is_source, runs_from

@@ -1,0 +1,82 @@
+"""The stratified bootstrap of Agarwal et al. 2021 (arXiv 2108.13264): scores are resampled within each environment."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from trajframe.kernels.types import Floats
+
+Interval: TypeAlias = tuple[float | None, float | None]
+Strata: TypeAlias = Mapping[str | None, "Resampled"]
+
+# More scores than this are resampled in blocks of near neighbours, so that time and memory stay bounded.
+_MOST_SINGLE = 500
+
+
+@dataclass(frozen=True)
+class Resampled:
+    """One environment's sorted `scores`. `counts` has a row for each replicate: how often it drew each of `values`."""
+
+    scores: Floats
+    values: Floats
+    counts: Floats
+
+    @classmethod
+    def of(cls, scores: Floats, resamples: int, generator: np.random.Generator) -> "Resampled":
+        # Sorted, so that the intervals do not depend on what the runs are called.
+        scores, size = np.sort(scores), len(scores)
+        if size <= _MOST_SINGLE:
+            draws = generator.integers(size, size=(resamples, size)) + size * np.arange(resamples)[:, None]
+            counts = np.bincount(draws.ravel(), minlength=draws.size).reshape(draws.shape)
+            return cls(scores, scores, counts.astype(np.float32))
+        # Edges at even ranks keep the blocks small, and edges at even values give outliers blocks of their own.
+        edges = np.append(scores[:: size // 200], np.linspace(scores[0], scores[-1], 100))
+        starts = np.unique(np.searchsorted(scores, edges))
+        sizes, lowest = np.diff(starts, append=size), scores[starts]
+        values = lowest + np.add.reduceat(scores - np.repeat(lowest, sizes), starts) / sizes
+        return cls(scores, values, generator.multinomial(size, sizes / size, resamples).astype(np.float32))
+
+
+def can_vary(group: Strata) -> bool:
+    return any(len(each.scores) > 1 for each in group.values())
+
+
+def _interval(replicates: Floats, tail: float) -> Interval:
+    low, high = np.quantile(replicates, [tail, 1 - tail])
+    return float(low), float(high)
+
+
+def trimmed_mean(group: Strata, share: float, tail: float) -> tuple[float, *Interval]:
+    """Of the pooled scores without the lowest and the highest `share`, and its interval. The IQM's share is 1/4."""
+    scores = np.sort(np.concatenate([each.scores for each in group.values()]))
+    cut = int(len(scores) * share)
+    estimate = float(scores[cut : len(scores) - cut].mean())
+    if not can_vary(group):
+        return estimate, None, None
+    values = np.concatenate([each.values for each in group.values()])
+    order = np.argsort(values)
+    reached = np.concatenate([each.counts for each in group.values()], axis=1)[:, order].cumsum(1, dtype=np.float64)
+    kept = np.diff(reached.clip(cut, len(scores) - cut), axis=1, prepend=cut)
+    return estimate, *_interval(kept @ values[order] / (len(scores) - 2 * cut), tail)
+
+
+def improvement(group: Strata, rival: Strata, tail: float) -> tuple[float | None, *Interval]:
+    """P(a score of `group` beats one of `rival`), ties counting half, averaged over the environments that both ran."""
+    estimates, replicates = [], []
+    for own, other in [(group[env], rival[env]) for env in group if env in rival]:
+        pairs = 2 * len(own.scores) * len(other.scores)
+        below, not_above = _ranks(other.scores, own.scores)
+        estimates.append((below + not_above).sum() / pairs)
+        below, not_above = _ranks(other.values, own.values)
+        reached = np.pad(other.counts.cumsum(1, dtype=np.float64), ((0, 0), (1, 0)))
+        replicates.append((own.counts * (reached[:, below] + reached[:, not_above])).sum(1) / pairs)
+    if not estimates:
+        return None, None, None
+    interval = _interval(np.mean(replicates, 0), tail) if can_vary(group) and can_vary(rival) else (None, None)
+    return float(np.mean(estimates)), *interval
+
+
+def _ranks(ordered: Floats, values: Floats) -> tuple[Floats, Floats]:
+    return np.searchsorted(ordered, values, "left"), np.searchsorted(ordered, values, "right")

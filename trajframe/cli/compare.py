@@ -1,0 +1,51 @@
+"""`trajframe compare`."""
+
+from pathlib import Path
+from typing import Any
+
+from trajframe.cli import options
+from trajframe.cli.options import Option, SourceArgument, passes_on
+from trajframe.cli.output import print_json, print_result, print_table
+from trajframe.errors import TrajframeError, option
+
+
+def _scales(keyword: str, entries: list[str]) -> object:
+    if entries == ["range"]:
+        return "range"
+    scales = {env: ends.split(",") for env, _, ends in (entry.rpartition("=") for entry in entries)}
+    if "" in scales:
+        raise TrajframeError(f"{option(keyword)} takes range, or ENV=LOW,HIGH for each environment.")
+    return scales
+
+
+@passes_on(
+    by=Option(list[str], "What runs are grouped by: algo, a tag, ...; repeatable. Default: group.", metavar="KEY"),
+    unit=Option(str, "What is resampled. Use episode for fixed policies. Default: run.", metavar="run|episode"),
+    out=Option(Path, "Also write the table as .csv, .md or .tex.", metavar="FILE"),
+    last=Option(int, "How many of a run's last episodes count. Default: 100."),
+    at_step=Option(int, "Score the runs as they stood then. Default: their end.", parser=options.count, metavar="N"),
+    baseline=Option(str, "The group to beat. Default: the first.", metavar="NAME"),
+    normalize=Option(
+        list[str], "The returns that score 0 and 1; repeatable.", metavar="range|ENV=LOW,HIGH", convert=_scales
+    ),
+    confidence=Option(float, "The level of the intervals. Default: 0.95."),
+    resamples=Option(int, "How many the bootstrap draws. Default: 10,000.", parser=options.count, metavar="N"),
+    seed=options.SEED,
+    **options.CHOOSING,
+    **options.READING,
+)
+def command(source: SourceArgument, *, as_json: bool, **keywords: Any) -> None:
+    """Compare groups of runs: their scores with intervals, and the chance that one beats another."""
+    from trajframe import compare
+    from trajframe.analysis.tables import are_numbers, readable
+
+    table = compare(source, **keywords)
+    if as_json:
+        print_json(table.to_dicts())
+        return
+    print_table(readable(table), are_numbers(table))
+    if table["iqm_low"].count():
+        level, unit = 100 * keywords.get("confidence", 0.95), keywords.get("unit", "run")
+        print_result("", f"In brackets: {level:g}% bootstrap intervals over {unit}s.")
+    if "out" in keywords:
+        print_result(f"Table: {keywords['out']}")
