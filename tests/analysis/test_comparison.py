@@ -69,6 +69,7 @@ def test_improvement_is_judged_within_each_environment():
 
 
 @pytest.mark.filterwarnings("ignore:an interval needs several runs")
+@pytest.mark.filterwarnings("ignore:.*spans most")
 def test_a_score_is_of_the_last_episodes_up_to_a_step():
     steps = pl.concat([earning(range(300), run="long"), earning(range(10), run="short")])
     assert tj.compare(steps)["iqm"].to_list() == [249.5, 4.5]
@@ -138,12 +139,14 @@ def test_a_loop_that_stops_its_lanes_together_is_scored_by_the_episodes_that_end
 
 
 @pytest.mark.parametrize("options", [{}, {"at_step": 15_000, "last": 20}, {"by": "lam"}])
+@pytest.mark.filterwarnings("ignore:.*spans most")
 def test_a_training_run_and_its_table_agree(options):
     labelled = tj.scan(CARTPOLE).join(tj.runs(CARTPOLE).lazy().select("run", "group", "lam"), on="run")
     assert_frame_equal(tj.compare(CARTPOLE, **options), tj.compare(labelled, **options))
 
 
 @pytest.mark.filterwarnings("ignore:an interval needs several runs")
+@pytest.mark.filterwarnings("ignore:.*spans most")
 def test_a_table_that_lacks_episodes_points_to_the_metrics():
     thinned = tj.read(CARTPOLE, run="lam0-s0").filter(pl.col("episode") % 3 == 0)
     with pytest.warns(tj.TrajframeNote, match="Pass the run's own folder"):
@@ -188,7 +191,9 @@ def test_episodes_as_the_unit_agree_with_scipy(size):
 
 
 def test_a_score_that_spans_most_of_the_learning_gets_a_warning():
-    with pytest.warns(tj.TrajframeWarning, match=r"last=100 spans most of the learning of .*lam95.* ends near [45]"):
+    with pytest.warns(
+        tj.TrajframeWarning, match=r"last=100 spans most of the learning of .* and 3 more: .* ends near 4"
+    ):
         tj.compare(CARTPOLE)
 
 
@@ -205,7 +210,7 @@ def test_each_kind_of_file_keeps_users_text_as_text(tmp_path):
     steps = pl.concat(runs([-1, -2 - place], name) for place, name in enumerate(names))
     table = tj.compare(steps, out=tmp_path / "new" / "t.csv")
     read = pl.read_csv(tmp_path / "new" / "t.csv")
-    assert read["group"].to_list() == ["'=1+1", *names[1:]] and read["baseline"][1] == "'=1+1"
+    assert read["group"].to_list() == [f"'{names[0]}", f"'{names[1]}", names[2]] and read["baseline"][1] == "'=1+1"
     assert_frame_equal(read.drop("group", "baseline"), table.drop("group", "baseline"))
 
     tj.compare(steps, out=tmp_path / "t.md")

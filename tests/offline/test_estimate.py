@@ -1,5 +1,6 @@
 import json
 import math
+import warnings
 
 import gymnasium
 import numpy as np
@@ -33,9 +34,10 @@ def test_every_method_converges_to_the_true_value():
     assert many.columns == ["policy", "method", "estimate", "low", "high", "ess", "behavior", "reliable"]
 
 
-@pytest.mark.filterwarnings("ignore::trajframe.TrajframeWarning")
 def test_the_intervals_cover_the_true_value():
-    table = pl.concat(estimates(simulate(500, seed)) for seed in range(200))
+    with warnings.catch_warnings(action="ignore", category=tj.TrajframeWarning):
+        table = pl.concat(estimates(simulate(500, seed)) for seed in range(200))
+    assert table["reliable"].mean() > 0.95
     coverage = table.group_by("method").agg(pl.lit(true_value(TARGET)).is_between("low", "high").mean().alias("share"))
     assert coverage["share"].is_between(0.9, 0.99).all(), coverage
 

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from trajframe.kernels.types import Floats
+from trajframe.kernels.types import Floats, Integers
 
 Interval: TypeAlias = tuple[float | None, float | None]
 Strata: TypeAlias = Mapping[str | None, "Resampled"]
@@ -78,5 +78,5 @@ def improvement(group: Strata, rival: Strata, tail: float) -> tuple[float | None
     return float(np.mean(estimates)), *interval
 
 
-def _ranks(ordered: Floats, values: Floats) -> tuple[Floats, Floats]:
+def _ranks(ordered: Floats, values: Floats) -> tuple[Integers, Integers]:
     return np.searchsorted(ordered, values, "left"), np.searchsorted(ordered, values, "right")

@@ -11,7 +11,7 @@ import polars as pl
 
 from trajframe.errors import TrajframeError, argument, counted, option, require_between, require_whole, warn
 from trajframe.formats.names import ColumnNames
-from trajframe.formats.sources import runs_from
+from trajframe.formats.sources import runs_from, select_runs, table_runs
 from trajframe.kernels.types import Integers
 from trajframe.offline.fitted_q import cross_fitted, fitted_value
 from trajframe.offline.intervals import Measured
@@ -102,7 +102,10 @@ def estimate(
     seed = require_whole("seed", seed, least=0, most=2**63 - 1)
     updates = None if updates is None else require_whole("updates", updates, most=10**8)
     policies = named_policies(policy, checkpoints=checkpoints)
-    runs = runs_from(source, run=run, env=env, columns=columns, time_limit=time_limit, layout=layout)
+    if isinstance(source, Table) and not (columns or time_limit or layout):
+        runs = select_runs(table_runs(source), run=run, env=env)
+    else:
+        runs = runs_from(source, run=run, env=env, columns=columns, time_limit=time_limit, layout=layout)
     steps = read_transitions(runs, reward=reward, gamma=gamma, horizon=horizon, seed=seed)
     targets = [Target.of(name, each, steps, deterministic=deterministic, seed=seed) for name, each in policies.items()]
     _require_ratios(targets, methods)
@@ -185,7 +188,7 @@ class _Judge:
         if weights.have_collapsed:
             episodes = counted(int(self.steps.is_complete.sum()), "episode")
             return (
-                f"the weights have collapsed, to an effective sample of {weights.effective_episodes:.1f} in {episodes}. "
+                f"the weights have collapsed to an effective sample of {weights.effective_episodes:.1f} in {episodes}. "
                 f"Use {option('method', 'fqe')}, or collect steps from a policy nearer to it"
             )
         if (mean := weights.stray_mean()) is not None:

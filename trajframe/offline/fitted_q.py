@@ -55,7 +55,7 @@ def fitted_value(target: Target, states: States, updates: int | None) -> Fit:
     means = np.array([each.mean() for each in values])
     # The middle one, counting a fit that blew up as the farthest from the others.
     ranked = np.argsort(means)
-    middle = ranked[max(np.count_nonzero(~np.isnan(means)) - 1, 0) // 2]
+    middle = ranked[max(int(np.count_nonzero(~np.isnan(means))) - 1, 0) // 2]
     slack = (high - low) / 2 + 0.01 * max(abs(low), abs(high))
     has_diverged = not (math.isfinite(means[middle]) and low - slack <= means[middle] <= high + slack)
 

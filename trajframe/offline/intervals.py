@@ -38,7 +38,7 @@ def with_errors(value: float, *parts: Measured) -> Measured:
 
 
 def t_quantile(probability: float, freedom: float) -> float:
-    """Of Student's t, for a `probability` above a half. The angle atan(t/√ν) has the density cos^(ν−1)."""
+    """Of Student's t, for a `probability` above a half. With n degrees, atan(t/√n) has the density cos^(n−1)."""
     if freedom > 10_000:
         return NormalDist().inv_cdf(probability)
     edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 4001)

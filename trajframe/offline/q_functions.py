@@ -182,7 +182,7 @@ class NetworkQ:
         """For each output, sums over its steps: φφᵀ and φ·r; and over those with an outcome, φφᵀ and φ·E_π φ′ᵀ."""
         steps, taken, chosen = self._target.steps, self._target.taken, self._target.chosen
         outputs, width = self._shape
-        sums = [np.zeros((outputs, width, columns)) for columns in (width, 1, width, outputs * width)]
+        sums: list[Floats] = [np.zeros((outputs, width, columns)) for columns in (width, 1, width, outputs * width)]
         for output in range(outputs):
             own = rows[taken.weights[rows, output] > 0]
             for part in (own[each] for each in chunks(len(own))):
@@ -198,7 +198,7 @@ class NetworkQ:
 
     def backup(self, without: int | None) -> Backup:
         kept = [sums for fold, sums in enumerate(self._sums) if fold != without]
-        gram, rewards, known_gram, following = (sum(parts) for parts in zip(*kept, strict=True))
+        gram, rewards, known_gram, following = (np.sum(parts, axis=0) for parts in zip(*kept, strict=True))
         reward = _solve(gram, rewards).reshape(-1)
         transition = self._target.steps.gamma * _solve(known_gram, following).reshape(len(reward), -1)
         return lambda parameters: reward if parameters is None else reward + transition @ parameters

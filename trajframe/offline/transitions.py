@@ -4,18 +4,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import polars as pl
 
-from trajframe.errors import TrajframeError, counted, note, option, require_between, require_whole, warn
+from trajframe.errors import TrajframeError, counted, note, option, require_between, require_whole
 from trajframe.estimators.discounts import DEFAULT_GAMMA
 from trajframe.estimators.next_states import as_states
 from trajframe.formats.errors import listed
 from trajframe.formats.sources import Run
 from trajframe.kernels.types import Flags, Floats, Integers
 from trajframe.nets.masks import MASK_COLUMN
+from trajframe.rollout.scoring import has_masks
 from trajframe.store.info import RunInfo
 from trajframe.table.boundaries import require_columns, with_keys
 from trajframe.table.episode_index import find_episodes
@@ -111,7 +111,7 @@ def read_transitions(
     if not (step == 0).any():
         raise TrajframeError("no episode has its step 0, so it is not known where episodes begin.")
 
-    states, masks = table["state"], _known_throughout(table, MASK_COLUMN)
+    states, masks = table["state"], _masks(table)
     successor = np.arange(1, len(table) + 1)
     successor[last_rows] = -1
     # No mask is stored for a final state, so under masks nobody knows what a policy would do there.
@@ -120,7 +120,7 @@ def read_transitions(
         if len(ends):
             successor[ends] = len(table) + np.arange(len(ends))
             states = pl.concat([states, as_states(table["final_state"].gather(ends), states.dtype)], rechunk=True)
-    logprob = _known_throughout(table, "logprob")
+    logprob = table["logprob"] if "logprob" in table and not table["logprob"].has_nulls() else None
     if horizon is None:
         horizon = _time_limit(runs, step[last_rows] + 1, is_done & ~terminated[last_rows])
     return Transitions(
@@ -190,12 +190,12 @@ def _columns(steps: pl.LazyFrame, reward: str) -> pl.LazyFrame:
     return with_keys(steps).select(*KEY, *FLAGS, "state", "action", *optional, reward=pl.col(reward).cast(pl.Float64))
 
 
-def _known_throughout(table: pl.DataFrame, name: str) -> Any:
-    """The column, unless it is missing on some row."""
-    missing = table[name].null_count() if name in table else len(table)
-    if name == MASK_COLUMN and 0 < missing < len(table):
-        warn(f"{name} is null on {counted(missing, 'step')}, so no masks are used.")
-    return None if missing else table[name]
+def _masks(table: pl.DataFrame) -> pl.Series | None:
+    if not has_masks(table.schema, is_expected=False) or (missing := table[MASK_COLUMN].null_count()) == len(table):
+        return None
+    if missing:
+        raise TrajframeError(f"{MASK_COLUMN} is null on {counted(missing, 'step')}. Use runs that all have masks.")
+    return table[MASK_COLUMN]
 
 
 def _finite(column: pl.Series, name: str) -> Floats:

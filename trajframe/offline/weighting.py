@@ -73,7 +73,7 @@ class Weights:
     def stray_mean(self) -> float | None:
         """The episodes' mean weight, if it is not 1, as it must be where the data cover the policy."""
         mean = mean_of(np.exp(self._episode_weights))
-        return None if abs(mean.value - 1) <= max(0.1, 4 * mean.error) else mean.value
+        return None if abs(mean.value - 1) <= max(0.1, 5 * mean.error) else mean.value
 
     def plain(self) -> Measured:
         return self._mean(self._discounted(self.log_weight) * self._reward)
