@@ -111,8 +111,12 @@ class VectorReader:
 
 
 def _final_state(info: Any, lane: int) -> Any:
-    own = lane_info(info, lane, _FINAL_STATE_KEYS)
-    return next((own[key] for key in _FINAL_STATE_KEYS if own.get(key) is not None), None)
+    return final_state_in(lane_info(info, lane, _FINAL_STATE_KEYS))
+
+
+def final_state_in(info: Mapping[str, Any]) -> Any:
+    """The state that a reset in the same step replaced, from one environment's info. None if it is not there."""
+    return next((info[key] for key in _FINAL_STATE_KEYS if info.get(key) is not None), None)
 
 
 def lane_info(info: Any, lane: int, keys: Iterable[str] | None) -> dict[str, Any]:

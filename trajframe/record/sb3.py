@@ -5,12 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 from numpy.typing import NDArray
 
-from trajframe.envs.resets import LaneResets
-from trajframe.errors import TrajframeError, import_extra
-from trajframe.record.recording import Recording, environment_id, warn_of_altering_wrappers
-from trajframe.record.steps import RecordedStep, host, snapshot, with_finals
+from trajframe.envs.vectors import host
+from trajframe.errors import TrajframeError, import_extra, warn
+from trajframe.nets.masks import MASK_COLUMN
+from trajframe.record.recording import ChosenColumns, Recording, identity, warn_of_altering_wrappers
+from trajframe.record.sb3_tap import Tap, has_separate_lanes, innermost, lanes_attribute
+from trajframe.record.steps import RecordedStep, snapshot
 from trajframe.store.files import StrPath
 from trajframe.store.info import RunInfo
 
@@ -21,46 +24,28 @@ def SB3Recorder(
     out: StrPath,
     *,
     info: Iterable[str] = (),
+    state_info: Iterable[str] = (),
+    lane_column: bool = False,
     name: str | None = None,
     group: str | None = None,
     tags: Mapping[str, Any] | None = None,
 ) -> Any:
     """A callback for `model.learn` that stores its steps as a new run in the folder `out`, found at `callback.path`.
 
-    States and rewards are taken from under VecNormalize, and before SB3 adds γ·V to the reward of a time-out. With PPO,
-    A2C or TRPO the rows also have the unclipped action, its logprob, the values and the iteration. `info` names keys of
-    the steps' info to keep as columns. Each call of `learn` makes a run.
+    States and rewards are taken from under VecNormalize, and before SB3 adds γ·V to the reward of a time-out. With an
+    on-policy algorithm the rows also have the unclipped action, its logprob and mask, the values and the iteration.
+    Each call of `learn` makes a run. The other arguments, and `callback.log`, are as in `tj.Recorder`.
+
+    >>> from stable_baselines3 import A2C
+    >>> model = A2C("MlpPolicy", "CartPole-v1").learn(50, callback=tj.SB3Recorder("runs"))
+    >>> tj.runs("runs").select("algo", "steps").rows()
+    [('a2c', 50)]
     """
     callbacks = import_extra("stable_baselines3.common.callbacks", extra="sb3", purpose="tj.SB3Recorder")
     callback = type("SB3Recorder", (_Callback, callbacks.BaseCallback), {})()
-    callback.configure(
-        out, info if isinstance(info, str) else tuple(info), name, RunInfo(group=group, tags=dict(tags or {}))
-    )
+    labels = RunInfo(run=name, group=group, tags=dict(tags or {}))
+    callback.configure(out, labels, ChosenColumns.of(info, state_info, lane_column))
     return callback
-
-
-class _Tap:
-    """Copies what a VecEnv returns, before the wrappers around it change that."""
-
-    def __init__(self, env: Any) -> None:
-        self._env, self._step_wait = env, env.step_wait
-        env.step_wait = self
-        self._lane_resets = LaneResets(env)
-
-    def __call__(self) -> Any:
-        self.resets = self._lane_resets.take()
-        result = observations, rewards, dones, infos = self._step_wait()
-        space = self._env.observation_space
-        self.state, self.reward = snapshot(space, observations), np.array(rewards, np.float64)
-        finals = {lane: infos[lane].get("terminal_observation") for lane in np.flatnonzero(dones).tolist()}
-        if any(final is None for final in finals.values()):
-            raise TrajframeError('the VecEnv ended an episode, but its info has no "terminal_observation" to record.')
-        self.next_state = with_finals(space, self.state, finals)
-        return result
-
-    def remove(self) -> None:
-        del self._env.step_wait
-        self._lane_resets.close()
 
 
 class _Callback:
@@ -71,39 +56,62 @@ class _Callback:
     path: Path | None = None
     _recording: Recording | None = None
 
-    def configure(self, out: StrPath, info_keys: Iterable[str], name: str | None, labels: RunInfo) -> None:
-        self._out, self._info_keys, self._name, self._labels, self._runs = out, info_keys, name, labels, 0
+    def configure(self, out: StrPath, labels: RunInfo, columns: ChosenColumns) -> None:
+        self._out, self._labels, self._columns, self._runs = out, labels, columns, 0
+
+    def log(self, **metrics: Any) -> None:
+        if self._recording is None:
+            raise TrajframeError("there is no run to log to. Call log() during model.learn, from another callback.")
+        self._recording.log(metrics)
 
     def _on_training_start(self) -> None:
         self._finish("failed")  # a `learn` that raised never said that it had ended
         model = self.model
-        env, self._state = _source(model)
+        env, state = _source(model)
         self._runs += 1
-        name = self._name if self._name is None or self._runs == 1 else f"{self._name}-{self._runs}"
-        self._is_on_policy = hasattr(model, "rollout_buffer")
-        began = model._last_episode_starts if self._is_on_policy else model.num_timesteps == 0
+        self._is_on_policy, self._is_recurrent = hasattr(model, "rollout_buffer"), hasattr(model, "_last_lstm_states")
+        self._iteration, self._rows_in_rollout, self._has_warned = 0, 0, False
+        is_fresh = np.broadcast_to(np.array(self._begins_episodes(env), bool), env.num_envs)
         self._recording = Recording(
             self._out,
             self._provenance(env),
             (env.observation_space, model.action_space),
-            name=name,
+            self._columns,
             lanes=env.num_envs,
-            info_keys=self._info_keys,
             first_global_step=model.num_timesteps,
-            midway_lanes=np.flatnonzero(~np.broadcast_to(np.array(began, bool), env.num_envs)).tolist(),
+            midway_lanes=np.flatnonzero(~is_fresh).tolist(),
         )
-        self._recording.begin(self._state)
-        self._tap, self.path = _Tap(env), self._recording.path
+        self._recording.begin(state)
+        self._tap = Tap(env, state, is_fresh, lambda: model.num_timesteps, self._recording.state_infos)
+        self.path = self._recording.path
+
+    def _begins_episodes(self, env: Any) -> Any:
+        """A model that goes on learning keeps its episodes, but one that was loaded resets the environment."""
+        model = self.model
+        if self._is_on_policy:
+            return model._last_episode_starts
+        if model.num_timesteps == 0 or model.replay_buffer.size() == 0:
+            return True
+        # The time limit counts each episode's steps, and SB3's Monitor lists its rewards.
+        so_far = lanes_attribute(env, "_elapsed_steps") or lanes_attribute(env, "rewards")
+        return so_far is not None and [not steps for steps in so_far]
 
     def _provenance(self, env: Any) -> RunInfo:
-        model = self.model
-        description = env.env_method("__str__", indices=0)[0]
+        model, inner, name = self.model, innermost(env), self._labels.run
+        if has_separate_lanes(env):
+            description = env.env_method("__str__", indices=0)[0]
+        else:
+            description = f"{getattr(inner, 'env', '')}<{type(inner.unwrapped).__name__} instance>"
         warn_of_altering_wrappers(description, "For true values, put tj.Recorder inside that wrapper instead.")
-        has_limit = env.has_attr("_max_episode_steps")
-        settings = {name: value for name in _SETTINGS if isinstance(value := getattr(model, name, None), int | float)}
+        # A spec may not survive the way from another process.
+        spec = getattr(
+            inner.envs[0] if has_separate_lanes(env) and "envs" in vars(inner) else inner.unwrapped, "spec", None
+        )
+        limits = lanes_attribute(env, "_max_episode_steps")
         return RunInfo(
-            env=environment_id(description),
-            max_episode_steps=max(env.get_attr("_max_episode_steps")) if has_limit else None,
+            run=name if name is None or self._runs == 1 else f"{name}-{self._runs}",
+            **identity(spec, description),
+            max_episode_steps=max(limits) if limits else None,
             seed=model.seed,
             group=self._labels.group,
             tags=self._labels.tags,
@@ -111,40 +119,73 @@ class _Callback:
             gamma=model.gamma,
             lam=getattr(model, "gae_lambda", None),
             critic="external",
-            settings=settings | {"lanes": env.num_envs},
+            settings={name: x for name in _SETTINGS if isinstance(x := getattr(model, name, None), int | float)},
         )
 
     def _on_step(self) -> bool:
-        recording, tap, now = self._recording, self._tap, self.locals
+        recording, tapped, now = self._recording, self._tap.models_step(), self.locals
         assert recording is not None
+        if tapped.midway_lanes is not None:
+            self._skip(recording, tapped.midway_lanes)
         done = np.array(now["dones"], bool)
         truncated = done & [bool(info.get("TimeLimit.truncated")) for info in now["infos"]]
         if self._is_on_policy:
             self._annotate(recording, truncated)
-        step = RecordedStep(
-            state=self._state,
-            action=np.array(now["actions"]),
-            reward=tap.reward,
-            terminated=done & ~truncated,
-            truncated=truncated,
-            next_state=tap.next_state,
-            infos=[recording.infos.pick(info) for info in now["infos"]] if recording.infos.keys else (),
-        )
-        recording.next_resets = tap.resets
-        recording.add(step)
-        self._state, self._done = tap.state, done
+        action = np.array(now["clipped_actions" if self._is_squashed else "actions"])
+        step = RecordedStep(tapped.state, action, tapped.reward, done & ~truncated, truncated, tapped.next_state)
+        step.infos = [recording.infos.pick(info) for info in now["infos"]] if recording.infos.keys else ()
+        step.state_infos, recording.next_resets = tapped.state_infos, tapped.resets
+        recording.add(step, len(done))
+        self._done, self._rows_in_rollout = done, self._rows_in_rollout + len(done)
         return True
 
+    def _skip(self, recording: Recording, midway_lanes: list[int]) -> None:
+        if self._is_on_policy and self._rows_in_rollout:  # the model still holds, and has valued, the state before
+            self._annotate_end(recording, self.locals["values"])
+        recording.skip(midway_lanes)
+        if not self._has_warned:
+            self._has_warned = True
+            warn(
+                "something other than the model reset or stepped its environment, as an EvalCallback on it does. Each "
+                "time, the open episodes are stored as unfinished, and the next action was chosen for the state "
+                "before. Give the evaluation an environment of its own."
+            )
+
+    @property
+    def _is_squashed(self) -> bool:
+        """Whether the policy's actions lie in [−1, 1], and are stretched to the space's bounds for the environment."""
+        is_stretched = self._is_on_policy and not self._is_recurrent and isinstance(self.model.action_space, Box)
+        return bool(is_stretched and self.model.policy.squash_output)
+
     def _annotate(self, recording: Recording, truncated: NDArray[np.bool_]) -> None:
-        now, policy = self.locals, self.model.policy
+        now, space = self.locals, self.model.action_space
         self._final_value = np.full(len(truncated), np.nan, np.float32)
-        # A recurrent critic needs its memory too, so its time-outs get no final value.
-        for lane in [] if "lstm_states" in now else np.flatnonzero(truncated).tolist():
-            final = policy.obs_to_tensor(now["infos"][lane]["terminal_observation"])[0]
-            self._final_value[lane] = self._unscaled(policy.predict_values(final))[0]
+        for lane in np.flatnonzero(truncated).tolist():
+            final = self._values(now["infos"][lane]["terminal_observation"], slice(lane, lane + 1))
+            self._final_value[lane] = self._unscaled(final)[0]
+        stretch = np.log((space.high - space.low) / 2).sum() if self._is_squashed else 0
+        masks = now.get("action_masks")
         recording.annotate(
-            {"logprob": now["log_probs"], "value": self._unscaled(now["values"]), "final_value": self._final_value}
+            {
+                "logprob": host(now["log_probs"]) - stretch,
+                "value": self._unscaled(now["values"]),
+                "final_value": self._final_value,
+                "iteration": self._iteration,
+                MASK_COLUMN: None if masks is None else np.array(masks, bool).reshape(len(truncated), -1),
+            }
         )
+
+    def _values(self, observations: Any, lanes: slice) -> Any:
+        """The critic's values for what the latest step led to. A recurrent one goes on from its memory of `lanes`."""
+        import torch
+
+        policy = self.model.policy
+        inputs = [policy.obs_to_tensor(observations)[0]]
+        if self._is_recurrent:
+            memory = tuple(part[:, lanes].contiguous() for part in self.locals["lstm_states"].vf)
+            inputs += [memory, torch.zeros(memory[0].shape[1], device=policy.device)]
+        with torch.no_grad():
+            return policy.predict_values(*inputs)
 
     def _unscaled(self, values: Any) -> NDArray[np.float32]:
         """In the units of the true rewards, which VecNormalize divides by the returns' standard deviation."""
@@ -153,11 +194,14 @@ class _Callback:
         scale = np.sqrt(normalizer.ret_rms.var + normalizer.epsilon) if is_scaled else 1
         return np.array(host(values).reshape(-1) * scale, np.float32)
 
+    def _annotate_end(self, recording: Recording, values: Any) -> None:
+        recording.annotate_last({"final_value": np.where(self._done, self._final_value, self._unscaled(values))})
+
     def _on_rollout_end(self) -> None:
         if self._is_on_policy and self._recording is not None:
-            following = self._unscaled(self.locals["values"])
-            self._recording.annotate_last({"final_value": np.where(self._done, self._final_value, following)})
-            self._recording.iteration += 1
+            # Not locals["values"], which sb3-contrib leaves at the last row's.
+            self._annotate_end(self._recording, self._values(self.locals["new_obs"], slice(None)))
+            self._iteration, self._rows_in_rollout = self._iteration + 1, 0
 
     def _on_training_end(self) -> None:
         self._finish("finished")

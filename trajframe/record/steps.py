@@ -1,16 +1,18 @@
 """Copies of what an environment's `step` took and gave, and the `StepBatch` that several of them make."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from gymnasium.vector.utils import batch_space, iterate
 from numpy.typing import NDArray
 
+from trajframe.envs.vectors import host
 from trajframe.errors import TrajframeError
-from trajframe.table import spaces
+from trajframe.table import arrow, spaces
 from trajframe.table.batch import StepBatch
 from trajframe.table.spaces import NUMERIC, Space, SpaceValues
 
@@ -25,7 +27,7 @@ class RecordedStep:
 
     A single environment's vector may be its bytes, which are far quicker to take and to join. `is_real` is false for a
     lane that was only being reset, and `cut` is true for one whose episode went no further. `resets` has the
-    snapshots of the lanes whose episodes begin here.
+    snapshots of the lanes whose episodes begin here. In a game a step is one agent's, whose `lane` it gives.
     """
 
     state: SpaceValues
@@ -34,12 +36,15 @@ class RecordedStep:
     terminated: LaneFlags
     truncated: LaneFlags
     next_state: SpaceValues
-    infos: Sequence[tuple[object, ...]] = ()
     is_real: LaneFlags = True
+    infos: Sequence[tuple[object, ...]] = ()
+    state_infos: Sequence[tuple[object, ...]] = ()
     cut: LaneFlags = False
     iteration: int = 0
     annotations: dict[str, Any] | None = None
     resets: dict[int, bytes] | None = None
+    lane: int = 0
+    has_action: bool = True
 
     def annotate(self, columns: dict[str, Any]) -> None:
         self.action = columns.pop("action", self.action)
@@ -69,10 +74,14 @@ def to_batch(
         has_final |= ~np.isnan(final_value)
         final_value = np.ma.masked_array(final_value, np.isnan(final_value))[has_final]
     final_rows = np.flatnonzero(has_final)
+    actions = joined(action_space, [step.action for step in steps], lanes, "an action")
+    if not all(acted := [step.has_action for step in steps]):
+        rows = np.flatnonzero(acted)
+        extras["action"] = arrow.scatter(spaces.to_arrow(action_space, spaces.take(actions, rows)), rows, len(steps))
     return StepBatch(
-        lane=np.tile(np.arange(lanes, dtype=np.int32), len(steps)),
+        lane=np.add.outer([step.lane for step in steps], np.arange(lanes)).astype(np.int32).reshape(-1),
         state=joined(state_space, [step.state for step in steps], lanes, "an observation"),
-        action=joined(action_space, [step.action for step in steps], lanes, "an action"),
+        action=actions,
         reward=_numbers([step.reward for step in steps], lanes, np.float64),
         terminated=terminated,
         truncated=truncated,
@@ -121,9 +130,27 @@ def _next_states(steps: Sequence[RecordedStep], space: Space, lanes: int, rows: 
     return spaces.take(states, position * lanes + rows % lanes)
 
 
-def host(value: Any) -> Any:
-    """A tensor, wherever it is, as something that NumPy reads."""
-    return value.detach().cpu().numpy() if hasattr(value, "detach") else value
+def as_reward(reward: Any) -> float:
+    if isinstance(reward, int | float | np.number):
+        return float(reward)
+    try:
+        return float(np.asarray(host(reward)).item())
+    except (TypeError, ValueError):
+        raise TrajframeError(
+            f"cannot record the reward {reward!r}: it must be one number. Keep its parts in info."
+        ) from None
+
+
+def copier(space: Space, lanes: int | None = None) -> Callable[[Any], SpaceValues]:
+    """A function that copies one value of `space`, or a vector environment's batch of `lanes` of them."""
+    if isinstance(space, NUMERIC):
+        return lambda value: value.copy() if type(value) is np.ndarray else np.array(host(value))
+    if all(isinstance(leaf, NUMERIC) for leaf, _ in spaces.leaves(space)):
+        return lambda value: snapshot(space, value)
+    if lanes is None:
+        return lambda value: spaces.stack(space, [value])
+    whole = batch_space(space, lanes)
+    return lambda value: spaces.stack(space, list(iterate(whole, value)))
 
 
 def snapshot(space: Space, value: Any) -> SpaceValues:

@@ -131,9 +131,13 @@ def remove_temporaries(run: Path) -> None:
             leftover.unlink()
 
 
+def safe_name(text: str) -> str:
+    """`text` as part of a run's name."""
+    return re.sub(r"[^\w.-]+", "-", text).strip("._-")[:100] or "run"
+
+
 def new_run_name(env: str | None, seed: int | None) -> str:
-    stem = re.sub(r"[^\w.-]+", "-", env or "").strip("._-")[:100] or "run"
-    return "-".join([stem, *([] if seed is None else [f"s{seed}"]), secrets.token_hex(3)])
+    return "-".join([safe_name(env or ""), *([] if seed is None else [f"s{seed}"]), secrets.token_hex(3)])
 
 
 def check_run_name(name: str) -> str:

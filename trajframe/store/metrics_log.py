@@ -1,4 +1,4 @@
-"""A training run's metrics.jsonl: a line for each iteration."""
+"""A trained or recorded run's metrics.jsonl: a line for each iteration."""
 
 import json
 import math
@@ -8,6 +8,8 @@ from typing import Any
 
 from trajframe.store.files import METRICS_FILE, TRAIN_FOLDER, PathError, atomic_file, writing
 
+_CLOCKS = ("iteration", "global_step")
+
 
 def metrics_path(run: Path) -> Path:
     return run / TRAIN_FOLDER / METRICS_FILE
@@ -16,15 +18,17 @@ def metrics_path(run: Path) -> Path:
 def append_metrics(run: Path, metrics: dict[str, Any]) -> None:
     """Numbers that are not finite are written as null, which strict JSON can hold."""
     row = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in metrics.items()}
-    with writing(metrics_path(run)), metrics_path(run).open("a", encoding="utf-8") as file:
-        file.write(json.dumps(row) + "\n")
+    with writing(path := metrics_path(run)):
+        path.parent.mkdir(exist_ok=True)
+        with path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
     """Every whole line. A last line that a kill tore is ignored; damage elsewhere is an error."""
     path = metrics_path(run)
     lines = path.read_bytes().removeprefix(b"\xef\xbb\xbf").split(b"\n") if path.exists() else []
-    rows = []
+    rows: list[dict[str, Any]] = []
     for number, line in enumerate(lines, 1):
         try:
             row = json.loads(line) if line.strip() else {}
@@ -32,9 +36,16 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
             row = {} if number == len(lines) else None
         if not isinstance(row, dict):
             raise PathError(path, f"{path}, line {number}: not a JSON object", "Mend or delete the line")
-        if row:
+        if rows and _adds_to(row, rows[-1]):
+            rows[-1] |= row
+        elif row:
             rows.append(row)
     return rows
+
+
+def _adds_to(row: dict[str, Any], earlier: dict[str, Any]) -> bool:
+    """A recorded loop may log one update in several calls."""
+    return row.keys() & earlier.keys() == set(_CLOCKS) and all(row[name] == earlier[name] for name in _CLOCKS)
 
 
 def mend_metrics(run: Path) -> None:

@@ -75,6 +75,15 @@ class Sink:
 
         self._submit(end_episodes)
 
+    def join_midway(self, lanes: Collection[int]) -> None:
+        """The next rows of `lanes` belong to episodes that began unseen. Their earlier ones must all have ended."""
+
+        def mark_lanes() -> None:
+            self._pass_on(unfinished=False)
+            self._assembler.join_midway(lanes)
+
+        self._submit(mark_lanes)
+
     def close(self, status: str = "finished", *, keep_open: bool = True) -> None:
         """Store everything, with the open episodes as unfinished if `keep_open`, and wait until it is published."""
         self._tasks.put(None)

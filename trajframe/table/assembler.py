@@ -53,8 +53,13 @@ class Assembler:
         self._tables: list[pa.Table] = []
         self._lanes: list[NDArray[np.int32]] = []
         self._closes: list[NDArray[np.bool_]] = []
-        self._heads = {lane: _Head(episode=-1, length=1) for lane in midway_lanes}
+        self._heads: dict[int, _Head] = {}
         self._held_bytes = self._new_bytes = 0
+        self.join_midway(midway_lanes)
+
+    def join_midway(self, lanes: Collection[int]) -> None:
+        """Make these `midway_lanes` from their next rows on. None of their rows may be held."""
+        self._heads |= {lane: _Head(episode=-1, length=1) for lane in lanes}
 
     def add(self, rows: pa.Table, lane: NDArray[np.int32], closes_episode: NDArray[np.bool_] | None = None) -> None:
         """Take rows, each lane's in time order. A column absent from some rows is null there.

@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 from gymnasium import spaces
-from gymnasium.vector.utils import iterate
 from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError
@@ -128,13 +127,29 @@ def _plain(space: Space, value: Any) -> Any:
     if isinstance(space, NUMERIC):
         return conform(space, value).tolist()
     if isinstance(space, spaces.Sequence):
-        items = iterate(space.stacked_feature_space, value) if space.stack else value
-        return [_plain(space.feature_space, item) for item in items]
+        return (
+            _plain_batch(space.feature_space, value) if space.stack else [_plain(space.feature_space, x) for x in value]
+        )
     if isinstance(space, spaces.OneOf):
         return {"index": int(value[0]), str(int(value[0])): _plain(space.spaces[value[0]], value[1])}
     if isinstance(space, spaces.Graph):
-        return {name: None if part is None else part.tolist() for name, part in value._asdict().items()}
+        has_edges = space.edge_space is not None and value.edges is not None
+        return {
+            "nodes": _plain_batch(space.node_space, value.nodes),
+            "edges": _plain_batch(space.edge_space, value.edges) if has_edges else None,
+            "edge_links": None if value.edge_links is None else value.edge_links.tolist(),
+        }
     return str(value)
+
+
+def _plain_batch(space: Any, batch: Any) -> list[Any]:
+    """Values of `space` that are stacked as a vector environment stacks them."""
+    if isinstance(space, NUMERIC):
+        return list(conform(space, batch, (len(batch),)).tolist())
+    if (inner := parts(space)) is None:
+        return [_plain(space, item) for item in batch]
+    columns = [_plain_batch(part, batch[key]) for key, part in inner.items()]
+    return [dict(zip(map(str, inner), row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def arrow_type(space: Space) -> pa.DataType:

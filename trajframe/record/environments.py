@@ -1,0 +1,201 @@
+"""The recorder for Gymnasium's single and vector environments."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.spaces import Box
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+from numpy import ndarray
+from numpy.typing import NDArray
+
+from trajframe.envs.resets import LaneResets, before_reset
+from trajframe.envs.task import own_time_limit
+from trajframe.envs.vectors import (
+    VectorReader,
+    final_state_in,
+    host,
+    lane_info,
+    vector_time_limit,
+    warn_of_clipped_rewards,
+)
+from trajframe.errors import TrajframeError, warn
+from trajframe.record.recorder import Recorder, unstarted
+from trajframe.record.recording import ChosenColumns, Recording, identity, warn_of_altering_wrappers
+from trajframe.record.steps import RecordedStep, as_reward, copier, unpacked, with_finals
+from trajframe.store.files import StrPath
+from trajframe.store.info import RunInfo
+from trajframe.table import spaces
+from trajframe.table.spaces import Space, SpaceValues
+
+
+class _GymnasiumRecorder(Recorder):
+    _recording: Recording
+    _state: SpaceValues = None
+    _next_state: SpaceValues = None
+
+    def _provenance(self, labels: RunInfo, description: str, time_limit: int | None) -> RunInfo:
+        warn_of_altering_wrappers(description, "Wrap the other way round, with the recorder inside.")
+        return replace(labels, **identity(self.env.spec, description), max_episode_steps=time_limit)
+
+    @property
+    def next_state(self) -> Any:
+        return copy.deepcopy(unpacked(self._next_state, self._recording.state_space))
+
+    @property
+    def spec(self) -> EnvSpec | None:
+        """The wrapped environment's, so that what is made from it is not recorded too."""
+        return self.env.spec  # type: ignore[no-any-return]
+
+
+class SingleRecorder(_GymnasiumRecorder, gymnasium.Wrapper[Any, Any, Any, Any]):  # type: ignore[misc, override]
+    def _start(self, out: StrPath, labels: RunInfo, columns: ChosenColumns, mode: AutoresetMode | None) -> None:
+        env, description = self.env, str(self.env)
+        info = self._provenance(labels, description, own_time_limit(env))
+        self._recording = Recording(out, info, (env.observation_space, env.action_space), columns, lanes=None)
+        self._copy_state = copier(env.observation_space)
+        self._mode = mode or (AutoresetMode.NEXT_STEP if "<Autoreset<" in description else AutoresetMode.DISABLED)
+        self._has_ended = False
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        reset = before_reset(self.env, seed, options)
+        observation, info = self.env.reset(seed=seed, options=options)
+        recording = self._recording
+        recording.next_resets = None if reset is None else {0: reset}
+        if not self._has_ended:
+            recording.cut()
+        if self._state is None:
+            recording.begin(self._copy_state(observation), seed)
+            self._dtypes = [_vector_dtype(space) for space in (recording.state_space, recording.action_space)]
+        is_plain = type(observation) is ndarray and observation.dtype is self._dtypes[0]
+        self._state, self._has_ended = observation.tobytes() if is_plain else self._copy_state(observation), False
+        self._state_info = recording.state_infos.pick(info)
+        return observation, info
+
+    def step(self, action: Any) -> Any:
+        # A simulator's step leaves the caches cold, so each call here costs a microsecond: the usual case makes few.
+        recording, state = self._recording, self._state
+        if state is None:
+            raise unstarted()
+        state_dtype, action_dtype = self._dtypes
+        is_plain = type(action) is ndarray and action.dtype is action_dtype
+        given = action.tobytes() if is_plain else recording.copy_action(action)
+        is_real = not self._has_ended or self._goes_on_unreset()
+        reset = None if is_real else before_reset(self.env)
+        result = observation, reward, terminated, truncated, info = self.env.step(action)
+        is_plain = type(observation) is ndarray and observation.dtype is state_dtype
+        after = self._state = self._next_state = observation.tobytes() if is_plain else self._copy_state(observation)
+        terminated, truncated = bool(terminated), bool(truncated)
+        self._has_ended = terminated or truncated
+        reward = reward if isinstance(reward, float) else as_reward(reward)
+        step = RecordedStep(state, given, reward, terminated, truncated, after, is_real)
+        own_info = self._undo_reset(step, info) if self._has_ended and self._mode is AutoresetMode.SAME_STEP else info
+        if recording.keeps_infos:
+            step.infos, step.state_infos = [recording.infos.pick(own_info)], [self._state_info]
+            self._state_info = recording.state_infos.pick(info)
+        recording.add(step, is_real)
+        if reset is not None:
+            recording.next_resets = {0: reset}
+        return result
+
+    def _undo_reset(self, step: RecordedStep, info: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Give a step in which the environment reset itself its true next state. Returns its true info."""
+        if (final := final_state_in(info)) is None:
+            raise TrajframeError('the environment resets in the same step, but its info has no "final_obs" to store.')
+        step.next_state = self._next_state = self._copy_state(final)
+        self._has_ended = False
+        return info.get("final_info") or {}
+
+    def _goes_on_unreset(self) -> bool:
+        if self._mode is not AutoresetMode.NEXT_STEP:
+            warn("step() was called after an episode's end, with no reset(). It is recorded as a new episode's first.")
+        return self._mode is not AutoresetMode.NEXT_STEP
+
+
+def _vector_dtype(space: Space) -> np.dtype[Any] | None:
+    """Only a vector is kept as its bytes, which would hide that a matrix was transposed."""
+    return space.dtype if isinstance(space, Box) and len(space.shape) == 1 else None
+
+
+class VectorRecorder(_GymnasiumRecorder, VectorWrapper):  # type: ignore[override]
+    def _start(self, out: StrPath, labels: RunInfo, columns: ChosenColumns, mode: AutoresetMode | None) -> None:
+        env, lanes = self.env, self.env.num_envs
+        remedy = 'Say which with autoreset="next_step", "same_step" or "disabled".'
+        self._reader = VectorReader(env, mode, remedy=remedy)
+        warn_of_clipped_rewards(env)
+        self._has_separate_lanes = isinstance(inner := env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        first_lane = inner.call("__str__")[0] if self._has_separate_lanes else f"<{type(inner).__name__} instance>"
+        info = self._provenance(labels, f"{env!r}{first_lane}", vector_time_limit(env))
+        own = env.single_observation_space, env.single_action_space
+        self._recording = Recording(out, info, own, columns, lanes=lanes)
+        self._copy_state = copier(env.single_observation_space, lanes)
+        self._has_ended, self._is_fresh = np.zeros(lanes, bool), np.ones(lanes, bool)
+        self._state_infos: list[tuple[object, ...]] = [()] * lanes
+        self._lane_resets = LaneResets(env)
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        mask = (options or {}).get("reset_mask", True)  # the environment takes it out of `options`
+        observations, info = self.env.reset(seed=seed, options=options)
+        state = self._copy_state(observations)
+        lanes = self._lanes_reset(np.broadcast_to(np.array(host(mask), bool), self.num_envs), state)
+        self._recording.cut(lanes)
+        self._state, self._has_ended, self._is_fresh = state, self._has_ended & ~lanes, self._is_fresh | lanes
+        self._recording.begin(state, seed[0] if isinstance(seed, list | tuple) else seed)
+        self._reader.saw_reset(info)
+        self._keep_state_infos(info, lanes)
+        return observations, info
+
+    def _lanes_reset(self, asked: NDArray[np.bool_], state: SpaceValues) -> NDArray[np.bool_]:
+        """Some environments ignore `reset_mask`, which shows in the other lanes' states."""
+        if self._state is None:
+            return np.ones_like(asked)
+        if asked.all() or self._has_separate_lanes:
+            return asked
+        before, after = (
+            spaces.leaves(self._recording.state_space, spaces.take(each, ~asked)) for each in (self._state, state)
+        )
+        pairs = zip(before, after, strict=True)
+        if all(np.array_equal(old, new, equal_nan=old.dtype.kind == "f") for (_, old), (_, new) in pairs):
+            return asked
+        warn(
+            f"{type(self.env.unwrapped).__name__} ignored reset_mask and reset every lane. "
+            "Their open episodes are stored as unfinished."
+        )
+        return np.ones_like(asked)
+
+    def _keep_state_infos(self, info: Any, lanes: NDArray[np.bool_]) -> None:
+        columns = self._recording.state_infos
+        for lane in np.flatnonzero(lanes).tolist() if columns.keys else ():
+            self._state_infos[lane] = columns.pick(lane_info(info, lane, columns.keys))
+
+    def step(self, actions: Any) -> Any:
+        if self._state is None:
+            raise unstarted()
+        recording, reader, state = self._recording, self._reader, self._state
+        given = recording.copy_action(actions)
+        recording.next_resets = self._lane_resets.take(self._is_fresh)
+        result = observations, rewards, terminations, truncations, info = self.env.step(actions)
+        terminated, truncated = np.array(host(terminations), bool), np.array(host(truncations), bool)
+        is_real = ~self._has_ended if reader.mode is AutoresetMode.NEXT_STEP else np.ones(self.num_envs, bool)
+        self._state, self._has_ended = self._copy_state(observations), terminated | truncated
+        finals = reader.final_states(self._has_ended, info)
+        self._is_fresh = self._has_ended if finals else ~is_real
+        self._next_state = with_finals(recording.state_space, self._state, finals)
+        reward = np.array(host(rewards), np.float64)
+        step = RecordedStep(state, given, reward, terminated, truncated, self._next_state, is_real)
+        if keys := recording.infos.keys:
+            own = (reader.step_info(info, lane, keys, restarted=lane in finals) for lane in range(self.num_envs))
+            step.infos = list(map(recording.infos.pick, own))
+        if recording.state_infos.keys:
+            step.state_infos = self._state_infos.copy()
+            self._keep_state_infos(info, np.ones(self.num_envs, bool))
+        recording.add(step, int(np.count_nonzero(is_real)))
+        return result
+
+    def _close(self, status: str, arguments: Mapping[str, Any]) -> None:
+        self._lane_resets.close()
+        super()._close(status, arguments)

@@ -1,0 +1,325 @@
+"""The recorder for PettingZoo's games, in which each agent's part is an episode."""
+
+import copy
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from gymnasium.vector import AutoresetMode
+from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper
+
+from trajframe.errors import TrajframeError, require_whole
+from trajframe.record.recorder import Recorder, unstarted
+from trajframe.record.recording import ChosenColumns, Recording, closing_at_exit
+from trajframe.record.steps import RecordedStep, as_reward, copier
+from trajframe.store.files import StrPath, claim_run_folder, remove_unstarted, safe_name
+from trajframe.store.info import RunInfo
+from trajframe.store.writer import named
+from trajframe.table import spaces
+from trajframe.table.spaces import Space, SpaceValues
+
+_OWN_COLUMNS = ("agent", "game")
+
+
+@dataclass
+class _Seat:
+    """An agent's place in a recording. Its latest `step` waits here, as it may yet be rewarded, annotated or cut."""
+
+    recording: Recording
+    lane: int
+    step: RecordedStep | None = None
+    awaits_outcome: bool = False
+
+
+class Games:
+    """The games of one environment. Agents that share their spaces share a run, so that its columns have one type."""
+
+    def __init__(self, env: Any, out: StrPath, labels: RunInfo, columns: ChosenColumns) -> None:
+        self._env, self._columns = env, replace(columns, reserved=_OWN_COLUMNS)
+        agents = list(getattr(env, "possible_agents", ()))
+        name = getattr(env, "metadata", {}).get("name") or type(env.unwrapped).__name__
+        self._info = named(replace(labels, env=name, settings={"players": list(map(str, agents))}), labels.run)
+        self._recordings: list[tuple[tuple[Space, Space], Recording]] = []
+        self._seats: dict[Hashable, _Seat] = {}
+        self._has_one_run = bool(agents) and all(self._spaces(agent) == self._spaces(agents[0]) for agent in agents)
+        if self._has_one_run:
+            self.path: Path = self._new_recording(out, self._info, agents[0]).path
+        else:
+            self.path = claim_run_folder(out, str(self._info.run))
+        self._folder = self.path.absolute()
+        self._next_columns: dict[str, Any] = {}
+        self._latest: list[Hashable] = []
+        self._game, self._is_played, self._iteration, self._has_iterations, self._seed = 0, False, 0, False, None
+
+    def _spaces(self, agent: Hashable) -> tuple[Space, Space]:
+        return self._env.observation_space(agent), self._env.action_space(agent)
+
+    def _new_recording(self, out: StrPath, info: RunInfo, agent: Hashable) -> Recording:
+        recording = Recording(out, info, self._spaces(agent), self._columns, lanes=None)
+        self._recordings.append((self._spaces(agent), recording))
+        return recording
+
+    def _seat(self, agent: Hashable) -> _Seat:
+        if agent not in self._seats:
+            own = self._spaces(agent)
+            recording = next((recording for kind, recording in self._recordings if kind == own), None)
+            if recording is None and self._has_one_run:
+                raise TrajframeError(f"{agent!r} is not in possible_agents, and its spaces differ from theirs. Add it.")
+            if recording is None:
+                name = f"{self._info.run}-{safe_name(str(agent))}"
+                recording = self._new_recording(self._folder, named(self._info, name), agent)
+            self._seats[agent] = _Seat(recording, len(self._seats))
+        return self._seats[agent]
+
+    def copy_state(self, agent: Hashable, observation: Any) -> SpaceValues:
+        return copier(self._env.observation_space(agent))(observation)
+
+    def pick_state_info(self, agent: Hashable, info: Mapping[str, Any]) -> tuple[object, ...]:
+        return self._seat(agent).recording.state_infos.pick(info)
+
+    def new_game(self, seed: Any) -> None:
+        for seat in self._seats.values():
+            self._hand_on(seat, is_last=True)
+        self._seed = seed if self._seed is None and not self._game and not self._is_played else self._seed
+        self._game, self._is_played, self._latest = self._game + self._is_played, False, []
+
+    def prepare(self, agent: Hashable, state: SpaceValues, state_info: tuple[object, ...], action: Any) -> RecordedStep:
+        """A step to `take` once the environment has accepted the action. None is for an agent that had no turn."""
+        seat = self._seat(agent)
+        recording = seat.recording
+        recording.begin(state, self._seed)
+        given = spaces.empty(recording.action_space, 1) if action is None else recording.copy_action(action)
+        step = RecordedStep(state, given, 0.0, False, False, state, lane=seat.lane, has_action=action is not None)
+        step.state_infos, step.infos = [state_info], [recording.infos.pick({})]
+        step.annotate({"agent": [str(agent)], "game": [self._game], "iteration": self._iteration})
+        step.annotate(recording.checked(self._of_agent(self._next_columns, agent)))
+        return step
+
+    def take(self, steps: Mapping[Hashable, RecordedStep]) -> None:
+        """One call of `step`. Each agent's outcome follows in `settle`."""
+        for agent, seat in self._seats.items():
+            if agent in steps or (seat.step is not None and (seat.step.terminated or seat.step.truncated)):
+                self._hand_on(seat, is_last=False)
+        for agent, step in steps.items():
+            self._seats[agent].step, self._seats[agent].awaits_outcome = step, True
+        self._next_columns, self._latest, self._is_played = {}, list(steps), True
+
+    def pass_turn(self, agent: Hashable) -> None:
+        """The turn that an agent gets after its end. A value annotated for it is its final value."""
+        value = self._of_agent(self._next_columns, agent).get("value")
+        self._next_columns, self._latest = {}, [agent] if self.has_step(agent) else []
+        if self._latest:
+            self.annotate_last({"final_value": value})
+
+    def has_step(self, agent: Hashable) -> bool:
+        return agent in self._seats and self._seats[agent].step is not None
+
+    def awaiting(self) -> list[Hashable]:
+        """The agents whose latest step has no outcome yet."""
+        return [agent for agent, seat in self._seats.items() if seat.awaits_outcome]
+
+    def settle(
+        self, agent: Hashable, state: SpaceValues, reward: Any, ends: tuple[Any, Any], info: Mapping[str, Any]
+    ) -> None:
+        """What an agent's latest step led to. `ends` are its terminated and truncated."""
+        seat = self._seats[agent]
+        assert seat.step is not None
+        seat.step.reward += as_reward(reward)
+        seat.step.terminated, seat.step.truncated = map(bool, ends)
+        seat.step.next_state = seat.step.next_state if state is None else state
+        seat.step.infos, seat.awaits_outcome = [seat.recording.infos.pick(info)], False
+
+    def _hand_on(self, seat: _Seat, *, is_last: bool) -> None:
+        if seat.step is not None:
+            seat.step.cut = is_last
+            seat.recording.add_whole(seat.step)
+        seat.step, seat.awaits_outcome = None, False
+
+    def annotate(self, columns: Mapping[str, Any]) -> None:
+        self._next_columns |= self._without_iteration(columns)
+
+    def annotate_last(self, columns: Mapping[str, Any]) -> None:
+        columns = self._without_iteration(columns)
+        named_agents = [agent for value in columns.values() if self._is_by_agent(value) for agent in value]
+        for agent in dict.fromkeys([*self._latest, *named_agents]):
+            if (step := self._seat(agent).step) is not None:
+                own = {name: x for name, x in columns.items() if agent in self._latest or self._is_by_agent(x)}
+                step.annotate(self._seat(agent).recording.checked(self._of_agent(own, agent)))
+        if not self._is_played:
+            raise TrajframeError("annotate_last has no step to annotate. Call it straight after step().")
+
+    def _without_iteration(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+        if columns.get("iteration") is not None:
+            self._iteration = require_whole("iteration", columns["iteration"], least=self._iteration)
+            self._has_iterations = True
+        return {name: value for name, value in columns.items() if name != "iteration"}
+
+    def _is_by_agent(self, value: Any) -> bool:
+        """A dict may also be one action of a Dict space."""
+        known = {*self._seats, *getattr(self._env, "possible_agents", ())}
+        return isinstance(value, Mapping) and (not value or any(key in known for key in value))
+
+    def _of_agent(self, columns: Mapping[str, Any], agent: Hashable) -> dict[str, Any]:
+        return {name: value.get(agent) if self._is_by_agent(value) else value for name, value in columns.items()}
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        iteration = self._iteration if self._has_iterations else None
+        for _, recording in self._recordings:
+            waiting = sum(seat.recording is recording and seat.step is not None for seat in self._seats.values())
+            recording.metrics.add(metrics, iteration, recording.global_step + waiting)
+
+    def close(self, status: str) -> None:
+        self.new_game(None)
+        for _, recording in self._recordings:
+            recording.close(status)
+        remove_unstarted(self._folder)
+
+
+class _GameRecorder(Recorder):
+    _recording: Games
+    _is_started = False
+
+    def _start(self, out: StrPath, labels: RunInfo, columns: ChosenColumns, mode: AutoresetMode | None) -> None:
+        if mode not in (None, AutoresetMode.DISABLED):
+            raise TrajframeError("a PettingZoo game does not reset itself. Leave autoreset= out.")
+        self._recording = Games(self.env, out, labels, columns)
+        # Before each recording closes itself, so that the waiting steps reach it.
+        self._at_exit = closing_at_exit(self._finish, priority=11)
+
+    def _finish(self, status: str) -> None:
+        self._at_exit.cancel()
+        self._recording.close(status)
+
+    def _close(self, status: str, arguments: Mapping[str, Any]) -> None:
+        try:
+            self._finish(status)
+        finally:
+            self.env.close(**arguments)
+
+    def __str__(self) -> str:
+        return str(self.env)
+
+
+class ParallelRecorder(_GameRecorder, BaseParallelWrapper):  # type: ignore[misc]
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        result = observations, infos = self.env.reset(seed=seed, options=options)
+        self._recording.new_game(seed)
+        self._states: dict[Hashable, SpaceValues] = {}
+        self._state_infos: dict[Hashable, tuple[object, ...]] = {}
+        self._unclaimed: dict[Hashable, float] = {}
+        self._see(observations, infos, self.env.agents)
+        self._is_started = True
+        return result
+
+    def _see(self, observations: Mapping[Hashable, Any], infos: Mapping[Hashable, Any], agents: Any) -> None:
+        for agent in (agent for agent in agents if agent in observations):
+            self._states[agent] = self._recording.copy_state(agent, observations[agent])
+            self._state_infos[agent] = self._recording.pick_state_info(agent, infos.get(agent, {}))
+
+    def step(self, actions: Mapping[Hashable, Any]) -> Any:
+        if not self._is_started:
+            raise unstarted()
+        games = self._recording
+        # Loops often go on giving actions to agents that have left.
+        acting = [agent for agent in self.env.agents if actions.get(agent) is not None and agent in self._states]
+        steps = {x: games.prepare(x, self._states[x], self._state_infos[x], actions[x]) for x in acting}
+        result = observations, rewards, terminations, truncations, infos = self.env.step(actions)
+        games.take(steps)
+        agents = dict.fromkeys([*acting, *rewards, *self.env.agents])
+        self._see(observations, infos, agents)
+        for agent in agents:
+            reward = as_reward(rewards.get(agent, 0)) + self._unclaimed.pop(agent, 0)
+            ends = terminations.get(agent, False), truncations.get(agent, False)
+            if games.has_step(agent):
+                games.settle(agent, self._states[agent], reward, ends, infos.get(agent, {}))
+            elif reward:  # it has only just joined
+                self._unclaimed[agent] = reward
+        return result
+
+    @property
+    def next_state(self) -> Any:
+        return copy.deepcopy(self._states) if self._is_started else None
+
+
+class TurnRecorder(_GameRecorder, BaseWrapper):  # type: ignore[misc]
+    """`last` tells an agent what its previous action led to, so a step is settled on that agent's next turn."""
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
+        self._settle_all()
+        self._recording.new_game(seed)
+        self.env.reset(seed=seed, options=options)
+        self._is_started = True
+        self._observed: dict[Hashable, SpaceValues] = {}
+        self._has_left: set[Hashable] = set()
+
+    def agent_iter(self, max_iter: int = 2**63) -> Any:
+        return self.env.agent_iter(max_iter)
+
+    def observe(self, agent: Hashable) -> Any:
+        return self._seen(agent, self.env.observe(agent))
+
+    def last(self, observe: bool = True) -> Any:
+        result = self.env.last(observe)
+        self._seen(self.env.agent_selection, result[0])
+        return result
+
+    def _seen(self, agent: Hashable, observation: Any) -> Any:
+        """Observing may draw random numbers, so what the caller saw is kept and not asked for again."""
+        if observation is not None and self._is_started:
+            self._observed[agent] = self._recording.copy_state(agent, observation)
+        return observation
+
+    def _state_of(self, agent: Hashable) -> SpaceValues:
+        if agent not in self._observed:
+            self.observe(agent)
+        return self._observed.get(agent)
+
+    def step(self, action: Any) -> None:
+        if not self._is_started:
+            raise unstarted()
+        if not self.env.agents:
+            return self.env.step(action)  # type: ignore[no-any-return]
+        games, agent = self._recording, self.env.agent_selection
+        _, reward, terminated, truncated, info = self.env.last(False)
+        unclaimed = self._settle(agent, reward, (terminated, truncated), info)
+        if terminated or truncated:
+            self.env.step(action)
+            games.pass_turn(agent)
+        else:
+            step = games.prepare(agent, self._state_of(agent), games.pick_state_info(agent, info), action)
+            step.reward = unclaimed
+            self.env.step(action)
+            games.take({agent: step})
+        self._observed = {}
+
+    def _settle(self, agent: Hashable, reward: Any, ends: tuple[Any, Any], info: Mapping[str, Any]) -> float:
+        """Returns the reward that came before the agent's first action, which joins that action's."""
+        games = self._recording
+        if not games.has_step(agent) and agent not in self._has_left:
+            if not (any(ends) and as_reward(reward)):
+                return as_reward(reward)
+            # It was paid without ever acting, as when the first player folds. A row with no action holds that.
+            games.take({agent: games.prepare(agent, self._state_of(agent), games.pick_state_info(agent, info), None)})
+        if agent in games.awaiting():
+            games.settle(agent, self._state_of(agent), reward, ends, info)
+        self._has_left |= {agent} if any(ends) else set()
+        return 0.0
+
+    def _settle_all(self) -> None:
+        """For a loop that leaves a game before each agent has had its last turn."""
+        env = self.env
+        for agent in list(env.agents) if self._is_started else ():
+            ends = env.terminations[agent], env.truncations[agent]
+            self._settle(agent, env._cumulative_rewards[agent], ends, env.infos.get(agent, {}))
+        self._is_started = False
+
+    def _finish(self, status: str) -> None:
+        try:
+            self._settle_all()
+        finally:
+            super()._finish(status)
+
+    @property
+    def next_state(self) -> Any:
+        raise TrajframeError("in a turn-based game, an agent's next state is what last() gives on its next turn.")
