@@ -377,3 +377,7 @@ def test_a_broken_log_does_not_hide_the_faults_of_its_neighbours(tmp_path):
         ("hole", str(tmp_path / "log-0.csv")),
         ("not_finite", str(tmp_path / "log-1.csv")),
     ]
+
+
+def test_an_episode_longer_than_its_time_limit_is_found():
+    assert found(counting([3, 6, 2, 5]), time_limit=4) == [("error", "beyond_time_limit", 1, 4, 2)]

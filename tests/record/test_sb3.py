@@ -6,7 +6,9 @@ import pytest
 import trajframe as tj
 from trajframe.record.sb3 import SB3Recorder
 
+pytestmark = pytest.mark.slow
 sb3 = pytest.importorskip("stable_baselines3")
+contrib = pytest.importorskip("sb3_contrib")
 vec_env = pytest.importorskip("stable_baselines3.common.vec_env")
 
 
@@ -31,15 +33,87 @@ class Advantages(sb3.common.callbacks.BaseCallback):
         self.seen.append(self.model.rollout_buffer.advantages.copy())
 
 
-@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
-def test_the_stored_rows_give_sb3s_own_advantages(tmp_path, env_id):
-    model = sb3.PPO("MlpPolicy", lanes(env_id, limit=16), n_steps=40, batch_size=80, n_epochs=2, seed=0)
+class Masked(gym.Wrapper):
+    """Forbids action 0 on every third step."""
+
+    def action_masks(self):
+        return np.array([self.get_wrapper_attr("_elapsed_steps") % 3 > 0, True])
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env_id"),
+    [(name, env_id) for name in ("PPO", "A2C", "TRPO", "RecurrentPPO") for env_id in ("CartPole-v1", "Pendulum-v1")]
+    + [("MaskablePPO", "CartPole-v1")],
+)
+def test_the_stored_rows_give_sb3s_own_advantages(tmp_path, algorithm, env_id):
+    env = vec_env.DummyVecEnv([lambda: Masked(gym.make(env_id, max_episode_steps=12))] * 2)
+    options = {"A2C": {}, "TRPO": {"batch_size": 80}}.get(algorithm, {"batch_size": 80, "n_epochs": 2})
+    kind = getattr(sb3, algorithm, None) or getattr(contrib, algorithm)
+    model = kind("MlpLstmPolicy" if algorithm == "RecurrentPPO" else "MlpPolicy", env, n_steps=40, seed=0, **options)
     theirs = Advantages()
     model.learn(240, [SB3Recorder(tmp_path), theirs])
     steps = tj.read(tmp_path).with_columns(tj.gae(model.gamma, model.gae_lambda)).sort("global_step")
     assert steps["truncated"].any() and steps["iteration"].to_list() == [0] * 80 + [1] * 80 + [2] * 80
-    np.testing.assert_allclose(steps["advantage"], np.concatenate(theirs.seen).reshape(-1), rtol=1e-4, atol=1e-4)
-    assert tj.runs(tmp_path).select("env", "algo", "gamma", "lam", "seed").row(0) == (env_id, "ppo", 0.99, 0.95, 0)
+    np.testing.assert_allclose(steps["advantage"], np.concatenate(theirs.seen).reshape(-1), rtol=0, atol=1e-4)
+    assert tj.runs(tmp_path).select("env", "algo", "gamma", "seed").row(0) == (env_id, algorithm.lower(), 0.99, 0)
+    if algorithm == "MaskablePPO":
+        assert steps["action_mask"].arr.first().to_list() == (steps["step"] % 3 > 0).to_list()
+
+
+def test_a_squashed_action_is_stored_as_the_environment_got_it(tmp_path):
+    env, options = lanes("Pendulum-v1", tmp_path / "truth", count=1), {"squash_output": True}
+    model = sb3.PPO("MlpPolicy", env, n_steps=64, learning_rate=0, use_sde=True, policy_kwargs=options, seed=0)
+    model.learn(64, SB3Recorder(tmp_path / "runs"))
+    env.close()
+    steps = tj.read(tmp_path / "runs")
+    assert steps["action"].equals(tj.read(tmp_path / "truth")["action"])
+    unit_logprobs = model.policy.evaluate_actions(steps["state"].to_torch(), steps["action"].to_torch() / 2)[1]
+    np.testing.assert_allclose(steps["logprob"], unit_logprobs.detach() - np.log(2), atol=1e-3)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("algorithm", ["A2C", "DQN"])
+def test_an_evaluation_on_the_training_environment_joins_no_episodes(tmp_path, order, algorithm):
+    env = vec_env.VecMonitor(vec_env.DummyVecEnv([lambda: Screen(3), lambda: Screen(4)]))
+    model = getattr(sb3, algorithm)("MlpPolicy", env, seed=0)
+    evaluation = sb3.common.callbacks.EvalCallback(model.get_env(), eval_freq=7, n_eval_episodes=2, verbose=0)
+    with pytest.warns(tj.TrajframeWarning, match="EvalCallback"):
+        model.learn(40, [SB3Recorder(tmp_path, info=["n"], state_info=["n"], lane_column=True), evaluation][::order])
+    steps = tj.read(tmp_path)
+    assert sorted(steps["global_step"]) == list(range(40))
+    assert steps["state"].to_numpy()[:, 0, 0, 0].tolist() == steps["state_n"].to_list() == (steps["n"] - 1).to_list()
+    assert steps.select((pl.col("n").diff() == 1).all().over("episode").all()).item()
+    episodes = tj.episodes(steps, lane=pl.col("lane").first())
+    assert set(episodes.filter("complete").select("lane", "length").rows()) == {(0, 3), (1, 4)}
+
+
+@pytest.mark.parametrize("algorithm", ["A2C", "DQN"])
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_only_a_loaded_model_goes_on_with_a_new_episode(tmp_path, algorithm, is_loaded):
+    model = getattr(sb3, algorithm)("MlpPolicy", Screen(3), seed=0).learn(20)
+    if is_loaded:
+        model.save(tmp_path / "model")
+        model = type(model).load(tmp_path / "model", Screen(3))
+    model.learn(8, SB3Recorder(tmp_path / "runs"), reset_num_timesteps=False)
+    assert tj.episodes(tj.read(tmp_path / "runs"))["complete"][0] == is_loaded
+
+
+def test_a_vecenv_that_passes_indices_on_to_methods_is_recorded(tmp_path):
+    inner = lanes("Pendulum-v1")
+
+    class LikeIsaacLabs(vec_env.VecEnv):
+        reset, step_async, step_wait = inner.reset, inner.step_async, inner.step_wait
+        close = set_attr = env_is_wrapped = None
+
+        def get_attr(self, name, indices=None):
+            return [getattr(inner, name)] * 2
+
+        def env_method(self, name, *arguments, indices=None, **keywords):
+            return getattr(inner, name)(*arguments, indices=indices, **keywords)
+
+    model = sb3.A2C("MlpPolicy", LikeIsaacLabs(2, inner.observation_space, inner.action_space))
+    model.learn(30, SB3Recorder(tmp_path))
+    assert tj.episodes(tj.read(tmp_path))["length"].to_list() == [12, 12, 3, 3]
 
 
 def test_unclipped_actions_reproduce_their_logprobs(tmp_path):
@@ -77,16 +151,19 @@ def test_states_and_rewards_are_those_under_the_normaliser(tmp_path, algorithm):
 class Screen(gym.Env):
     observation_space, action_space = gym.spaces.Box(0, 255, (8, 6, 3), np.uint8), gym.spaces.Discrete(2)
 
+    def __init__(self, length=3):
+        self.length = length
+
     def reset(self, *, seed=None, options=None):
         self.count = 0
-        return np.arange(144, dtype=np.uint8).reshape(8, 6, 3), {}
+        return np.arange(144, dtype=np.uint8).reshape(8, 6, 3), {"n": 0}
 
     def step(self, action):
         self.count += 1
         return (
             np.arange(144, dtype=np.uint8).reshape(8, 6, 3) + self.count,
             1,
-            self.count == 3,
+            self.count == self.length,
             False,
             {"n": self.count},
         )

@@ -19,7 +19,8 @@ from trajframe.store.info import RunInfo
 
 def _wrapper_for(env: object) -> type:
     """Each kind is loaded when it is first met, since PettingZoo's need a library that may not be installed."""
-    kinds: dict[type, str] = {gymnasium.Env: "environments.SingleRecorder", VectorEnv: "environments.VectorRecorder"}
+    # envpool's environments are of both Gymnasium kinds.
+    kinds: dict[type, str] = {VectorEnv: "environments.VectorRecorder", gymnasium.Env: "environments.SingleRecorder"}
     if pettingzoo := sys.modules.get("pettingzoo"):
         kinds |= {pettingzoo.ParallelEnv: "games.ParallelRecorder", pettingzoo.AECEnv: "games.TurnRecorder"}
     for kind, home in kinds.items():

@@ -19,7 +19,7 @@ def as_pictures(states: pa.Array | pa.ChunkedArray) -> NDArray[np.uint8] | None:
     """
     if pa.types.is_struct(states.type):
         return next((found for field in states.flatten() if (found := as_pictures(field)) is not None), None)
-    kind, shape = states.type, []
+    kind, shape = states.type, list[int]()
     while pa.types.is_fixed_size_list(kind):
         kind, shape = kind.value_type, [*shape, kind.list_size]
     if kind != pa.uint8() or not 2 <= len(shape) <= 4 or sorted(shape)[-2] < _LEAST_SIDE or states.null_count:

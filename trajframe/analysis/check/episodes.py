@@ -49,6 +49,13 @@ def time_limits(stretches: pl.DataFrame, limit: int | None) -> Iterator[Finding]
         yield from found_in(terminated, "warning", "time_limit_as_termination", message)
 
 
+def beyond_time_limit(stretches: pl.DataFrame, limit: int | None) -> Iterator[Finding]:
+    if limit is not None:
+        beyond = stretches.filter(pl.col("last") >= limit).unique("episode", keep="first", maintain_order=True)
+        message = f"episodes are longer than the time limit of {limit:,} steps"
+        yield from found_in(beyond.with_columns(step=limit), "error", "beyond_time_limit", message)
+
+
 def _is_pile(lengths: pl.Series, count: int, longest: int, limit: int | None) -> bool:
     if count < _LEAST_PILE or longest < _LEAST_LIMIT or limit not in (None, longest):
         return False

@@ -55,6 +55,13 @@ def _remedies() -> dict[str, str]:
             f"Mark them truncated and not terminated, so that values bootstrap: {convert} does. "
             "If the task really ends there, ignore this."
         ),
+        "beyond_time_limit": (
+            "Look for a reset that the recorder did not see, or lanes that were joined. Or else correct the limit."
+        ),
+        "value_scale": (
+            "If the critic learnt from scaled rewards, store those too, and name them in tj.Recorder's reward_column. "
+            "Advantages that mix the two scales are wrong."
+        ),
         "no_final_value": "Give final_value on those rows, or run tj.with_values, which needs final_state.",
         "state_jump": (
             "Look for an unmarked reset, interleaved lanes, or an observation array that the environment reuses."

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, cast
 import polars as pl
 
 from trajframe.analysis.check import rows as row_checks
-from trajframe.analysis.check.episodes import AutoresetAudit, broken_episodes, time_limits
+from trajframe.analysis.check.episodes import AutoresetAudit, beyond_time_limit, broken_episodes, time_limits
 from trajframe.analysis.check.findings import Finding, findings_table, found_in, refusal
 from trajframe.analysis.check.logprobs import LogprobAudit, Policies
+from trajframe.analysis.check.scale import HELD_ROWS, scale_columns, values_off_scale
 from trajframe.analysis.inputs import MOST_STEPS
 from trajframe.analysis.reshape import rows_within
 from trajframe.envs.task import DEFAULT_TIME_LIMIT, EnvSource, find_task
@@ -191,7 +192,7 @@ class _Linter:
                 facts = facts.otherwise(_EnvFacts.of_run(info))
         policies = self._policies
         logprobs = LogprobAudit(policies, is_own_run=policies.belong_to(name, file)) if policies else None
-        return _RunAudit(facts.otherwise(self._env), logprobs)
+        return _RunAudit(facts.otherwise(self._env), info or RunInfo(), logprobs)
 
 
 def _by_run(rows: pl.DataFrame) -> Iterator[tuple[str | None, pl.DataFrame]]:
@@ -219,8 +220,9 @@ def _missing_files(run: StoredRun) -> Iterator[Finding]:
 class _RunAudit:
     """Every check on one run, which arrives piece by piece. Where the pieces are cut does not change what is found."""
 
-    def __init__(self, env: _EnvFacts, logprobs: LogprobAudit | None) -> None:
-        self._env, self._logprobs, self._autoresets = env, logprobs, AutoresetAudit()
+    def __init__(self, env: _EnvFacts, info: RunInfo, logprobs: LogprobAudit | None) -> None:
+        self._env, self._info, self._logprobs, self._autoresets = env, info, logprobs, AutoresetAudit()
+        self._latest_values = pl.DataFrame()
         self._stretches: list[pl.DataFrame] = []
         self._last_row = pl.DataFrame()
         self._has_reward = True
@@ -246,6 +248,9 @@ class _RunAudit:
         self._autoresets.add(rows)
         if self._logprobs is not None:
             self._logprobs.add(rows)
+        if row_checks.is_known(rows, "value") and self._info.critic != "untrained":
+            values = rows.select(scale_columns(rows.schema, self._info.reward_column))
+            self._latest_values = pl.concat([self._latest_values, values], how="diagonal_relaxed").tail(HELD_ROWS)
         self._last_row = rows[[-1]]
 
     def _in_rows(self, rows: pl.DataFrame) -> Iterator[Finding]:
@@ -268,6 +273,8 @@ class _RunAudit:
             yield from self._autoresets.findings()
             yield from broken_episodes(table)
             yield from time_limits(table, self._env.time_limit)
+            yield from beyond_time_limit(table, self._env.time_limit)
+            yield from values_off_scale(self._latest_values, self._info.gamma, self._info.reward_column)
             yield from self._logprobs.findings() if self._logprobs else ()
 
 

@@ -20,7 +20,7 @@ from trajframe.table.spaces import NUMERIC, Space, as_batch, parts
 OPTIONAL_COLUMNS = ("state", "action", "logprob", "value")
 
 _NUMBERS = ("step", "reward", "logprob", "value", "final_value")
-_FLOATS = (pl.Float16, pl.Float32, pl.Float64)
+
 _MUST_BE_FINITE = (
     *("state", "action", "reward", "logprob", "value", "final_state", "final_value", "next_state"),
     *("advantage", "returns", "lambda_returns"),
@@ -82,7 +82,11 @@ def _has_not_finite(column: pl.Series) -> pl.Series:
 def _holds_floats(dtype: object) -> bool:
     if isinstance(dtype, pl.Struct):
         return any(_holds_floats(field.dtype) for field in dtype.fields)
-    return _holds_floats(dtype.inner) if isinstance(dtype, pl.Array | pl.List) else dtype in _FLOATS
+    return (
+        _holds_floats(dtype.inner)
+        if isinstance(dtype, pl.Array | pl.List)
+        else isinstance(dtype, pl.DataType) and dtype.is_float()
+    )
 
 
 def flags_disagree(rows: pl.DataFrame) -> Iterator[Finding]:

@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -43,6 +43,13 @@ DEFAULT_LAM = 0.95
 # Each holds a file in memory.
 MOST_FILES_AT_ONCE = 3
 
+
+class _Default(str):
+    """Text that can be told from the same text given by the caller."""
+
+
+_EACH_RUNS_OWN = _Default("reward")
+
 StepsProgress = Callable[[str, int, int | None], None]
 RunReport = Callable[[dict[str, Any]], None]
 _CriticOrPolicy = TypeVar("_CriticOrPolicy", "Critic", "Policy")
@@ -58,7 +65,7 @@ def recompute(
     n: int = 5,
     rho_max: float = 1.0,
     c_max: float = 1.0,
-    reward: str = "reward",
+    reward: str = _EACH_RUNS_OWN,
     critic: "Critic | StrPath | None" = None,
     policy: "Policy | StrPath | None" = None,
     normalize: bool = False,
@@ -78,7 +85,8 @@ def recompute(
 
     `source` may also be a table in memory, of any kind that `tj.as_steps` takes.
 
-    `gamma` and `lam` default to each run's own, else 0.99 and 0.95. `estimator` is "gae", "td_error", "nstep",
+    `gamma` and `lam` default to each run's own, else 0.99 and 0.95. `reward` defaults to the column that the run's
+    stored values belong to, where those are used. `estimator` is "gae", "td_error", "nstep",
     "vtrace" (the default with a `policy`) or "returns". `critic` is a `Critic`, a trained run or checkpoint, or "fit"
     to fit one to each run and save it there. `normalize` standardises `advantage` over each whole run. Memory does not
     grow with a run's size, and after an interruption the same call finishes the job. Columns that other settings
@@ -103,6 +111,8 @@ def recompute(
         bool(normalize),
     )
     _refuse_idle_options(asked, has_policy=policy is not None)
+    uses_stored_values = critic is None and asked.estimator != "returns"
+    given = {"lam": lam is not None, "reward": reward is not _EACH_RUNS_OWN or not uses_stored_values}
 
     def job(launcher: Launcher) -> Path:
         settings = _with_models(asked, None if fit_seed is not None else critic, policy)
@@ -114,9 +124,7 @@ def recompute(
         folders = [_output_folder(files, out, found) for found in runs]
         origins = [_table_origin(found) for found in runs] if files is None else _origins(files, runs, reading)
         plans = [
-            plan_run(
-                found, folder, _for_run(settings, found, has_lam=lam is not None), fit_seed=fit_seed, origin=origin
-            )
+            plan_run(found, folder, _for_run(settings, found, given), fit_seed=fit_seed, origin=origin)
             for found, folder, origin in zip(runs, folders, origins, strict=True)
         ]
         if gamma is None:
@@ -188,11 +196,18 @@ def _table_origin(run: Run) -> dict[str, object]:
     return {"rows": rows.height, "crc32": zlib.crc32(rows.rechunk().write_ipc_stream(None).getbuffer())}
 
 
-def _for_run(settings: AdvantageSettings, run: Run, *, has_lam: bool) -> AdvantageSettings:
-    """With the run's own γ and λ where the caller gave none."""
-    gamma, lam = run.info.gamma, run.info.lam
-    gammas = settings.gammas or (DEFAULT_GAMMA if gamma is None else gamma,)
-    return replace(settings, gammas=gammas, lam=settings.lam if has_lam or lam is None else lam)
+def _for_run(settings: AdvantageSettings, run: Run, given: Mapping[str, bool]) -> AdvantageSettings:
+    """With the run's own γ, λ and reward column where the caller has not `given` one."""
+    info = run.info
+    reward = str(settings.reward) if given["reward"] else info.reward_column
+    if reward != settings.reward:
+        note(f"the values of {info.run} belong to the column {reward!r}, so that is used as the reward.")
+    return replace(
+        settings,
+        gammas=settings.gammas or (DEFAULT_GAMMA if info.gamma is None else info.gamma,),
+        lam=settings.lam if given["lam"] or info.lam is None else info.lam,
+        reward=reward,
+    )
 
 
 def _note_default_gamma(runs: Sequence[Run]) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from trajframe import __version__
+from trajframe.analysis.check.scale import HELD_ROWS, scale_columns, values_off_scale
 from trajframe.errors import TrajframeError, note, option, warn
 from trajframe.formats.sources import Run
 from trajframe.jobs.recompute.settings import AdvantageSettings, critic_digest
@@ -75,7 +76,7 @@ def plan_run(
     schema = _require_inputs(run, settings, fits=fit_seed is not None)
     if fit_seed is None and settings.estimator != "returns":
         settings = _with_heads(settings, run)
-        _warn_of_unsuited_critic(settings, run.info)
+        _warn_of_unsuited_critic(settings, run)
     critic = "fit" if fit_seed is not None else settings.critic and critic_digest(settings.critic)
     models = {"critic": critic, "seed": fit_seed, "policy": settings.policy and settings.policy.digest()}
     entry = jsonable({"command": COMMAND, **settings.record, **models, "source": dict(origin)})
@@ -185,12 +186,28 @@ def _with_heads(settings: AdvantageSettings, run: Run) -> AdvantageSettings:
     return replace(settings, heads=tuple(known.index(gamma) for gamma in settings.gammas))
 
 
-def _warn_of_unsuited_critic(settings: AdvantageSettings, info: RunInfo) -> None:
+def _off_scale(run: Run, reward: str) -> str | None:
+    """How another loop's values miss the returns of `reward`, if they do."""
+    if run.stored is None or run.info.critic != "external":
+        return None
+    latest = run.steps.select(scale_columns(run.steps.collect_schema(), reward)).tail(HELD_ROWS).collect()
+    return next((found.message for found in values_off_scale(latest, run.info.gamma, reward)), None)
+
+
+def _warn_of_unsuited_critic(settings: AdvantageSettings, run: Run) -> None:
+    info = run.info
+    if settings.critic is None and (miss := _off_scale(run, settings.reward)):
+        return warn(
+            f"in {info.run}, {miss}, so these advantages are wrong. Name the rewards that the critic learnt from with "
+            f"{option('reward')}, or use {option('critic', 'fit')}."
+        )
+    # A recording that was given no reward_column says "reward", which its values may contradict.
+    is_mislabelled = info.reward_column == "reward" != settings.reward and _off_scale(run, "reward")
     gamma = info.gamma if settings.critic is None else settings.critic.gamma
     whose = f"the stored critic of {info.run}" if settings.critic is None else "the given critic"
     if settings.critic is None and info.critic == "untrained":
         fault = "is untrained"
-    elif settings.critic is None and info.reward_column != settings.reward:
+    elif settings.critic is None and info.reward_column != settings.reward and not is_mislabelled:
         fault = f"belongs to the column {info.reward_column!r}, not {settings.reward!r}"
     elif (
         gamma is not None and settings.heads is None and (others := [each for each in settings.gammas if each != gamma])

@@ -1,0 +1,132 @@
+"""Vector environments that keep to conventions of their own."""
+
+import gymnasium as gym
+import numpy as np
+import polars as pl
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
+
+import trajframe as tj
+from tests.record.test_recorder import MODES, Counter, run_vector
+
+pytestmark = pytest.mark.filterwarnings("error::trajframe.TrajframeWarning")
+
+
+class Undeclared(VectorEnv):
+    """Two counters of three steps that reset in the same step, with ManiSkill's keys."""
+
+    num_envs = 2
+    single_observation_space, single_action_space = spaces.Box(0, 9, (1,)), spaces.Discrete(2)
+    action_space = spaces.MultiDiscrete([2, 2])
+
+    def reset(self, *, seed=None, options=None):
+        self.count = np.zeros((2, 1), np.float32)
+        return self.count, {}
+
+    def step(self, actions):
+        self.count = final = self.count + 1
+        ended = final[:, 0] == 3
+        info = {"final_observation": final, "_final_observation": ended} if ended.any() else {}
+        return self.reset()[0] if ended.any() else final, final[:, 0], np.zeros(2, bool), ended, info
+
+
+def test_an_undeclared_autoreset_mode_is_warned_of_and_can_be_given(tmp_path):
+    with pytest.warns(tj.TrajframeWarning, match="declares no autoreset mode.*autoreset="):
+        run_vector(tj.Recorder(Undeclared(), tmp_path), None, 6)
+    run_vector(tj.Recorder(Undeclared(), tmp_path, autoreset="same_step"), None, 6)
+    steps = tj.read(tmp_path)
+    assert steps["reward"].to_list() == [1, 2, 3] * 8 and steps["final_state"].drop_nulls().to_list() == [[3]] * 8
+
+
+def test_a_single_environment_may_reset_in_the_same_step(tmp_path):
+    class Restarting(gym.Wrapper):
+        def step(self, action):
+            state, reward, terminated, truncated, info = super().step(action)
+            if terminated:
+                first, first_info = self.env.reset()
+                state, info = first, first_info | {"final_observation": state, "final_info": info}
+            return state, reward, terminated, truncated, info
+
+    with tj.Recorder(
+        Restarting(Counter()), tmp_path, autoreset="same_step", info=["count"], state_info=["count"]
+    ) as env:
+        env.reset()
+        for _ in range(6):
+            env.step(np.zeros(1))
+    steps = tj.read(tmp_path)
+    assert steps.select("count", "state_count").rows() == [(1, -1), (2, 1), (3, 2)] * 2
+    assert steps["final_state"].drop_nulls().to_list() == [[3]] * 2
+
+
+def test_an_ignored_reset_mask_cuts_every_lane(tmp_path):
+    with tj.Recorder(gym.make_vec("CartPole-v1", 2, "vector_entry_point"), tmp_path) as env:
+        env.reset(seed=0)
+        env.step(np.zeros(2, int))
+        with pytest.warns(tj.TrajframeWarning, match="ignored reset_mask"):
+            env.reset(options={"reset_mask": np.array([True, False])})
+        env.step(np.zeros(2, int))
+    assert tj.episodes(tj.read(tmp_path))["length"].to_list() == [1] * 4
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_state_infos_and_lanes_follow_their_rows(mode, tmp_path):
+    lanes = SyncVectorEnv([Counter, lambda: Counter(2)], autoreset_mode=mode)
+    run_vector(tj.Recorder(lanes, tmp_path, state_info=["count"], lane_column=True), mode, 12)
+    steps = tj.read(tmp_path)
+    assert steps["count"].to_list() == steps["step"].replace(0, -1).to_list() and steps["count"].dtype == pl.Int64
+    assert set(steps.filter("done").select("lane", "step").rows()) == {(0, 2), (1, 1)}
+
+
+def test_a_vector_wrappers_keys_are_kept_when_the_reset_is_in_the_same_step(tmp_path):
+    lanes = RecordEpisodeStatistics(SyncVectorEnv([Counter] * 2, autoreset_mode=AutoresetMode.SAME_STEP))
+    run_vector(tj.Recorder(lanes, tmp_path, info=["episode.l", "count"]), AutoresetMode.SAME_STEP, 3)
+    assert tj.read(tmp_path).select("count", "episode.l").rows() == [(1, None), (2, None), (3, 3)] * 2
+
+
+def test_ataris_own_vector_environment_is_known_to_clip(tmp_path):
+    gym.register_envs(pytest.importorskip("ale_py"))
+    with pytest.warns(tj.TrajframeWarning, match="clips rewards"):
+        run_vector(tj.Recorder(gym.make_vec("ALE/Pong-v5", 1), tmp_path), None, 3)
+    assert tj.read(tmp_path)["step"].to_list() == [0, 1, 2]
+
+
+@pytest.mark.slow
+def test_envpool_is_recorded(tmp_path):
+    lanes = pytest.importorskip("envpool").make_gymnasium("Pendulum-v1", num_envs=2)
+    with tj.Recorder(lanes, tmp_path) as env:
+        env.reset()
+        total = sum(env.step(np.zeros((2, 1), np.float32))[1].sum() for _ in range(401))
+    episodes = tj.episodes(tj.read(tmp_path))
+    assert episodes.select("length", "ending").rows() == [(200, "truncated")] * 4
+    assert episodes["episode_return"].sum() == pytest.approx(total) and tj.check(tmp_path).is_empty()
+
+
+def test_a_graphs_nodes_may_be_of_any_space(tmp_path):
+    nodes = spaces.Dict(kind=spaces.Discrete(3), name=spaces.Text(3), place=spaces.Box(0, 1, (2,)))
+    try:
+        graph = spaces.Graph(nodes, spaces.Tuple([spaces.Discrete(2), spaces.Discrete(5)]), seed=0)
+    except (AssertionError, TypeError):
+        pytest.skip("this Gymnasium's graphs take only Box and Discrete nodes")
+    state = graph.sample(num_nodes=3, num_edges=2)
+
+    class Still(gym.Env):
+        observation_space, action_space = graph, spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            return state, {}
+
+        def step(self, action):
+            return state, 0, True, False, {}
+
+    with tj.Recorder(Still(), tmp_path) as env:
+        env.reset()
+        env.step(0)
+    for stored in (
+        tj.read(tmp_path)["state"][0],
+        tj.collect(Still, "random", n_episodes=1, max_episode_steps=2)["state"][0],
+    ):
+        assert [node["name"] for node in stored["nodes"]] == list(state.nodes["name"])
+        assert [node["place"] for node in stored["nodes"]] == state.nodes["place"].tolist()
+        assert [edge["1"] for edge in stored["edges"]] == state.edges[1].tolist()
