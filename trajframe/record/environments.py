@@ -1,7 +1,7 @@
 """The recorder for Gymnasium's single and vector environments."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,6 @@ from trajframe.envs.vectors import (
     VectorReader,
     final_state_in,
     host,
-    lane_info,
     vector_time_limit,
     warn_of_clipped_rewards,
 )
@@ -167,10 +166,12 @@ class VectorRecorder(_GymnasiumRecorder, VectorWrapper):  # type: ignore[overrid
         )
         return np.ones_like(asked)
 
-    def _keep_state_infos(self, info: Any, lanes: NDArray[np.bool_]) -> None:
+    def _keep_state_infos(self, info: Any, lanes: NDArray[np.bool_], restarted: Container[int] = ()) -> None:
         columns = self._recording.state_infos
         for lane in np.flatnonzero(lanes).tolist() if columns.keys else ():
-            self._state_infos[lane] = columns.pick(lane_info(info, lane, columns.keys))
+            self._state_infos[lane] = columns.pick(
+                self._reader.state_info(info, lane, columns.keys, restarted=lane in restarted)
+            )
 
     def step(self, actions: Any) -> Any:
         if self._state is None:
@@ -192,7 +193,7 @@ class VectorRecorder(_GymnasiumRecorder, VectorWrapper):  # type: ignore[overrid
             step.infos = list(map(recording.infos.pick, own))
         if recording.state_infos.keys:
             step.state_infos = self._state_infos.copy()
-            self._keep_state_infos(info, np.ones(self.num_envs, bool))
+            self._keep_state_infos(info, np.ones(self.num_envs, bool), finals)
         recording.add(step, int(np.count_nonzero(is_real)))
         return result
 

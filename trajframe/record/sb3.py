@@ -158,12 +158,14 @@ class _Callback:
         return bool(is_stretched and self.model.policy.squash_output)
 
     def _annotate(self, recording: Recording, truncated: NDArray[np.bool_]) -> None:
-        now, space = self.locals, self.model.action_space
+        from trajframe.rollout.adapters.sb3 import log_stretch
+
+        now = self.locals
         self._final_value = np.full(len(truncated), np.nan, np.float32)
         for lane in np.flatnonzero(truncated).tolist():
             final = self._values(now["infos"][lane]["terminal_observation"], slice(lane, lane + 1))
             self._final_value[lane] = self._unscaled(final)[0]
-        stretch = np.log((space.high - space.low) / 2).sum() if self._is_squashed else 0
+        stretch = log_stretch(self.model.policy) if self._is_squashed else 0
         masks = now.get("action_masks")
         recording.annotate(
             {
@@ -189,10 +191,9 @@ class _Callback:
 
     def _unscaled(self, values: Any) -> NDArray[np.float32]:
         """In the units of the true rewards, which VecNormalize divides by the returns' standard deviation."""
-        normalizer = self.model.get_vec_normalize_env()
-        is_scaled = normalizer is not None and normalizer.norm_reward
-        scale = np.sqrt(normalizer.ret_rms.var + normalizer.epsilon) if is_scaled else 1
-        return np.array(host(values).reshape(-1) * scale, np.float32)
+        from trajframe.rollout.adapters.sb3 import reward_scale
+
+        return np.array(host(values).reshape(-1) * reward_scale(self.model.get_vec_normalize_env()), np.float32)
 
     def _annotate_end(self, recording: Recording, values: Any) -> None:
         recording.annotate_last({"final_value": np.where(self._done, self._final_value, self._unscaled(values))})
