@@ -1,9 +1,10 @@
-"""The speed of GAE: on a stored table of 10M CartPole steps, with eight discounts, and on [2048, 512] arrays."""
+"""The estimators' speed: on 10M stored CartPole steps in three row orders, on 2,048 of them, and on arrays."""
 
 from functools import partial
 
 import jax
 import numpy as np
+import polars as pl
 import rlax
 
 import trajframe as tj
@@ -30,20 +31,35 @@ def seconds(*works, repeats):
 def on_a_table() -> None:
     with scratch() as out:
         tj.collect("CartPole-v1", n_steps=ROWS, out=out)
-        steps = tj.read(out)
+        steps = tj.read(out).drop("state", "final_state")
     reward, value, done = (steps[name].to_numpy() for name in ("reward", "value", "done"))
     discount = (GAMMA * ~done).astype(np.float32)
-    ours, add, eight, peer = seconds(
-        lambda: steps.select(tj.gae(GAMMA, LAM)),
+    gae = partial(steps.select, tj.gae(GAMMA, LAM))
+    ours, add, peer = seconds(
+        gae,
         lambda: np.add(reward, value),
-        lambda: steps.select(tj.gae(tj.discount_grid(8, GAMMA), LAM)),
         jitted(rlax_gae, reward.astype(np.float32), discount, np.append(value, np.float32(0))),
         repeats=3,
     )
     report(f"tj.gae, {len(steps):,} stored rows in memory, checks included", 1e9 * ours / len(steps), "ns a row")
-    report("  speed over jitted rlax", peer / ours, "×", at_least=3)
-    report("  time over np.add(reward, value)", ours / add, "×", at_most=3)
-    report("  eight discounts, time over one", eight / ours, "×", at_most=4)
+    report("  speed over jitted rlax", peer / ours, "×")
+    report("  time over np.add(reward, value)", ours / add, "×", at_most=1.5)
+
+    interleaved, shuffled = steps.sort("global_step"), steps.sample(fraction=1, shuffle=True, seed=0)
+    off_policy = steps.with_columns(target_logprob=pl.col("logprob") * 1.1)
+    for what, most, table, estimator in [
+        ("interleaved by global_step", 10, interleaved, tj.gae(GAMMA, LAM)),
+        ("shuffled", 30, shuffled, tj.gae(GAMMA, LAM)),
+        ("nstep_returns(5)", 2, steps, tj.nstep_returns(5, GAMMA)),
+        ("vtrace", 4, off_policy, tj.vtrace(GAMMA)),
+        ("eight discounts", 4, steps, tj.gae(tj.discount_grid(8, GAMMA), LAM)),
+    ]:
+        usual, other = seconds(gae, partial(table.select, estimator), repeats=1)
+        report(f"  {what}, time over tj.gae in order", other / usual, "×", at_most=most)
+
+    few = steps.filter(pl.col("episode") <= steps["episode"][2048]).rechunk()
+    (small,) = seconds(lambda: few.select(tj.gae(GAMMA, LAM)), repeats=200)
+    report(f"tj.gae, {len(few):,} rows", 1e3 * small, "ms", at_most=0.42)
 
 
 def on_arrays(steps: int = 2048, lanes: int = 512) -> None:

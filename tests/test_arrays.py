@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 from tests.estimators import reference
 from tests.estimators.reference import unit
-from trajframe import TrajframeError, arrays
+from trajframe import TrajframeError, TrajframeWarning, arrays
 
 
 def rollout(seed, shape):
@@ -30,8 +30,8 @@ def futures(given, discount):
         yield rows[: ends[0] + 1] if ends else rows
 
 
-def estimates(given, gamma, lam=0.8, n=3):
-    ends = {name: given[name] for name in ("terminated", "truncated")}
+def estimates(given, gamma, lam=0.8, n=3, mask=None):
+    ends = {name: given[name] for name in ("terminated", "truncated")} | {"mask": mask}
     rest = ends | {"next_value": given["next_value"], "gamma": gamma}
     return [
         arrays.gae(given["reward"], given["value"], lam=lam, **rest),
@@ -39,15 +39,18 @@ def estimates(given, gamma, lam=0.8, n=3):
         arrays.td_error(given["reward"], given["value"], **rest),
         arrays.returns(given["reward"], **rest),
         arrays.returns(given["reward"], gamma=gamma, **ends),
-        arrays.geometric_cumsum(given["reward"], gamma, done=given["terminated"] | given["truncated"]),
+        arrays.geometric_cumsum(given["reward"], gamma, done=given["terminated"] | given["truncated"], mask=mask),
         arrays.nstep_returns(given["reward"], n=n, **rest),
         *arrays.vtrace(given["reward"], given["value"], log_ratio=given["log_ratio"], lam=lam, rho_max=2, **rest),
     ]
 
 
+@pytest.mark.filterwarnings("ignore:.*before any chosen row")
+@pytest.mark.parametrize("is_masked", [False, True])
 @given(st.integers(0, 2**32), st.integers(1, 10), st.integers(1, 3), st.none() | unit, unit, st.integers(1, 11))
-def test_every_estimator_matches_its_definition(seed, steps, lanes, gamma, lam, n):
-    given = rollout(seed, (steps, lanes))
+def test_every_estimator_matches_its_definition(is_masked, seed, steps, lanes, gamma, lam, n):
+    chosen = np.random.default_rng(seed + 1).random((steps, lanes)) < (0.6 if is_masked else 1)
+    given = rollout(seed, (steps, lanes)) | {"chosen": chosen}
     discount = np.random.default_rng(seed).random((steps, lanes)) if gamma is None else np.full((steps, lanes), gamma)
     gae, returns = partial(reference.gae, gamma="discount"), partial(reference.returns, gamma="discount")
     expected = [
@@ -61,10 +64,20 @@ def test_every_estimator_matches_its_definition(seed, steps, lanes, gamma, lam, 
             returns(rows[:n], bootstrap=True),
             *reference.vtrace(rows, "discount", lam, 2, 1),
         )
-        for rows in futures(given, discount)
+        for rows in (reference.chosen_only(future) for future in futures(given, discount) if future[0]["chosen"])
     ]
-    found = estimates(given, discount if gamma is None else gamma, lam, n)
-    assert_allclose(np.reshape(found, (len(found), -1)).T, expected, atol=1e-9)
+    found = np.array(estimates(given, discount if gamma is None else gamma, lam, n, chosen if is_masked else None))
+    assert_allclose(found[:, chosen].T.ravel(), np.ravel(expected), atol=1e-9)
+    assert not found[:, ~chosen].any()
+
+
+def test_a_mask_keeps_the_dtype_and_the_discounts_axis_and_tells_of_a_reward_before_any_choice():
+    ends = {"terminated": [0, 0, 0, 1], "truncated": [0] * 4}
+    with pytest.warns(TrajframeWarning, match="in 1 episode, a masked row has a reward"):
+        found = arrays.returns(np.float32([3, 0, 0, 8]), gamma=[0.5, 1], mask=[0, 1, 1, 0], **ends)
+    assert (found.dtype, found.tolist()) == (np.float32, [[0, 0], [4, 8], [8, 8], [0, 0]])
+    with pytest.raises(TrajframeError, match="needs truncated"):
+        arrays.td_error([1], [1], next_value=[1], terminated=[0], gamma=1, mask=[1])
 
 
 def test_one_lane_a_list_of_discounts_and_strided_inputs_agree():
@@ -118,6 +131,8 @@ def test_no_rows():
         ({"gamma": 1.5}, "between 0 and 1"),
         ({"gamma": np.array([0.5, np.nan, 1])}, "between 0 and 1"),
         ({"gamma": np.array([0.5, 0.9])}, "pass a list"),
+        ({"mask": [1, 1]}, "mask has shape"),
+        ({"mask": [1, 0.5, 1]}, "True and False"),
         ({"lam": -2}, "between 0 and 1"),
         ({"value": ["a", "b", "c"]}, "not numbers"),
     ],

@@ -32,6 +32,7 @@ _HOMES = {
     "returns": "estimators.expressions",
     "td_error": "estimators.expressions",
     "vtrace": "estimators.expressions",
+    "group_advantage": "estimators.groups",
     "next_state": "estimators.next_states",
     "as_steps": "formats.memory",
     "read": "formats.sources",
@@ -86,6 +87,7 @@ if TYPE_CHECKING:
     from trajframe.estimators.expressions import returns as returns
     from trajframe.estimators.expressions import td_error as td_error
     from trajframe.estimators.expressions import vtrace as vtrace
+    from trajframe.estimators.groups import group_advantage as group_advantage
     from trajframe.estimators.next_states import next_state as next_state
     from trajframe.formats.memory import as_steps as as_steps
     from trajframe.formats.sources import read as read

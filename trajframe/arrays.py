@@ -6,18 +6,24 @@ step t led to: on a truncated step, the episode's final state and not the next e
 
 `gamma` is a number, an array with a discount for each step, or a list. A list adds a last axis to the result, with an
 entry for each γ, and the values may then have that axis too. Sums are taken in float64; float32 in gives float32 out.
+
+`mask` is true on the steps that the policy chose. The others are passed over without discounting, and their result
+is 0. A reward on one of them goes to the last chosen step before it.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from trajframe.errors import TrajframeError, require_between, require_whole
-from trajframe.kernels.scans import frozen, gae_lane, gae_lanes, nstep_lanes, reverse_scan
-from trajframe.kernels.types import Flags, Floats
+from trajframe.errors import TrajframeError, counted, require_between, require_whole, warn
+from trajframe.kernels.scans import frozen, gae_lane, gae_lanes, reverse_scan
+from trajframe.kernels.segments import nstep_segments, pass_over_masked, vtrace_segments
+from trajframe.kernels.types import Flags, Floats, Integers
 
 __all__ = ["VTrace", "gae", "geometric_cumsum", "lambda_returns", "nstep_returns", "returns", "td_error", "vtrace"]
 
@@ -25,6 +31,8 @@ Discounts = float | Sequence[float] | ArrayLike
 
 
 class VTrace(NamedTuple):
+    """What `vtrace` returns: the critic's target, and the advantage for the policy's gradient."""
+
     value_target: Floats
     advantage: Floats
 
@@ -38,10 +46,21 @@ def gae(
     truncated: ArrayLike,
     gamma: Discounts,
     lam: float,
+    mask: ArrayLike | None = None,
 ) -> Floats:
-    """Generalised advantage estimation (arXiv 1506.02438): A[t] = δ[t] + γ·λ·A[t+1]."""
+    """Generalised advantage estimation (arXiv 1506.02438): A[t] = δ[t] + γ·λ·A[t+1], with δ as in `td_error`.
+
+    Every array is [T] or time-major [T, N]. `next_value[t]` is V of the state that step t led to, and the flags mark
+    an episode's last step. Steps that are false in `mask` are passed over.
+
+    >>> ends = {"terminated": [False, True], "truncated": [False, False]}
+    >>> tj.arrays.gae([1, 1], [0, 2], next_value=[2, 0], gamma=0.5, lam=0.5, **ends).tolist()
+    [1.75, -1.0]
+    """
     lam = require_between("lam", lam, 0, 1)
     lanes = _Lanes.of(gamma, reward=reward, value=value, next_value=next_value)
+    if mask is not None:
+        return lanes.where_chosen(partial(gae, lam=lam), mask, terminated, truncated)[0]
     given = lanes.numbers
     out = np.empty_like(given["reward"])
     ends = lanes.flags("terminated", terminated), lanes.flags("truncated", truncated)
@@ -58,10 +77,19 @@ def td_error(
     terminated: ArrayLike,
     truncated: ArrayLike | None = None,
     gamma: Discounts,
+    mask: ArrayLike | None = None,
 ) -> Floats:
-    """δ[t] = reward[t] + γ·next_value[t] − value[t]. `truncated` changes nothing, and is taken for symmetry."""
-    truncated = terminated if truncated is None else truncated
-    return gae(reward, value, next_value=next_value, terminated=terminated, truncated=truncated, gamma=gamma, lam=0)
+    """δ[t] = reward[t] + γ·next_value[t] − value[t]. The arguments are those of `gae`.
+
+    `truncated` is needed only with a `mask`.
+
+    >>> tj.arrays.td_error([1, 1], [0, 2], next_value=[2, 9], terminated=[False, True], gamma=0.5).tolist()
+    [2.0, -1.0]
+    """
+    if truncated is None and mask is not None:
+        raise TrajframeError("with a mask, td_error needs truncated too, to keep each reward in its own episode.")
+    ends = {"terminated": terminated, "truncated": terminated if truncated is None else truncated}
+    return gae(reward, value, next_value=next_value, **ends, gamma=gamma, lam=0, mask=mask)
 
 
 def lambda_returns(
@@ -73,8 +101,17 @@ def lambda_returns(
     truncated: ArrayLike,
     gamma: Discounts,
     lam: float,
+    mask: ArrayLike | None = None,
 ) -> Floats:
-    """The TD(λ) target, `gae` + `value`: what SB3 and CleanRL call "returns"."""
+    """The TD(λ) target, `gae` + `value`: what SB3 and CleanRL call "returns". The arguments are those of `gae`.
+
+    >>> ends = {"terminated": [False, False], "truncated": [False, True]}
+    >>> tj.arrays.lambda_returns([1, 1], [0, 0], next_value=[0, 20], gamma=0.9, lam=1, **ends).round(2).tolist()
+    [18.1, 19.0]
+    """
+    if mask is not None:
+        lanes = _Lanes.of(gamma, reward=reward, value=value, next_value=next_value)
+        return lanes.where_chosen(partial(lambda_returns, lam=lam), mask, terminated, truncated)[0]
     out = gae(reward, value, next_value=next_value, terminated=terminated, truncated=truncated, gamma=gamma, lam=lam)
     values = np.asarray(value)
     out += values if values.ndim == out.ndim else values[..., None]
@@ -88,9 +125,21 @@ def returns(
     truncated: ArrayLike,
     gamma: Discounts,
     next_value: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
 ) -> Floats:
-    """G[t] = reward[t] + γ·G[t+1]. Given `next_value`, an episode that was cut short bootstraps from it."""
+    """G[t] = reward[t] + γ·G[t+1]. Given `next_value`, an episode that was cut short bootstraps from it.
+
+    The other arguments are those of `gae`.
+
+    >>> ends = {"terminated": [0, 0, 1], "truncated": [0, 0, 0]}
+    >>> tj.arrays.returns([1, 1, 1], gamma=0.5, **ends).tolist()
+    [1.75, 1.5, 1.0]
+    >>> tj.arrays.returns([0, 0, 1], gamma=0.5, mask=[1, 0, 1], **ends).tolist()
+    [0.5, 0.0, 1.0]
+    """
     lanes = _Lanes.of(gamma, reward=reward, **({} if next_value is None else {"next_value": next_value}))
+    if mask is not None:
+        return lanes.where_chosen(returns, mask, terminated, truncated)[0]
     ended, last = lanes.endings(terminated, truncated)
     x = lanes.numbers["reward"]
     if next_value is not None:
@@ -98,24 +147,49 @@ def returns(
     return lanes.result(_scan(x, lanes.gamma, last))
 
 
-def geometric_cumsum(x: ArrayLike, ratio: Discounts, *, done: ArrayLike | None = None) -> Floats:
-    """y[t] = x[t] + ratio·y[t+1], starting afresh at each `done`."""
+def geometric_cumsum(
+    x: ArrayLike, ratio: Discounts, *, done: ArrayLike | None = None, mask: ArrayLike | None = None
+) -> Floats:
+    """y[t] = x[t] + ratio·y[t+1], starting afresh at each `done`. Steps that are false in `mask` are passed over.
+
+    >>> tj.arrays.geometric_cumsum([1, 1, 1], 0.5, done=[False, True, False]).tolist()
+    [1.5, 1.0, 1.0]
+    """
     lanes = _Lanes.of(ratio, "ratio", x=x)
-    last = lanes.flags("done", np.zeros(lanes.shape, np.bool_) if done is None else done)
+    done = np.zeros(lanes.shape, np.bool_) if done is None else done
+    last = lanes.flags("done", done)
+    if mask is not None:
+        return returns(x, terminated=done, truncated=done, gamma=ratio, mask=mask)
     return lanes.result(_scan(lanes.numbers["x"], lanes.gamma, last))
 
 
 def nstep_returns(
-    reward: ArrayLike, *, next_value: ArrayLike, terminated: ArrayLike, truncated: ArrayLike, n: int, gamma: Discounts
+    reward: ArrayLike,
+    *,
+    next_value: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    n: int,
+    gamma: Discounts,
+    mask: ArrayLike | None = None,
 ) -> Floats:
-    """The discounted sum of the next `n` rewards, plus γⁿ·V of the state reached; fewer where the episode ends."""
+    """The discounted sum of the next `n` rewards, plus γⁿ·V of the state reached; fewer where the episode ends.
+
+    The other arguments are those of `gae`.
+
+    >>> ends = {"terminated": [0, 0, 1], "truncated": [0, 0, 0]}
+    >>> tj.arrays.nstep_returns([1, 1, 1], next_value=[8, 8, 8], n=2, gamma=0.5, **ends).tolist()
+    [3.5, 1.5, 1.0]
+    """
     n = require_whole("n", n)
     lanes = _Lanes.of(gamma, reward=reward, next_value=next_value)
-    ended, last = lanes.endings(terminated, truncated)
-    ahead = frozen(np.where(ended, 0, lanes.numbers["next_value"]))
-    out = np.empty_like(ahead)
-    nstep_lanes(lanes.numbers["reward"], ahead, last, lanes.gamma, min(n, len(out) or 1), out)
-    return lanes.result(out)
+    if mask is not None:
+        return lanes.where_chosen(partial(nstep_returns, n=n), mask, terminated, truncated)[0]
+    given, stops = lanes.as_segments(terminated, truncated)
+    out, following = np.empty(len(given["reward"])), given["next_value"]
+    n = min(n, lanes.shape[0] or 1)
+    nstep_segments(given["reward"], following, stops, frozen(following[stops - 1]), given["gamma"], n, out)
+    return lanes.from_segments(out)
 
 
 def vtrace(
@@ -130,29 +204,68 @@ def vtrace(
     lam: float = 1.0,
     rho_max: float = 1.0,
     c_max: float = 1.0,
+    mask: ArrayLike | None = None,
 ) -> VTrace:
     """V-trace (arXiv 1802.01561), for `log_ratio` = log π(action) − log μ(action), where μ acted.
 
     With ρ = min(rho_max, π/μ) and c = λ·min(c_max, π/μ): e[t] = ρ[t]·δ[t] + γ·c[t]·e[t+1]. The value target is
-    value + e, and the advantage is ρ[t]·(δ[t] + γ·λ·e[t+1]). On-policy they are `lambda_returns` and `gae`.
+    value + e, and the advantage is ρ[t]·(δ[t] + γ·λ·e[t+1]). On-policy they are `lambda_returns` and `gae`, whose
+    arguments these are.
+
+    >>> ends = {"terminated": [False, True], "truncated": [False, False]}
+    >>> result = tj.arrays.vtrace([1, 4], [0, 0], next_value=[0, 0], log_ratio=np.log([1, 0.5]), gamma=1, **ends)
+    >>> result.value_target.round(2).tolist()
+    [3.0, 2.0]
     """
     lam = require_between("lam", lam, 0, 1)
     rho_max, c_max = require_cap("rho_max", rho_max), require_cap("c_max", c_max)
     lanes = _Lanes.of(gamma, reward=reward, value=value, next_value=next_value, log_ratio=log_ratio)
-    given = {name: numbers.astype(np.float64, copy=False) for name, numbers in lanes.numbers.items()}
-    ended, last = lanes.endings(terminated, truncated)
-    with np.errstate(over="ignore", invalid="ignore"):
-        ratio = np.exp(given["log_ratio"])
-        rho = np.minimum(ratio, rho_max)
-        delta = given["reward"] + lanes.gamma * np.where(ended, 0, given["next_value"]) - given["value"]
-        error = _scan(rho * delta, lanes.gamma * lam * np.minimum(ratio, c_max), last)
-        advantage = rho * (delta + lanes.gamma * lam * np.where(last, 0, np.roll(error, -1, axis=0)))
-        return VTrace(lanes.result(given["value"] + error), lanes.result(advantage))
+    if mask is not None:
+        unmasked = partial(vtrace, lam=lam, rho_max=rho_max, c_max=c_max)
+        return VTrace(*lanes.where_chosen(unmasked, mask, terminated, truncated))
+    given, stops = lanes.as_segments(terminated, truncated)
+    out, following = np.empty((2, len(given["reward"]))), given["next_value"]
+    columns = given["reward"], given["value"], following, importance_ratio(given["log_ratio"])
+    vtrace_segments(*columns, stops, frozen(following[stops - 1]), given["gamma"], lam, rho_max, c_max, *out)
+    return VTrace(*map(lanes.from_segments, out))
+
+
+def importance_ratio(log_ratio: Floats) -> Floats:
+    with np.errstate(over="ignore"):  # the caps take care of infinity
+        return np.exp(log_ratio)
+
+
+class Chosen(NamedTuple):
+    """The `rows` that a mask keeps, out of rows that lie segment after segment.
+
+    Each takes with it the masked rows up to its entry of `span_ends`, and its `reward` includes theirs. `stops` counts
+    the chosen rows up to each segment's end. The `unclaimed` segments have a reward before their first chosen row.
+    """
+
+    rows: Integers
+    reward: Floats
+    span_ends: Integers
+    stops: Integers
+    unclaimed: Integers
+
+    @classmethod
+    def by(cls, mask: Flags, reward: Floats, stops: Integers) -> "Chosen":
+        rows = np.flatnonzero(mask)
+        credited, span_ends, is_unclaimed = np.empty(len(rows)), np.empty_like(rows), np.empty(len(stops), np.bool_)
+        pass_over_masked(frozen(reward, np.float64), frozen(mask), stops, credited, span_ends, is_unclaimed)
+        return cls(rows, credited, span_ends, np.searchsorted(rows, stops), np.flatnonzero(is_unclaimed))
+
+
+def warn_of_unclaimed_rewards(episodes: int) -> None:
+    warn(
+        f"in {counted(episodes, 'episode')}, a masked row has a reward before any chosen row. No action led to it, "
+        "so it is left out. Move it to a later row, or set it to 0."
+    )
 
 
 def require_cap(name: str, cap: float) -> float:
     """A cap on an importance ratio. Infinity means none."""
-    return cap if cap == np.inf else require_between(name, cap, 0)
+    return math.inf if cap == math.inf else require_between(name, cap, 0)
 
 
 def require_discounts(name: str, discounts: NDArray[Any]) -> None:
@@ -210,12 +323,40 @@ class _Lanes:
         last[-1:] = True
         return ended, frozen(last)
 
+    def as_segments(self, terminated: ArrayLike, truncated: ArrayLike) -> tuple[dict[str, Floats], Integers]:
+        """The numbers and `gamma`, lane after lane, and the row before which each sum stops."""
+        ended, last = self.endings(terminated, truncated)
+        given = self.numbers | {"gamma": np.broadcast_to(self.gamma, last.shape)}
+        if "next_value" in given:
+            given["next_value"] = np.where(ended, 0, given["next_value"])
+        return {name: frozen(each.T, np.float64).ravel() for name, each in given.items()}, np.flatnonzero(last.T) + 1
+
+    def from_segments(self, out: Floats) -> Floats:
+        return self.result(np.ascontiguousarray(out.reshape(self._width, self.shape[0]).T, self.dtype))
+
+    def where_chosen(
+        self, estimator: Callable[..., Any], mask: ArrayLike, terminated: ArrayLike, truncated: ArrayLike
+    ) -> list[Floats]:
+        """Each result of `estimator` on the chosen steps alone, with 0 on the others."""
+        given, stops = self.as_segments(terminated, truncated)
+        chosen = Chosen.by(self.flags("mask", mask).T.ravel(), given["reward"], stops)
+        if len(chosen.unclaimed):
+            warn_of_unclaimed_rewards(len(chosen.unclaimed) // math.prod(self.heads))
+        kept = {name: each[chosen.span_ends if name == "next_value" else chosen.rows] for name, each in given.items()}
+        last = np.zeros(len(chosen.rows), np.bool_)
+        last[chosen.stops[chosen.stops > 0] - 1] = True
+        # `next_value` is 0 already where an episode terminated.
+        results = np.atleast_2d(estimator(**kept | {"reward": chosen.reward}, terminated=last & False, truncated=last))
+        spread = np.zeros((len(results), len(given["reward"])))
+        spread[:, chosen.rows] = results
+        return list(map(self.from_segments, spread))
+
     def result(self, out: Floats) -> Floats:
         return out.astype(self.dtype, copy=False).reshape(self.shape + self.heads)
 
     @property
     def _width(self) -> int:
-        return int(np.prod(self.shape[1:] + self.heads))
+        return math.prod(self.shape[1:] + self.heads)
 
     def _discounts(self, name: str, gamma: Discounts) -> Floats:
         if isinstance(gamma, list | tuple):

@@ -81,6 +81,17 @@ def each_row(steps, estimate, *, cuts=True):
     return np.array(results)
 
 
+def chosen_only(future):
+    """A future that begins on a chosen row, with each masked row merged into the row before."""
+    kept = []
+    for row in future:
+        if row["chosen"]:
+            kept.append(row)
+        else:
+            kept[-1] = kept[-1] | {"reward": kept[-1]["reward"] + row["reward"], "ahead": row["ahead"]}
+    return kept
+
+
 def _gamma(row, gamma):
     return row[gamma] if isinstance(gamma, str) else gamma
 

@@ -82,7 +82,7 @@ class Inputs:
 
 
 def _how_to_add(argument: str) -> str:
-    another = f"name another with {option(argument)}"
+    another = f"name another with {option(argument.partition('[')[0])}"
     return {
         "value": f"Add one with tj.with_values(steps, critic), or {another}",
         "target_logprob": "Add one with tj.with_logprobs(steps, policy)",

@@ -12,6 +12,9 @@ def discount_grid(n: int, gamma_max: float, k: float = 1.0) -> list[float]:
     """`n` discounts that rise to `gamma_max`, spaced to approximate hyperbolic discounting (arXiv 1902.06865).
 
     γᵢ = (1 − bⁱ)^k for i = 1…n, where b = (1 − gamma_max^(1/k))^(1/n).
+
+    >>> [round(gamma, 3) for gamma in tj.discount_grid(4, 0.99)]
+    [0.684, 0.9, 0.968, 0.99]
     """
     n, gamma_max, k = require_whole("n", n), require_between("gamma_max", gamma_max, 0, 1), require_between("k", k, 0)
     if gamma_max in (0, 1) or k == 0:

@@ -53,6 +53,20 @@ def cut_off(count: int) -> None:
     )
 
 
+def begins_late(count: int) -> None:
+    warn(
+        f"the first steps of {counted(count, 'episode')} are missing, so the totals are partial. "
+        "Compute on whole episodes, and filter or group the rows afterwards."
+    )
+
+
+def group_changes(count: int) -> None:
+    warn(
+        f"the group changes within {counted(count, 'episode')}, and that of the first row is used. "
+        "Give each attempt an episode number of its own, and one group throughout."
+    )
+
+
 def cut_off_at_final_value(count: int) -> None:
     note(
         f"{_are_cut_off(count)}, so the sums are partial. "

@@ -14,6 +14,10 @@ def next_state() -> pl.Expr:
     """`next_state`, of exactly `state`'s type: the next step's state, and `final_state` on an episode's last row.
 
     It is null where the table has neither.
+
+    >>> steps = pl.DataFrame({"state": [0, 1, 5], "final_state": [None, 2, None], "done": [0, 1, 0]})
+    >>> steps.select(tj.next_state())["next_state"].to_list()
+    [1, 2, None]
     """
     columns = {"state": "state", "final_state": "final_state"}
     return over_episodes(_next_states, pl.dtype_of("state"), columns).alias("next_state")

@@ -17,9 +17,11 @@ _TILE = 16_384
 
 def frozen(array: NDArray[Any], dtype: Any = None) -> NDArray[Any]:
     """A contiguous, read-only view. numba compiles a kernel once more for each mix of writable arguments."""
-    view = np.ascontiguousarray(array, dtype).view()
-    view.flags.writeable = False
-    return view
+    array = np.ascontiguousarray(array, dtype)
+    if array.flags.writeable:
+        array = array.view()
+        array.setflags(write=False)
+    return array
 
 
 @fused_kernel
@@ -91,35 +93,3 @@ def gae_lane(
         delta = np.float64(reward[t, 0]) - value[t, 0] + discount * ahead
         y = delta if terminated[t, 0] | truncated[t, 0] | (lam == 0) else delta + discount * lam * y
         out[t, 0] = y
-
-
-@fused_kernel
-def nstep_lanes(reward: Floats, ahead: Floats, last: Flags, gamma: Floats, n: int, out: Floats) -> None:
-    """The discounted sum of up to `n` rewards, plus the discounted `ahead` of the last of them.
-
-    The time does not grow with `n`. An episode is cut into blocks of `n` steps, so a window is the tail of one block
-    and the head of the next. Nothing is subtracted, which would lose precision and spread a NaN beyond its windows.
-    """
-    steps, lanes = reward.shape
-    head = np.empty(n)
-    for lane in range(lanes):
-        start = 0
-        for stop in range(1, steps + 1):
-            if stop < steps and not last[stop - 1, lane]:
-                continue
-            for block in range(start, stop, n):
-                edge = min(block + n, stop)
-                # head[k] is the k-step return from `edge`, cut short at the episode's end.
-                head[0], total, weight = ahead[edge - 1, lane], 0.0, 1.0
-                for k in range(1, edge - block):
-                    t = edge + k - 1
-                    if t < stop:
-                        total += weight * reward[t, lane]
-                        weight *= gamma[min(t, len(gamma) - 1), lane]
-                    head[k] = total + weight * ahead[t, lane] if t < stop else head[k - 1]
-                total, weight = 0.0, 1.0
-                for t in range(edge - 1, block - 1, -1):
-                    discount = gamma[min(t, len(gamma) - 1), lane]
-                    total, weight = reward[t, lane] + discount * total, discount * weight
-                    out[t, lane] = total + weight * head[t - block]
-            start = stop

@@ -139,7 +139,7 @@ class AdvantageSettings:
         table = table.with_columns(_value=value, _final=final)
         index = find_episodes(table.to_dict(), len(table))
         rows = index.source_rows(index.last_rows)
-        is_open = table["_final"].is_null().gather(rows) & ~index.terminated.gather(index.last_rows).fill_null(True)
+        is_open = table["_final"].is_null().gather(rows) & ~index.terminated.gather(rows).fill_null(True)
         if len(rows := rows[is_open.to_numpy()]):
             stands_in = pl.int_range(pl.len()).is_in(rows.tolist())
             table = table.with_columns(_final=pl.when(stands_in).then("_value").otherwise("_final"))
