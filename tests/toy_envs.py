@@ -122,5 +122,43 @@ class Match(gym.Env):
         return self.state, -float(np.abs(np.asarray(action, float) - self.state["cue"]).mean()), True, False, {}
 
 
+class Maze(gym.Env):
+    """Random rooms, each of which forbids the action of its own number and raises if it is taken. Five steps at most.
+
+    The masks are in the info, in `action_masks()` and, `in_state`, in a Dict state. The last room allows nothing.
+    """
+
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, in_state=False):
+        room = spaces.Discrete(3)
+        self.in_state = in_state
+        self.observation_space = spaces.Dict(room=room, legal=spaces.MultiBinary(3)) if in_state else room
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = self.np_random.integers(1, 6)
+        state, info = self.enter()
+        return state, info | {"began": True}
+
+    def step(self, action):
+        assert self.action_masks()[action], "a masked action was taken"
+        self.left -= 1
+        state, info = self.enter()
+        return state, float(action), self.left == 0, False, info
+
+    def enter(self):
+        self.room = int(self.np_random.integers(3))
+        mask = self.action_masks()
+        return {"room": self.room, "legal": mask} if self.in_state else self.room, {
+            "action_mask": mask,
+            "at": self.room,
+        }
+
+    def action_masks(self):
+        return ((np.arange(3) != self.room) & (self.left > 0)).astype(np.int8)
+
+
 if "Counter-v0" not in gym.registry:
     gym.register("Counter-v0", Counter, max_episode_steps=100)
+    gym.register("Maze-v0", Maze, max_episode_steps=100)

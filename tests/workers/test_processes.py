@@ -49,7 +49,7 @@ def test_a_worker_whose_parameters_differ_stops_the_run(tmp_path):
             frame = sys._getframe()
             while "actor" not in frame.f_locals:
                 frame = frame.f_back
-            frame.f_locals["actor"].policy.network.parameters[0] += 1e-3
+            frame.f_locals["actor"].policy.policy.network.parameters[0] += 1e-3
             return super().step(action)
 
     with pytest.raises(tj.TrajframeError, match="other parameters than the driver"):

@@ -13,13 +13,15 @@ from trajframe.envs.resets import LaneResets, before_reset
 from trajframe.envs.steppers import seeded_reset
 from trajframe.envs.task import Task, environment_error
 from trajframe.envs.vectors import VectorReader, copy_batch, host
-from trajframe.errors import TrajframeError, option
+from trajframe.errors import TrajframeError, option, warn
 from trajframe.kernels.types import Flags
 from trajframe.table import spaces
 from trajframe.table.spaces import NUMERIC, Space, SpaceValues
 
 StepResult: TypeAlias = tuple[SpaceValues, NDArray[np.float64], Flags, Flags]
 Infos: TypeAlias = Sequence[Mapping[str, Any]]
+
+_SUSPICIONS_TO_WARN = 2
 
 
 class Lanes(ABC):
@@ -275,6 +277,7 @@ class StepperLanes(VectorLanes):
         assert task.stepper is not None
         self._keeps_time = task.stepper.own_limit != task.time_limit
         self._snapshots: LaneResets | None = None
+        self._suspicions: int | None = 0
         super().__init__(task, seeds)
 
     def _reset_all(self, seed: int | None) -> None:
@@ -300,9 +303,7 @@ class StepperLanes(VectorLanes):
         except Exception as error:
             raise environment_error(self._task.id, "in reset", error) from error
         before, self._state = self._state, self._copy(observations)
-        space = self._task.observation_space
-        others = (spaces.leaves(space, spaces.take(state, ~lanes)) for state in (before, self._state))
-        if not all(np.array_equal(old, new) for (_, old), (_, new) in zip(*others, strict=True)):
+        if not self._agree(before, self._state, ~lanes):
             raise TrajframeError(
                 f"{type(self._env.unwrapped).__name__} ignores reset_mask and resets every lane, which would break "
                 "the others' episodes. Make it with next-step or same-step autoreset."
@@ -313,7 +314,7 @@ class StepperLanes(VectorLanes):
         if self._keeps_time and self._overdue.any() and not valid.any():
             self._reset_all(None)
             return self._state, np.zeros(self._count), self._none, self._none
-        was_resetting = self._resetting
+        before, was_resetting = self._state, self._resetting
         states, reward, terminated, truncated = super().step(actions, valid)
         self._ended, self._restarted, self._reset_info = self._resetting > was_resetting, self._none, None
         finals = self._reader.final_states(self._ended, self._info)
@@ -321,12 +322,30 @@ class StepperLanes(VectorLanes):
         if finals:
             self.fresh = self._restarted = self._ended
             states = self._with_finals(finals)
+            if self._suspicions is not None:
+                self._doubt_finals(before, states)
         if self._keeps_time:
             self._length += ~was_resetting
             truncated = truncated | (self._length == self._task.time_limit)
             self._length[self._ended] = 0
             self._overdue = self._length >= self._task.time_limit
         return states, reward, terminated, truncated
+
+    def _agree(self, one: SpaceValues, other: SpaceValues, lanes: Flags) -> bool:
+        pairs = zip(*(spaces.leaves(self._task.observation_space, each) for each in (one, other)), strict=True)
+        return all(np.array_equal(first[lanes], second[lanes]) for (_, first), (_, second) in pairs)
+
+    def _doubt_finals(self, before: SpaceValues, finals: SpaceValues) -> None:
+        """Warn if, time after time, a step seems to have led to the very state that the next episode begins in."""
+        if not self._agree(finals, self._state, self._ended):
+            self._suspicions = None
+        elif self._suspicions is not None and not self._agree(before, finals, self._ended):
+            self._suspicions += 1
+            if self._suspicions == _SUSPICIONS_TO_WARN:
+                warn(
+                    f"each final state of {self._task.id} is the next episode's first. If the environment reuses its "
+                    "array, the reset has overwritten them: return a copy, or use next-step autoreset."
+                )
 
     def _with_finals(self, finals: Mapping[int, Any]) -> SpaceValues:
         states = spaces.map_batches(np.copy, self._state)

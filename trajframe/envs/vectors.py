@@ -20,7 +20,10 @@ _ENVPOOL_UNLIMITED = 2**31 - 1
 
 def host(value: Any) -> Any:
     """A tensor, wherever it is, as something that NumPy reads."""
-    return value.detach().cpu().numpy() if hasattr(value, "detach") else value
+    if not hasattr(value, "detach"):
+        return value
+    tensor = value.detach().cpu()
+    return (tensor.float() if "bfloat16" in str(getattr(tensor, "dtype", "")) else tensor).numpy()
 
 
 def copy_batch(space: Space, values: Any, count: int) -> SpaceValues:

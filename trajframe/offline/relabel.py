@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import polars as pl
@@ -20,6 +21,7 @@ from trajframe.table.schema import KEY
 
 BATCH_ROWS = 16_384
 BATCH_BYTES = 16 * 2**20
+_TURNS: WeakKeyDictionary[object, threading.Lock] = WeakKeyDictionary()
 
 ValueFunction = Callable[[pl.Series, NDArray[Any]], NDArray[Any]]
 
@@ -99,7 +101,7 @@ def with_logprobs(steps: Frame, policy: PolicySource, *, action_mask: str | None
     mask: str | None = action_mask or mask_column(scorer, schema)
     needed = ["state", "action", *([mask] if mask else [])]
     require_columns(schema, needed, "with_logprobs")
-    function = _in_turn(score) if scorer.is_foreign else score
+    function = _in_turn(scorer, score) if scorer.is_foreign else score
 
     def logprobs(packed: pl.Series) -> pl.Series:
         rows, out = packed.struct.unnest(), np.empty(len(packed), np.float32)
@@ -113,12 +115,12 @@ def with_logprobs(steps: Frame, policy: PolicySource, *, action_mask: str | None
 def _values_of(critic: Critic | FunctionCritic) -> ValueFunction:
     if isinstance(critic, Critic):
         return critic.heads
-    return _in_turn(lambda states, _: critic.of_batch(as_numpy(states))[:, None])
+    return _in_turn(critic, lambda states, _: critic.of_batch(as_numpy(states))[:, None])
 
 
-def _in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
-    """polars calls from several threads, and a user's model may not allow that."""
-    turn = threading.Lock()
+def _in_turn(model: object, function: Callable[..., Any]) -> Callable[..., Any]:
+    """polars and `recompute` call from several threads, and a user's model may not allow that."""
+    turn = _TURNS.setdefault(model, threading.Lock())
 
     def call(*arguments: Any) -> Any:
         with turn:

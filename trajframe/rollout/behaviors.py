@@ -59,7 +59,7 @@ def as_behavior(policy: PolicySource | Behavior, action_space: Space | None = No
     )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FunctionCritic:
     """Somebody else's function from a batch of states to their values, which answers a `Critic`'s calls."""
 

@@ -212,7 +212,7 @@ def _note_idle_workers(plan: RolloutPlan, blocks: int, workers: int) -> None:
 
 
 def _workers_pay(task: Task, steps: int) -> bool:
-    if task.is_vectorized:
+    if task.is_vectorized or not steps:
         return False
     seconds = task.seconds_per_step()
     if seconds < STEP_SECONDS_THAT_PAY or seconds * steps < SECONDS_THAT_PAY:

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -36,8 +36,8 @@ from trajframe.workers.pool import InProcess, Pool, available_cores, map_items
 from trajframe.workers.threads import map_threads, one_blas_thread
 
 if TYPE_CHECKING:
-    from trajframe.nets.critic import Critic
     from trajframe.nets.policy import Policy
+    from trajframe.rollout.behaviors import CriticSource
 
 DEFAULT_LAM = 0.95
 # Each holds a file in memory.
@@ -52,7 +52,6 @@ _EACH_RUNS_OWN = _Default("reward")
 
 StepsProgress = Callable[[str, int, int | None], None]
 RunReport = Callable[[dict[str, Any]], None]
-_CriticOrPolicy = TypeVar("_CriticOrPolicy", "Critic", "Policy")
 
 
 def recompute(
@@ -66,7 +65,7 @@ def recompute(
     rho_max: float = 1.0,
     c_max: float = 1.0,
     reward: str = _EACH_RUNS_OWN,
-    critic: "Critic | StrPath | None" = None,
+    critic: "CriticSource | None" = None,
     policy: "Policy | StrPath | None" = None,
     normalize: bool = False,
     seed: int = 0,
@@ -88,6 +87,8 @@ def recompute(
     `gamma` and `lam` default to each run's own, else 0.99 and 0.95. `reward` defaults to the column that the run's
     stored values belong to, where those are used. `estimator` is "gae", "td_error", "nstep",
     "vtrace" (the default with a `policy`) or "returns". `critic` is a `Critic`, a trained run or checkpoint, or "fit"
+    `gamma` and `lam` default to each run's own, else 0.99 and 0.95. `estimator` is "gae", "td_error", "nstep",
+    "vtrace" (the default with a `policy`) or "returns". `critic` is anything that `with_values` takes, or "fit"
     to fit one to each run and save it there. `normalize` standardises `advantage` over each whole run. Memory does not
     grow with a run's size, and after an interruption the same call finishes the job. Columns that other settings
     made, such as another estimator's, are left out.
@@ -152,24 +153,20 @@ def _refuse_idle_options(settings: AdvantageSettings, *, has_policy: bool) -> No
         )
 
 
-def _with_models(settings: AdvantageSettings, critic: object, policy: object) -> AdvantageSettings:
+def _with_models(settings: AdvantageSettings, critic: "CriticSource | None", policy: object) -> AdvantageSettings:
     if critic is None and policy is None:
         return settings
-    from trajframe.nets.critic import Critic
     from trajframe.nets.policy import Policy
+    from trajframe.rollout.behaviors import as_critic
 
-    return replace(settings, critic=_load(Critic, critic), policy=_load(Policy, policy))
-
-
-def _load(kind: type[_CriticOrPolicy], given: object) -> _CriticOrPolicy | None:
-    if given is None or isinstance(given, kind):
-        return given
-    if not isinstance(given, str | os.PathLike):
+    if isinstance(policy, str | os.PathLike):
+        policy = Policy.load(policy)
+    if policy is not None and not isinstance(policy, Policy):
         raise TrajframeError(
-            f"recompute takes a tj.{kind.__name__} or its path, which the footers can identify, not a "
-            f"{type(given).__name__}. For a function, use tj.with_values or tj.with_logprobs, then tj.write."
+            "recompute takes a tj.Policy or its path, which the footers can identify, not a "
+            f"{type(policy).__name__}. For another, use tj.with_logprobs, then tj.write."
         )
-    return kind.load(given)
+    return replace(settings, critic=None if critic is None else as_critic(critic), policy=policy)
 
 
 def _output_folder(source: Source | None, out: StrPath, run: Run) -> Path:

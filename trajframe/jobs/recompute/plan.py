@@ -22,6 +22,7 @@ from trajframe.table.strict_json import jsonable
 
 if TYPE_CHECKING:
     from trajframe.nets.critic import Critic
+    from trajframe.rollout.behaviors import FunctionCritic
 
 COMMAND = "advantages"
 # Where Critic.load looks in a run's folder.
@@ -77,7 +78,7 @@ def plan_run(
     if fit_seed is None and settings.estimator != "returns":
         settings = _with_heads(settings, run)
         _warn_of_unsuited_critic(settings, run)
-    critic = "fit" if fit_seed is not None else settings.critic and critic_digest(settings.critic)
+    critic = "fit" if fit_seed is not None else settings.critic and critic_digest(settings.critic, run.steps)
     models = {"critic": critic, "seed": fit_seed, "policy": settings.policy and settings.policy.digest()}
     entry = jsonable({"command": COMMAND, **settings.record, **models, "source": dict(origin)})
     if (earlier := _earlier_attempt(folder)) is not None:
@@ -167,7 +168,7 @@ def _require_inputs(run: Run, settings: AdvantageSettings, *, fits: bool) -> pl.
     return schema
 
 
-def _head_gammas(critic: "Critic | None", run: Run) -> list[float]:
+def _head_gammas(critic: "Critic | FunctionCritic | None", run: Run) -> list[float]:
     if critic is not None:
         return list(critic.gammas)
     if run.stored is None or not all("value_heads" in part.schema.names for part in run.stored.parts):

@@ -17,6 +17,7 @@ from trajframe.table.episode_index import BOUNDARY_COLUMNS, find_episodes
 if TYPE_CHECKING:
     from trajframe.nets.critic import Critic
     from trajframe.nets.policy import Policy
+    from trajframe.rollout.behaviors import FunctionCritic
 
 ESTIMATORS = {
     "gae": ("advantage", "returns", "lambda_returns"),
@@ -35,6 +36,7 @@ _OTHER_NAMES = {
 _VALUES = ("value", "final_value", "value_heads", "final_value_heads")
 _RESULTS = {name for names in ESTIMATORS.values() for name in names}
 _FOR_EVER = 2**40
+_IDENTIFYING_ROWS = 256
 
 
 class Estimates(NamedTuple):
@@ -57,7 +59,7 @@ class AdvantageSettings:
     c_max: float
     reward: str
     normalize: bool
-    critic: "Critic | None" = None
+    critic: "Critic | FunctionCritic | None" = None
     policy: "Policy | None" = None
     heads: tuple[int, ...] | None = None
 
@@ -89,7 +91,7 @@ class AdvantageSettings:
         if self.estimator == "vtrace":
             names += ["logprob", "target_logprob"]
         names += ["state", "final_state"] if self.critic else []
-        return list(dict.fromkeys([*names, *(["state", "action"] if self.policy else [])]))
+        return list(dict.fromkeys([*names, *(["state", "action", "action_mask"] if self.policy else [])]))
 
     def outdated(self, columns: Collection[str], *, has_earlier_policy: bool) -> list[str]:
         """Those of a run's `columns` that other settings made, and that these would not replace."""
@@ -179,8 +181,14 @@ def require_estimator(name: str) -> str:
     return _OTHER_NAMES.get(plain, plain)
 
 
-def critic_digest(critic: "Critic") -> str:
-    """Equal for two critics exactly when their numbers are."""
+def critic_digest(critic: "Critic | FunctionCritic", steps: pl.LazyFrame) -> str:
+    """Equal for two critics exactly when their numbers are. A function is known by its values of the first `steps`."""
+    from trajframe.nets.critic import Critic
+    from trajframe.offline.relabel import with_values
+
+    if not isinstance(critic, Critic):
+        values = with_values(steps.head(_IDENTIFYING_ROWS).collect(), critic)["value"]
+        return hashlib.sha256(values.to_numpy().tobytes()).hexdigest()[:16]
     numbers = (
         critic.network.parameters,
         critic.scale,
