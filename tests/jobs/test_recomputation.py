@@ -212,7 +212,7 @@ def test_missing_final_values_are_counted_once_for_the_run(runs, tmp_path):
         ({"reward": "state"}, "state does not hold one number"),
         ({"estimator": "magic"}, "Choose from"),
         ({"estimator": "gae", "policy": "somewhere"}, "is for V-trace"),
-        ({"critic": len}, "with_values"),
+        ({"policy": len}, "with_logprobs"),
     ],
 )
 def test_mistakes_are_caught_before_anything_is_written(runs, tmp_path, options, message):
