@@ -136,11 +136,27 @@ def test_eager_lazy_streaming_shuffled_and_joined_agree_on_large_files(tmp_path)
     for engine in ("in-memory", "streaming"):
         assert_frame_equal(scan.select(columns).collect(engine=engine), expected)
     labels = scan.select(KEY).sort(pl.struct(KEY).hash())
-    joined = labels.join(scan, on=KEY).select(columns).collect()
+    joined = labels.join(scan, on=KEY, maintain_order="left").select(columns).collect()
     assert not joined.select(KEY).equals(expected.select(KEY))
     assert_frame_equal(joined.sort(KEY), expected)
     late = scan.select(columns).filter(pl.col("step") == 3).head(5).collect()
     assert_frame_equal(late, expected.filter(pl.col("step") == 3).head(5))
+
+
+@pytest.mark.parametrize("spacing", [1, 2, -(2**20), 2**50])
+@pytest.mark.parametrize("runs", ["a", "ab"])
+def test_shuffled_rows_find_their_places_however_the_episodes_are_numbered(spacing, runs):
+    lengths = np.random.default_rng(0).integers(1, 6, 5000)
+    steps = pl.concat(random_run(lengths, run=run * 20, seed=seed) for seed, run in enumerate(runs))
+    steps = steps.select("run", "step", "reward", tj.returns(0.9), episode=(pl.col("episode") - 2500) * spacing)
+    shuffled = steps.sample(fraction=1, shuffle=True, seed=0)
+    assert of(shuffled, tj.returns(0.9)).tolist() == shuffled["returns"].to_list()
+    missing = shuffled.filter(pl.col("step") == 4).row(0, named=True)
+    is_missing = pl.all_horizontal(
+        pl.col("run") == missing["run"], pl.col("episode") == missing["episode"], pl.col("step") == 2
+    )
+    with pytest.raises(tj.TrajframeError, match=f"episode {missing['episode']} has a hole: step 2"):
+        of(shuffled.filter(~is_missing), tj.returns(0.9))
 
 
 def test_runs_are_told_apart_where_their_keys_continue_each_other():

@@ -60,7 +60,7 @@ def scan_segments(
     `needs` begins with what is summed. Segments end at batch cuts if it has the value, and else only with episodes.
     """
     width = max(len(discount.numbers), 1)
-    outs = [arrow.empty_floats(inputs.length, width) for _ in range(outputs)]
+    outs = [arrow.empty(inputs.length * width, np.float64).reshape(-1, width) for _ in range(outputs)]
     if not inputs.length:
         return [_as_column(out, discount) for out in outs]
     names = (*needs, *([discount.name] if discount.column is not None else []))

@@ -7,6 +7,7 @@ from trajframe.kernels.jit import kernel
 from trajframe.kernels.types import Floats, Integers
 
 _TILE = 4096
+_HIGHEST = 2**63 - 1
 # 2⁶⁴ over the golden ratio. Its multiples spread consecutive numbers evenly over a hash table.
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 _MIX = np.uint64(0xD6E8FEB86659FD93)
@@ -96,6 +97,28 @@ def number_pairs(
 
 
 @kernel
+def find_ranges(run: NDArray[np.uint32], episode: Integers, low: Integers, high: Integers) -> None:
+    """Each run's least and greatest episode. `run` may have one entry for all rows."""
+    low[:], high[:] = _HIGHEST, -_HIGHEST - 1
+    for row in range(len(episode)):
+        own = run[np.uint64(min(row, len(run) - 1))]
+        if episode[row] < low[own]:
+            low[own] = episode[row]
+        if episode[row] > high[own]:
+            high[own] = episode[row]
+
+
+@kernel
+def number_by_offset(
+    run: NDArray[np.uint32], episode: Integers, low: Integers, starts: Integers, numbers: NDArray[np.uint32]
+) -> None:
+    """Number each run's episodes from its entry of `starts`, keeping the gaps between them."""
+    for row in range(len(episode)):
+        own = run[np.uint64(min(row, len(run) - 1))]
+        numbers[row] = starts[own] + (episode[row] - low[own])
+
+
+@kernel
 def count_earlier_rows(numbers: NDArray[np.uint32], count: int, out: Integers) -> None:
     """For each row, how many rows above it have its number."""
     seen = np.zeros(count, np.int64)
@@ -110,7 +133,7 @@ def find_spans(numbers: NDArray[np.uint32], step: NDArray[np.integer], spans: In
 
     `spans` has one more row than there are episodes, for where the last one stops.
     """
-    spans[:, 0], spans[:, 1] = np.iinfo(np.int64).max, 0
+    spans[:, 0], spans[:, 1] = _HIGHEST, 0
     for row in range(len(numbers)):
         episode = numbers[row]
         spans[episode, 0] = min(spans[episode, 0], step[row])

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from trajframe.errors import TrajframeError
 
 
-def empty_floats(rows: int, columns: int) -> NDArray[np.float64]:
+def empty(length: int, dtype: type[np.generic]) -> NDArray[Any]:
     """From Arrow's pool, which reuses memory. Fresh pages from the system cost more than an estimator does."""
-    return np.frombuffer(pa.allocate_buffer(8 * rows * columns), np.float64).reshape(rows, columns)
+    return np.frombuffer(pa.allocate_buffer(length * np.dtype(dtype).itemsize), dtype)
 
 
 def from_numpy(values: NDArray[Any]) -> pa.Array:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from trajframe.kernels.keys import count_earlier_rows, find_breaks, find_spans, place_rows
 from trajframe.kernels.scans import frozen
 from trajframe.kernels.types import Flags, Integers
+from trajframe.table import arrow
 from trajframe.table.boundaries import BrokenEpisode, NullColumn
 from trajframe.table.chunks import BLOCK_ROWS, Bits, Chunks, map_blocks, merge_rows
 from trajframe.table.flags import FLAGS, WrongType, flags
@@ -175,12 +176,13 @@ def _place(
     length = runs.edges[-1]
     numbers, count = runs.of_rows(), runs.runs
     if episode is not None:
-        numbers, count = number_episodes(numbers, frozen(episode.to_numpy()), expected=expected)
+        numbers, count = number_episodes(numbers, count, frozen(episode.to_numpy()), expected=expected)
     if episode is None or step is None:
         count_earlier_rows(numbers, count, steps := np.empty(length, np.int64))
     else:
         steps = step.to_numpy()
-    steps, spans, order = frozen(steps), np.empty((count + 1, 2), np.int64), np.full(length, -1)
+    steps, spans, order = frozen(steps), np.empty((count + 1, 2), np.int64), arrow.empty(length, np.int64)
+    order.fill(-1)
     find_spans(numbers, steps, spans)
 
     def place(start: int, stop: int) -> int:
@@ -192,7 +194,8 @@ def _place(
         found = np.sort(steps[rows]).astype(np.int64)
         wrong = np.flatnonzero(np.diff(found) != 1)[0]
         raise _broken_episode(columns, int(rows[0]), columns["episode"][int(rows[0])], found[wrong : wrong + 2])
-    return order if moved else None, spans[1:, 1] - 1
+    edges = spans[:, 1]
+    return order if moved else None, edges[1:][np.diff(edges) > 0] - 1
 
 
 def _cut_by_step(index: EpisodeIndex, step: pl.Series, columns: Mapping[str, pl.Series]) -> EpisodeIndex:

@@ -1,4 +1,4 @@
-"""Numbers 0, 1, 2, … for the distinct keys of a table's rows, found by hashing and never by sorting."""
+"""Numbers 0, 1, 2, … for the distinct keys of a table's rows, found without sorting."""
 
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
@@ -7,9 +7,10 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from trajframe.kernels.keys import number_pairs, repeats_one_pair
+from trajframe.kernels.keys import find_ranges, number_by_offset, number_pairs, repeats_one_pair
 from trajframe.kernels.scans import frozen
 from trajframe.kernels.types import Integers
+from trajframe.table import arrow
 from trajframe.table.chunks import BLOCK_ROWS, map_blocks
 
 Numbers: TypeAlias = NDArray[np.uint32]
@@ -27,9 +28,19 @@ def number_rows(keys: pl.DataFrame) -> Numbers:
     return numbers
 
 
-def number_episodes(run: Numbers, episode: Integers, *, expected: int) -> tuple[Numbers, int]:
-    """`number_rows` for these two keys, and the count of episodes. `run` may have one entry for all rows."""
-    numbers, bits = np.empty(len(episode), np.uint32), (2 * expected + 4096).bit_length()
+def number_episodes(run: Numbers, runs: int, episode: Integers, *, expected: int) -> tuple[Numbers, int]:
+    """A number for each row, which the rows of one episode share, and a bound on the numbers. Some may be unused.
+
+    `run` may have one entry for all rows. `expected` is a guess at the count of episodes.
+    """
+    numbers, ranges = arrow.empty(len(episode), np.uint32), np.empty((2, runs), np.int64)
+    find_ranges(run, episode, *ranges)
+    # As Python's integers, which cannot overflow.
+    starts = [0, *accumulate(high - low + 1 for low, high in zip(*ranges.tolist(), strict=True))]
+    if (count := starts[-1]) <= len(episode):
+        number_by_offset(run, episode, ranges[0], np.array(starts), numbers)
+        return frozen(numbers), count
+    bits = (2 * expected + 4096).bit_length()
     while (count := number_pairs(run, episode, bits, numbers, np.empty(1 << (bits - 1), np.int64))) < 0:
         bits += 2
     return frozen(numbers), count
