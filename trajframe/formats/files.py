@@ -10,17 +10,17 @@ from pathlib import Path
 import pyarrow as pa
 
 from trajframe.errors import note
-from trajframe.formats import limits
+from trajframe.formats.assembly.steps import Assembly, MatchedTable, match_table
 from trajframe.formats.errors import NotSteps, OnError, SourceError, reporting
-from trajframe.formats.layouts.arrays import array_table
-from trajframe.formats.layouts.buffers import buffer_table, is_time_major
-from trajframe.formats.layouts.rows import MatchedTable, RowLayout, match_table
-from trajframe.formats.names import ColumnNames
-from trajframe.formats.readers.arrays import read_hdf5, read_npz
+from trajframe.formats.layouts.known import arranged
+from trajframe.formats.layouts.lerobot import dataset_root
+from trajframe.formats.names import Options
+from trajframe.formats.readers.arrays import read_hdf5, read_npz, read_tensordict
 from trajframe.formats.readers.columnar import read_columnar
 from trajframe.formats.readers.delimited import read_delimited
 from trajframe.formats.readers.json_lines import read_json_lines
-from trajframe.formats.readers.raw import ChunkCache, RawTable, file_format, minari_folder
+from trajframe.formats.readers.raw import Raw, dataset_folder, file_format
+from trajframe.formats.spool import Spool
 from trajframe.store.info import RunInfo
 
 
@@ -34,84 +34,78 @@ class ImportedRuns:
 
 
 def import_files(
-    files: Sequence[Path], named: set[Path], columns: ColumnNames, time_limit: int | None, on_error: OnError | None
+    files: Sequence[Path], named: set[Path], options: Options, on_error: OnError | None
 ) -> list[ImportedRuns]:
     """Files of one folder, format and layout are one run. One that holds no steps is passed over, unless `named`."""
-    datasets = dict.fromkeys(filter(None, map(minari_folder, files)))
     groups: dict[tuple[object, ...], dict[Path, MatchedTable]] = {}
-    skipped, cache = [], ChunkCache(room=8 * limits.CHUNK_BYTES)
-    for path in (path for path in files if minari_folder(path) is None):
+    skipped, spool = [], Spool(options.room)
+    wanted = (
+        path for path in files if path in named or not ((root := dataset_root(path)) and root / "meta" in path.parents)
+    )
+    for path in dict.fromkeys(dataset_folder(path) or path for path in wanted):
         with reporting(path, on_error):
             try:
-                table = match_table(cache.keep(_raw_table(path, columns)), columns)
-                groups.setdefault((path.parent, file_format(path), *_likeness(table)), {})[path] = table
+                table = match_table(*arranged(_read(path, kind := file_format(path), options, spool), spool))
+                folder = table.rows.home or (path if path.is_dir() else path.parent)
+                groups.setdefault((folder, kind, *_likeness(table)), {})[path] = table
             except NotSteps as error:
                 if path in named:
                     raise
                 skipped.append(error)
-    if skipped and not groups and not datasets:
+    if skipped and not groups:
         raise skipped[0]
     for reason in skipped[:5]:
         note(f"passed over a file: {reason}")
     if skipped[5:]:
         note(f"passed over {len(skipped) - 5:,} more files that hold no steps.")
-    if datasets and (columns or time_limit):
-        note("a Minari dataset says itself what its columns are and how its episodes end, so the options are not used.")
     crowded = Counter(folder for folder, *_ in groups)
-    firsts = [(next(iter(group)), len(group)) for group in groups.values()]
-    homes = [path.parent if size > 1 and crowded[path.parent] == 1 else path for path, size in firsts]
-    names = iter(_run_names(homes + [folder.parent if folder.name == "data" else folder for folder in datasets]))
+    homes = [_home(group, is_alone=crowded[folder] == 1) for (folder, *_), group in groups.items()]
     imported: list[ImportedRuns] = []
-    for group, home in zip(groups.values(), homes, strict=True):
+    for group, name, home in zip(groups.values(), _run_names(homes), homes, strict=True):
         with reporting(home, on_error):
-            imported += _import_group(group, next(names), home, time_limit, on_error)
-    for folder in datasets:
-        from trajframe.formats.layouts.minari import MinariLayout  # loads gymnasium
-
-        with reporting(folder, on_error):
-            dataset = MinariLayout(folder, next(names))
-            imported.append(ImportedRuns(folder, [dataset.info], dataset.batches))
+            imported += _import_group(group, name, home, on_error)
     return imported
 
 
-def _raw_table(path: Path, columns: ColumnNames) -> RawTable:
-    """A file of arrays is read whole if it is a rollout buffer."""
-    match file_format(path):
-        case "delimited":
-            return read_delimited(path, columns)
-        case "json":
-            return read_json_lines(path, columns)
-        case "columnar":
-            return read_columnar(path)
-        case name:
-            raw = read_npz(path, columns) if name == "npz" else read_hdf5(path)
-    with raw.open() as arrays:
-        if raw.infos is None and is_time_major(arrays, columns):
-            return buffer_table({name: array[:] for name, array in arrays.items() if array.shape}, columns, None, path)
-    return array_table(raw, columns)
+def _read(path: Path, kind: str, options: Options, spool: Spool) -> Raw:
+    if kind == "minari":
+        from trajframe.formats.readers.minari import read_minari  # loads gymnasium
+
+        return read_minari(path, options)
+    if kind in ("delimited", "json"):
+        return (read_delimited if kind == "delimited" else read_json_lines)(path, options, spool)
+    return {"columnar": read_columnar, "npz": read_npz, "hdf5": read_hdf5}.get(kind, read_tensordict)(path, options)
 
 
 def _likeness(table: MatchedTable) -> tuple[object, ...]:
     spaces = [name for role in ("state", "action") if role in table.roles for name in table.roles[role].columns]
-    shapes = tuple(getattr(table.types.dtype(name), "shape", None) for name in spaces)
-    return table.raw.exact, tuple(table.roles.items()), shapes
+    shapes = tuple(getattr(table.types.schema[name], "shape", None) for name in spaces)
+    return table.layout, table.rows.lagging, bool(table.rows.table.infos), tuple(table.roles.items()), shapes
+
+
+def _home(group: dict[Path, MatchedTable], *, is_alone: bool) -> Path:
+    """What a run is named after: its dataset, the folder that it has to itself, or its first file."""
+    path, table = next(iter(group.items()))
+    return (table.rows.home or (path.parent if len(group) > 1 else path)) if is_alone else path
 
 
 def _import_group(
-    group: dict[Path, MatchedTable], name: str, home: Path, time_limit: int | None, on_error: OnError | None
+    group: dict[Path, MatchedTable], name: str, home: Path, on_error: OnError | None
 ) -> list[ImportedRuns]:
     """Together, since an episode may go on in the next file. If `on_error` is told of one, the others come singly."""
     ids: dict[str | None, str] = defaultdict(lambda: secrets.token_hex(16))
-    known = {run: info for table in group.values() for run, info in table.raw.infos.items()}
+    known = {run or name: info for table in group.values() for run, info in table.rows.table.infos.items()}
 
     def runs_in(tables: list[MatchedTable], path: Path) -> ImportedRuns:
         origin = path if len(tables) == 1 or path.is_dir() else f"{path} and {len(tables) - 1:,} more"
-        layout = RowLayout(tables, name=name, origin=origin, time_limit=time_limit)
-        infos = [
-            known.get(run) or RunInfo(run=run, env=env, max_episode_steps=time_limit, versions={})
-            for run, env in layout.envs.items()
-        ]
-        return ImportedRuns(path, [replace(info, run_id=ids[info.run]) for info in infos], layout.batches)
+        steps, limit = Assembly(tables, name=name, origin=origin), tables[0].rows.table.options.time_limit
+        infos = {
+            run: known.get(run) or RunInfo(env=env, max_episode_steps=limit, versions={})
+            for run, env in steps.envs.items()
+        }
+        return ImportedRuns(
+            path, [replace(info, run=run, run_id=ids[run]) for run, info in infos.items()], steps.batches
+        )
 
     if on_error is None or len(group) == 1:
         return [runs_in([*group.values()], home)]

@@ -1,5 +1,6 @@
 """Finding and selecting the runs of a source. The modules for other tools' formats are imported when one turns up."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 import pyarrow as pa
 
-from trajframe.errors import TrajframeError, note, option, phrase, require_whole
+from trajframe.errors import TrajframeError, note, option, phrase
 from trajframe.formats.errors import OnError, RepeatedRun, listed, reporting
-from trajframe.formats.names import ColumnNames, check_roles, role_of
-from trajframe.formats.readers.raw import may_hold_steps, minari_folder
+from trajframe.formats.names import ColumnNames, Options, role_of
+from trajframe.formats.readers.raw import dataset_folder, may_hold_steps
+from trajframe.formats.spool import Spool
 from trajframe.store.catalog import count_steps, runs_table, scan_runs, union
 from trajframe.store.files import real_path
 from trajframe.store.info import RunInfo
@@ -65,6 +67,7 @@ def open_runs(
     time_limit: int | None = None,
     layout: str | None = None,
     on_error: OnError | None = None,
+    room: float | None = None,
 ) -> list[Run]:
     """Each run in `source`, with its provenance beside its steps.
 
@@ -72,8 +75,7 @@ def open_runs(
     left out, and of each `RepeatedRun`, which is kept. A fault that only a run's rows show is raised as they are read.
     If one of the foreign files of a run is left out, each of the others comes as a `Run` of that name.
     """
-    check_roles(columns or {})
-    time_limit = None if time_limit is None else require_whole("time_limit", time_limit)
+    options = Options.checked(columns or None, time_limit, layout, None, room)
     # A caller that looks for faults holds stored runs against the time limit too, as they stand.
     has_options = bool(columns or layout or (time_limit and on_error is None))
     entries = set(named_paths(source))
@@ -92,7 +94,7 @@ def open_runs(
     if others := _without_strays(others, parts, source, entries):
         from trajframe.formats.files import import_files
 
-        imports = import_files(others, entries, columns or {}, time_limit, on_error)
+        imports = import_files(others, entries, options, on_error)
         found += [each for imported in imports for each in _runs_of(imported)]
     elif is_empty:
         how = phrase(
@@ -159,7 +161,7 @@ def _without_strays(others: list[Path], parts: list[Part], source: Source, entri
         return others
     homes = [path for path in expand(source) if path.is_dir() and not any(p.path.is_relative_to(path) for p in parts)]
     strays = dict.fromkeys(path for path in others if path not in entries and not any(map(path.is_relative_to, homes)))
-    if shown := dict.fromkeys(minari_folder(path) or path for path in strays if path.suffix.lower() != ".json"):
+    if shown := dict.fromkeys(dataset_folder(path) or path for path in strays if path.suffix.lower() != ".json"):
         note(f"passed over {listed(shown, 3)}, beside the stored runs. To read such a file, name it.")
     return [path for path in others if path not in strays]
 
@@ -229,20 +231,23 @@ def _stored_batches(stored: StoredRun) -> Iterator[pa.Table]:
 
 
 def _runs_of(imported: "ImportedRuns") -> list[Run]:
-    @cache
-    def everything() -> pl.LazyFrame:
-        if not (frames := [pl.DataFrame(batch) for batch in imported.batches()]):
-            raise TrajframeError(f"{imported.infos[0].run} holds no steps.")
-        return pl.concat(frames, how="diagonal_relaxed").lazy()
+    """The runs of one file are parted in one pass, however many there are."""
 
-    if len(imported.infos) == 1:
-        return [Run(imported.infos[0], None, imported.batches, everything, imported.path)]
+    @cache
+    def pieces() -> dict[str | None, list[Callable[[], pl.DataFrame]]]:
+        found, spool = {info.run: list[Callable[[], pl.DataFrame]]() for info in imported.infos}, Spool()
+        for batch in imported.batches():
+            for rows in pl.DataFrame(batch).partition_by("run"):
+                found[rows["run"][0]].append(spool.put(rows))
+        return found
 
     def batches(run: str | None) -> Iterator[pa.Table]:
-        return (batch.filter((pl.Series(batch["run"]) == run).to_arrow()) for batch in imported.batches())
+        return (load().to_arrow() for load in pieces()[run]) if imported.infos[1:] else imported.batches()
 
     def steps(run: str | None) -> pl.LazyFrame:
-        return everything().filter(pl.col("run") == run)
+        if not (frames := [pl.DataFrame(batch) for batch in batches(run)]):
+            raise TrajframeError(f"{run} holds no steps.")
+        return pl.concat(frames, how="diagonal_relaxed", rechunk=False).lazy()
 
     return [
         Run(info, None, partial(batches, info.run), partial(steps, info.run), imported.path) for info in imported.infos
@@ -271,7 +276,7 @@ def scan(
     `columns` names what is not recognised, as in {"reward": "gain"}, and `time_limit` tells which ends are time-outs.
     A lazy scan cannot verify checksums; `tj.read` does.
     """
-    found = open_runs(source, run=run, env=env, columns=columns, time_limit=time_limit, layout=layout)
+    found = open_runs(source, run=run, env=env, columns=columns, time_limit=time_limit, layout=layout, room=math.inf)
     return _union(found, verify=False)
 
 
@@ -285,7 +290,7 @@ def read(
     layout: str | None = None,
 ) -> pl.DataFrame:
     """`scan`, collected, with the checksum of each stored page verified."""
-    found = open_runs(source, run=run, env=env, columns=columns, time_limit=time_limit, layout=layout)
+    found = open_runs(source, run=run, env=env, columns=columns, time_limit=time_limit, layout=layout, room=math.inf)
     return _union(found, verify=True).collect()
 
 

@@ -78,7 +78,7 @@ def _with_standard_names(steps: Table, columns: ColumnNames) -> Table:
     }
     if guessed:
         note(f"read {'; '.join(f'{name} as {role}' for role, name in guessed.items())}.")
-    return steps.with_columns(pl.col(name).alias(role) for role, name in {**guessed, **columns}.items() if name)
+    return steps.with_columns(pl.col(str(name)).alias(role) for role, name in {**guessed, **columns}.items() if name)
 
 
 class _EnvFacts(NamedTuple):

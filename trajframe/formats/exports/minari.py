@@ -16,7 +16,7 @@ from gymnasium.envs.registration import EnvSpec
 from trajframe.errors import TrajframeError, import_extra, note, option, warn
 from trajframe.formats.errors import listed
 from trajframe.formats.exports.contents import Contents, cannot_hold, leaf_columns
-from trajframe.formats.layouts.minari import KEPT_IN_INFOS
+from trajframe.formats.names import KEPT_IN_INFOS
 from trajframe.store.files import writing
 from trajframe.store.info import RunInfo
 from trajframe.table import arrow

@@ -1,14 +1,15 @@
-"""Named arrays as columns, from npz archives and HDF5 files: a slice at a time, and without pickle."""
+"""Named arrays as columns, from npz, HDF5 and TensorDict's memory maps: a slice at a time, and without pickle."""
 
+import json
 import math
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any, Protocol, TypeAlias
+from typing import IO, Any
 
 import numpy as np
 import polars as pl
@@ -18,38 +19,27 @@ from numpy.typing import NDArray
 from trajframe.errors import import_extra, note
 from trajframe.formats import limits
 from trajframe.formats.errors import Origin, SourceError, listed, reading
-from trajframe.formats.names import ColumnNames, role_of
-from trajframe.store.info import FOOTER_KEY, Footer, RunInfo
+from trajframe.formats.names import Options, role_of, roles_of
+from trajframe.formats.readers.raw import NamedArrays, Raw
+from trajframe.store.info import FOOTER_KEY, Footer
 from trajframe.table import arrow
 
 # The suffix of the flags that say which of an exported array's rows are not null.
 PRESENT = "__present"
+_TORCH_TYPES = {f"torch.{np.dtype(code).name}": code for code in "?bBhHiIqQefd"}
 
 
-class Sliceable(Protocol):
-    """A NumPy array, or one in a file, which is sliced from its start to its end."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def dtype(self) -> np.dtype[Any]: ...
-    def __getitem__(self, rows: slice, /) -> NDArray[Any]: ...
-
-
-NamedArrays: TypeAlias = Mapping[str, Sliceable]
-
-
-@dataclass(frozen=True)
-class RawArrays:
-    """`open` may be called several times. Only an export of ours has `infos`, the provenance of its runs by name."""
-
-    origin: Origin
-    open: Callable[[], AbstractContextManager[NamedArrays]]
-    infos: Mapping[str, RunInfo] | None = None
+def of_arrays(origin: Origin, options: Options, opened: Callable[[], AbstractContextManager[NamedArrays]]) -> Raw:
+    with opened() as arrays:
+        for name, array in arrays.items():
+            limits.check_nesting(len(array.shape), f"{origin}: {name}")
+            limits.check_row(math.prod(array.shape[1:]) * array.dtype.itemsize, f"a row of {name} in {origin}")
+        return Raw(origin, options, {name: array.shape for name, array in arrays.items()}, open=opened, continues=False)
 
 
 def as_frame(arrays: Mapping[str, NDArray[Any]], *, exact: bool = False) -> pl.DataFrame:
     """Other tools keep a choice among actions, or a scalar beside them, with the shape (1,)."""
+    limits.check_columns(len(arrays), "the table")
     columns = []
     for name, values in arrays.items():
         if name.endswith(PRESENT) and name.removesuffix(PRESENT) in arrays:
@@ -114,19 +104,18 @@ def _members(path: Path) -> Iterator[dict[str, _Member]]:
         }
 
 
-def read_npz(path: Path, columns: ColumnNames) -> RawArrays:
+def read_npz(path: Path, options: Options) -> Raw:
     with _members(path) as members:
         pickled = [name for name, member in members.items() if member.dtype.hasobject]
         footers = members[FOOTER_KEY][:] if FOOTER_KEY in members.keys() - pickled else ()
-    essential = [name for name in pickled if role_of(name) in ("state", "action", "reward") or name in columns.values()]
+    roles = roles_of(pickled, options.columns)
+    essential = [name for name in pickled if roles[name] in ("state", "action", "reward", *options.columns)]
     if essential or (pickled and len(pickled) == len(members)):
         raise SourceError(
             f"{path}: {listed(essential or pickled)} is pickled, and pickles are never loaded",
             "If you trust the file, "
             "open it with numpy.load(file, allow_pickle=True), and give its arrays or episodes to tj.as_steps.",
         )
-    if pickled:
-        note(f"{path}: skipped {listed(pickled)}, as pickled content is never loaded.")
 
     @contextmanager
     def opened() -> Iterator[dict[str, _Member]]:
@@ -134,7 +123,7 @@ def read_npz(path: Path, columns: ColumnNames) -> RawArrays:
             yield {name: member for name, member in members.items() if name not in (*pickled, FOOTER_KEY)}
 
     infos = [Footer.decode(str(text), path).info for text in footers]
-    return RawArrays(path, opened, {str(info.run): info for info in infos} or None)
+    return replace(of_arrays(path, options, opened), skipped=(*pickled,), infos={str(info.run): info for info in infos})
 
 
 @contextmanager
@@ -159,7 +148,6 @@ def hdf5_datasets(group: Any, path: Path) -> dict[str, Any]:
             raise SourceError(f"{path}: {name} points into another file, which is not followed", "Copy its data in.")
         if dataset is not None and dataset.shape is not None:
             found[name] = dataset
-            limits.check_columns(len(found), path)
     limits.check_expansion(sum(dataset.nbytes for dataset in found.values()), path)
     return found
 
@@ -171,7 +159,7 @@ def decoding_text(dataset: Any) -> Any:
     return dataset if h5py.check_string_dtype(dataset.dtype) is None else dataset.asstr(errors="replace")
 
 
-def read_hdf5(path: Path) -> RawArrays:
+def read_hdf5(path: Path, options: Options) -> Raw:
     with open_hdf5(path) as file:
         found = {name: item for name, item in hdf5_datasets(file, path).items() if not name.startswith("metadata/")}
         odd = [name for name, item in found.items() if item.dtype.kind not in "biuf" and decoding_text(item) is item]
@@ -183,4 +171,16 @@ def read_hdf5(path: Path) -> RawArrays:
         with open_hdf5(path) as file:
             yield {name: decoding_text(file[name]) for name in found if name not in odd}
 
-    return RawArrays(path, opened)
+    return of_arrays(path, options, opened)
+
+
+def read_tensordict(folder: Path, options: Options) -> Raw:
+    """Each meta.json has the shapes and types of the files beside it. A replay buffer says how far it is filled."""
+    arrays, storage = {}, folder / "storage_metadata.json"
+    with reading(folder, "a saved TensorDict", LookupError, TypeError):
+        filled = json.loads(storage.read_bytes())["len"] if storage.is_file() else None
+        for file in sorted(folder.rglob("*.memmap")):
+            meta = json.loads((file.parent / "meta.json").read_bytes())[file.stem]
+            values = np.memmap(file, _TORCH_TYPES[meta["dtype"]], "r", shape=tuple(meta["shape"]))
+            arrays[file.relative_to(folder).with_suffix("").as_posix()] = np.atleast_1d(values)[:filled]
+    return of_arrays(folder, options, lambda: nullcontext(arrays))

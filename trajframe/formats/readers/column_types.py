@@ -1,26 +1,26 @@
 """The type of each of a raw table's columns, and text cells as the numbers, flags and lists that they spell.
 
-A column's type is settled by all of its cells, so every chunk is looked at before any is parsed.
+A column's type is settled by all of its cells, so every chunk is looked at before any text is converted.
 """
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import polars as pl
 
-from trajframe.errors import note
-from trajframe.formats.errors import Origin, Place, SourceError
+from trajframe.formats.errors import Place, SourceError
 from trajframe.formats.limits import check_columns, check_nesting
-from trajframe.formats.names import SPACE_ROLES, role_of
-from trajframe.formats.readers.raw import LINE, RawTable
+from trajframe.formats.names import LABEL_ROLES, SPACE_ROLES, role_of, roles_of
+from trajframe.formats.readers.raw import LINE, Raw
 
 # Text that a spreadsheet would run, or that would be read back as something else, is exported behind an apostrophe.
 NEEDS_GUARD = (
-    r"(?is)^'*(?:[=+\-−@\s\[(]|(?:[0-9.,][0-9.,\s']*(?:e[+-]?[0-9]+)?|true|false|nan|inf|infinity)?$"
+    r"(?is)^'*(?:[=+\-−@#\s\[(]|(?:[0-9.,][0-9.,\s']*(?:e[+-]?[0-9]+)?|true|false|nan|inf|infinity)?$"
     r"|(?:np\.\w+|array|tensor)\(|.*\s$)"
 )
 
@@ -38,12 +38,14 @@ _SPELLINGS = {
     "flag": r"(?i)^(?:true|false)$",
     "list": r"(?s)^(?:\[.*\]|\(\)|\(.*[,\s].*\))$",  # but not (2.5), which a spreadsheet writes for −2.5
 }
+_FLAG_WORDS = dict.fromkeys(("true", "t", "yes", "y"), "1") | dict.fromkeys(("false", "f", "no", "n", ""), "0")
 _POINT_NUMBERS = {"integer", "float", "point", "1.234"}
 _COMMA_NUMBERS = {"integer", "float", "comma", "1,234"}
 _INDEX_NAMES = re.compile(r"|Unnamed: 0(\.[0-9]+)?|__index_level_[0-9]+__|index")
 _UNNAMED = re.compile(r"|column_[0-9]+|Unnamed: [0-9]+")
 # How RLlib's packed values begin: base64 of an LZ4 frame, or of a pickle.
 _PICKLE = re.compile(r"(BCJNG|gA[JNSUW])[A-Za-z0-9+/=\s]{20}")
+_Cells = TypeVar("_Cells", pl.Series, pl.Expr)
 
 
 class Example(NamedTuple):
@@ -60,7 +62,7 @@ class Spellings:
     shapes: dict[tuple[int, ...], Example] = field(default_factory=dict)
     decimal_comma: bool = False
 
-    def add(self, column: pl.Series, lines: pl.Series, table: RawTable) -> None:
+    def add(self, column: pl.Series, lines: pl.Series, table: Raw) -> None:
         def example(row: int) -> Example:
             return Example(table.place(lines[row]), column[row])
 
@@ -78,47 +80,37 @@ class Spellings:
         for kind, row in _first_of_each_kind(flat["entry"].str.strip_chars()).items():
             self.entries.setdefault(kind, example(flat["index"][row]))
 
-    def merge(self, other: "Spellings") -> None:
-        self.cells = self.cells | other.cells | self.cells
-        self.entries = self.entries | other.entries | self.entries
-        self.shapes = self.shapes | other.shapes | self.shapes
-        self.decimal_comma |= other.decimal_comma
+    @property
+    def _numbers(self) -> set[str]:
+        return _COMMA_NUMBERS if self.decimal_comma else _POINT_NUMBERS
 
     @property
     def dtype(self) -> pl.DataType:
         """String where the cells have no other type in common."""
         if self.cells.keys() != {"list"}:
-            return _scalar_type(set(self.cells), self.decimal_comma)
-        entry = _scalar_type(set(self.entries), decimal_comma=False)
+            return _scalar_type(self.cells, self._numbers)
+        entry = _scalar_type(self.entries)
         shape, *others = self.shapes
         if entry == pl.String or (others and any(len(shape) > 1 for shape in self.shapes)):
             return pl.String()
         return pl.List(entry) if others or not math.prod(shape) else pl.Array(entry, shape)
 
-    def as_numbers(self, column: pl.Series) -> pl.Series | None:
-        """Codes such as 007 as numbers, for a role that must have them. None if any cell is no number."""
-        return _cleaned(column).cast(pl.Float64) if self.cells.keys() <= {"code", *_POINT_NUMBERS} else None
-
-    def misfit(self) -> Example:
-        """A cell that keeps this column from being numbers."""
+    def misfit(self) -> Example | None:
+        """A cell that keeps this column from being numbers, if others are. Codes such as 007 can be either."""
+        if self.dtype != pl.String or any(self.cells.keys() - {"code"} <= kinds for kinds in ({"text"}, self._numbers)):
+            return None
         for examples in (self.cells, self.entries):
-            numbers = _COMMA_NUMBERS if self.decimal_comma and examples is self.cells else _POINT_NUMBERS
+            numbers = self._numbers if examples is self.cells else _POINT_NUMBERS
             if odd := [example for kind, example in examples.items() if kind not in numbers and kind != "list"]:
                 return odd[0]
         return [*self.shapes.values()][1] if len(self.shapes) > 1 else [*self.cells.values()][-1]
 
     def parse(self, column: pl.Series) -> pl.Series:
         dtype = self.dtype
-        if dtype == pl.String:
-            return as_text(column)
         cells = _cleaned(column)
         if not isinstance(dtype, pl.List | pl.Array):
             return _scalars(cells.str.replace(",", ".", literal=True) if self.decimal_comma else cells, dtype)
-        entry = pl.element().str.strip_chars()
-        inner = _scalar_type(set(self.entries), decimal_comma=False)
-        lists = _split(cells).list.eval(
-            entry.str.to_lowercase() == "true" if inner == pl.Boolean else entry.cast(inner)
-        )
+        lists = _split(cells).list.eval(_scalars(pl.element().str.strip_chars(), _scalar_type(self.entries)))
         if isinstance(dtype, pl.List):
             return lists
         flat = lists.list.to_array(math.prod(dtype.shape))
@@ -128,100 +120,92 @@ class Spellings:
 
 
 @dataclass
-class ColumnTypes:
-    """`types` has each column that holds a value. Those that are text to be parsed are in `spellings` too.
+class TypedTable:
+    """A raw table with one type for each column. Those that came as text, in any chunk, have `spellings`.
 
-    `blank` has the type of each column that was wholly null in some chunk, and `names` the order of them all.
+    `schema` lacks the `pickled` columns, an index that only numbers the rows, and `blank` ones that would have a role.
     """
 
-    types: dict[str, pl.DataType] = field(default_factory=dict)
-    spellings: dict[str, Spellings] = field(default_factory=dict)
-    blank: dict[str, pl.DataType] = field(default_factory=dict)
-    fractional: set[str] = field(default_factory=set)
-    names: dict[str, None] = field(default_factory=dict)
-    rows: int = 0
+    raw: Raw
+    schema: dict[str, pl.DataType]
+    spellings: dict[str, Spellings]
+    blank: set[str]
+    pickled: list[str]
+    rows: int
 
-    def dtype(self, name: str) -> pl.DataType:
-        if name not in self.types:
-            return self.blank[name]
-        return self.spellings[name].dtype if name in self.spellings else self.types[name]
-
-    def column(self, chunk: pl.DataFrame, name: str) -> pl.Series:
-        """One of a chunk's columns, in the type that it has throughout the table."""
+    def column(self, chunk: pl.DataFrame, name: str, dtype: pl.DataType | None = None) -> pl.Series:
+        dtype = dtype or self.schema[name]
         column: pl.Series | None = chunk.get_column(name, default=None)
-        if column is None or column.null_count() == len(column) or name not in self.types:
-            return pl.Series(name, dtype=self.dtype(name)).clear(chunk.height)
+        if column is None or column.null_count() == len(column) or name not in self.schema:
+            return pl.Series(name, dtype=dtype).clear(chunk.height)
         if column.dtype == pl.String and name in self.spellings:
-            return self.spellings[name].parse(column).alias(name)
-        return column.cast(self.dtype(name))
+            column = as_text(column) if dtype == pl.String else self.spellings[name].parse(column).alias(name)
+        return column if column.dtype == dtype else column.cast(dtype)
 
-    def add(self, column: pl.Series, lines: pl.Series, table: RawTable, wanted: Collection[str]) -> None:
-        """Where a format has types, text is taken at its word, except in a column that is to play a role."""
-        name = column.name
-        self._widen(name, column.dtype, table.origin)
-        is_parsed = table.unit == "line" or name in wanted or role_of(name) not in (None, "run", "env")
-        if column.dtype == pl.String and is_parsed and not table.exact:
-            self.spellings.setdefault(name, Spellings()).add(column, lines, table)
-        if name not in self.fractional and (column.dtype.is_float() or name in self.spellings):
-            if column.dtype == pl.String and column.cast(pl.Float64, strict=False).null_count() > column.null_count():
-                column = _trimmed(column).str.replace(",", ".", literal=True)
-            numbers = column.drop_nulls().cast(pl.Float64, strict=False)
-            if not (numbers.cast(pl.Int64, strict=False) == numbers).fill_null(False).all():
-                self.fractional.add(name)
+    def chunks(self) -> Iterator[pl.DataFrame]:
+        return (chunk for chunk in (self.raw.chunks or tuple)() if chunk.height)
 
-    def merge(self, other: "ColumnTypes", origin: Origin) -> None:
-        for name, dtype in other.types.items():
-            self._widen(name, dtype, origin)
-        for name, spellings in other.spellings.items():
-            self.spellings.setdefault(name, Spellings()).merge(spellings)
-        self.fractional |= other.fractional
-        self.names |= other.names
-        self.blank |= other.blank
-        self.rows += other.rows
-
-    def _widen(self, name: str, dtype: pl.DataType, origin: Origin) -> None:
-        known = self.types.setdefault(name, dtype)
-        if known == dtype:
-            return
-        try:
-            if pl.String in (known, dtype):
-                raise pl.exceptions.SchemaError
-            both = [pl.DataFrame(schema={"column": kind}) for kind in (known, dtype)]
-            self.types[name] = pl.concat(both, how="vertical_relaxed").dtypes[0]
-        except pl.exceptions.PolarsError:
-            raise SourceError(
-                f"{origin}: {name} is {dtype}, but it was {known} before", "Give it one type, or read the files apart."
-            ) from None
+    def is_whole(self, name: str) -> bool:
+        """Whether the column holds only whole numbers."""
+        if self.schema[name].is_float():
+            columns = (self.column(chunk, name) for chunk in self.chunks())
+            return all(column.cast(pl.Int64, strict=False).eq_missing(column).all() for column in columns)
+        return self.schema[name].is_integer() and self.schema[name] != pl.UInt64
 
 
-def find_types(table: RawTable, wanted: Collection[str]) -> ColumnTypes:
-    """Pickles are left out, and so is a column that only numbers the rows, unless it is `wanted`."""
-    found, pickled, kept = ColumnTypes(), set(), set(wanted)
-    for chunk in table.chunks():
-        found.names |= dict.fromkeys(name for name in chunk.columns if name != LINE)
-        check_columns(len(found.names), table.origin)
-        for column in chunk.drop(LINE):
-            if column.null_count() == len(column):
-                if not _UNNAMED.fullmatch(column.name):
-                    found.blank[column.name] = column.dtype
-            elif column.name in pickled or _is_pickled(column):
-                pickled.add(column.name)
+def find_types(table: Raw) -> TypedTable:
+    """Where a format has types, text is taken at its word, except in a column that is to play a role."""
+    found = TypedTable(table, {}, {}, set(), list(table.skipped), 0)
+    wanted, types = {*table.options.given_names(), *table.kept}, dict[str, set[pl.DataType]]()
+    for chunk in found.chunks():
+        found.schema |= chunk.drop(LINE).schema
+        check_columns(len(found.schema), table.origin)
+        roles = roles_of(chunk.columns, table.options.columns)
+        for column in (column for column in chunk.drop(LINE) if column.null_count() < len(column)):
+            is_parsed = table.unit == "line" or column.name in wanted or roles[column.name] not in (None, "run", "env")
+            if column.name in found.pickled or _is_pickled(column):
+                found.pickled.append(column.name)
+            elif column.dtype == pl.String and is_parsed and not table.infos:
+                found.spellings.setdefault(column.name, Spellings()).add(column, chunk[LINE], table)
             else:
-                if column.name == "index" and not _counts_from(found.rows, column):
-                    kept.add(column.name)
-                found.add(column, chunk[LINE], table, wanted)
+                types.setdefault(column.name, set()).add(column.dtype)
+            if column.name == "index" and not _counts_from(found.rows, column):
+                wanted.add(column.name)
         found.rows += chunk.height
-    if pickled:
-        note(f"{table.origin}: skipped {', '.join(sorted(pickled))}, as pickled content is never loaded.")
     _settle_decimal_mark(found.spellings.values(), table)
-    empty = {name for name, spellings in found.spellings.items() if not spellings.cells}
-    indexes = {name for name in found.types.keys() - kept if _INDEX_NAMES.fullmatch(name)}
-    indexes = {name for name in indexes if found.dtype(name).is_numeric() and not table.exact}
-    found.types = {name: found.types[name] for name in found.names if name in found.types}
-    for name in pickled | empty | indexes:
-        for facts in (found.types, found.blank, found.spellings):
-            facts.pop(name, None)
+    for name, role in roles_of(list(found.schema), table.options.columns).items():
+        spelt = {found.spellings[name].dtype} if name in found.spellings and found.spellings[name].cells else set()
+        kinds = types.get(name, set()) | spelt
+        found.schema[name] = common_type(kinds or [found.schema[name]], f"{table.origin}: {name}")
+        if spelt and role in LABEL_ROLES and (role == "run" or not found.is_whole(name)):
+            found.schema[name] = pl.String()  # 1.1 and 1.10 are two labels
+        is_index = _INDEX_NAMES.fullmatch(name) and found.schema[name].is_numeric() and not table.infos
+        found.blank |= set() if kinds else {name}
+        if (
+            name in found.pickled
+            or (is_index and name not in wanted)
+            or (not kinds and (role or _UNNAMED.fullmatch(name)))
+        ):
+            del found.schema[name]
     return found
+
+
+def common_type(types: Collection[pl.DataType], what: str) -> pl.DataType:
+    """One that holds the values of them all. Arrays of different sizes become Lists."""
+    if len({getattr(dtype, "shape", None) for dtype in types}) > 1:
+        types = [pl.List(dtype.inner) if isinstance(dtype, pl.Array) else dtype for dtype in types]
+    if len({dtype.is_nested() for dtype in types if dtype != pl.Null}) < 2:
+        with suppress(pl.exceptions.PolarsError):
+            return pl.concat([pl.DataFrame(schema={"": dtype}) for dtype in types], how="vertical_relaxed").dtypes[0]
+    raise SourceError(
+        f"{what} is {' and '.join(sorted(map(str, types)))}", "Give it one type, or read the files apart."
+    )
+
+
+def plain_type(cells: pl.Series, role: str | None) -> pl.DataType:
+    """The type in which polars is to parse the rest of a column that begins with these cells."""
+    dtype = _scalar_type(_first_of_each_kind(cells) or ["text"])
+    return pl.String() if role == "run" or (role in LABEL_ROLES and dtype != pl.Int64) else dtype
 
 
 def _is_pickled(column: pl.Series) -> bool:
@@ -236,7 +220,7 @@ def _counts_from(first: int, column: pl.Series) -> bool:
     return column.cast(pl.Int64, strict=False).equals(pl.int_range(first, first + len(column), eager=True))
 
 
-def _settle_decimal_mark(columns: Collection[Spellings], table: RawTable) -> None:
+def _settle_decimal_mark(columns: Collection[Spellings], table: Raw) -> None:
     """1,234 is a fraction only beside semicolons or a cell such as 0,5; and then 1.234 is not surely one."""
     kinds = {kind for column in columns for kind in column.cells}
     uses_commas = "comma" in kinds or (table.decimal_comma and "1,234" in kinds and "point" not in kinds)
@@ -244,6 +228,21 @@ def _settle_decimal_mark(columns: Collection[Spellings], table: RawTable) -> Non
         column.decimal_comma = (
             uses_commas and "point" not in column.cells and ("point" not in kinds or "comma" in column.cells)
         )
+
+
+def as_flags(column: pl.Series) -> pl.Series:
+    """True and false, in any spelling. An empty flag is false, and what is no flag is null."""
+    if isinstance(column.dtype, pl.Array) and column.dtype.shape == (1,):
+        column = column.arr.first()
+    if column.dtype == pl.Boolean:
+        return column.fill_null(False)
+    if column.dtype == pl.String:
+        words = column.str.to_lowercase().replace(_FLAG_WORDS).str.replace(",", ".", literal=True)
+        column = words.fill_null("0").cast(pl.Float64, strict=False).fill_null(math.nan)
+    elif not column.dtype.is_numeric():
+        return pl.Series(column.name, dtype=pl.Boolean).clear(len(column))
+    column = column.fill_null(0)
+    return (column == 1).set((column != 0) & (column != 1), None)
 
 
 def as_text(column: pl.Series) -> pl.Series:
@@ -288,15 +287,15 @@ def _are_long_integers(cells: pl.Series) -> bool:
     return fit and not cells.str.contains(r"^[+-]?0[0-9]").any()
 
 
-def _scalar_type(kinds: set[str], decimal_comma: bool) -> pl.DataType:
-    if kinds == {"integer"}:
+def _scalar_type(found: Iterable[str], numbers: set[str] = _POINT_NUMBERS) -> pl.DataType:
+    if (kinds := set(found)) == {"integer"}:
         return pl.Int64()
-    if kinds <= (_COMMA_NUMBERS if decimal_comma else _POINT_NUMBERS):
+    if kinds <= numbers:
         return pl.Float64()
     return pl.Boolean() if kinds == {"flag"} else pl.String()
 
 
-def _scalars(cells: pl.Series, dtype: pl.DataType) -> pl.Series:
+def _scalars(cells: _Cells, dtype: pl.DataType) -> _Cells:
     return cells.str.to_lowercase() == "true" if dtype == pl.Boolean else cells.cast(dtype)
 
 

@@ -1,25 +1,30 @@
 """Plain Parquet and Arrow files."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from itertools import islice
 from pathlib import Path
 
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from trajframe.errors import note
 from trajframe.formats import limits
 from trajframe.formats.errors import Origin, reading
-from trajframe.formats.readers.raw import RawTable, numbered
+from trajframe.formats.names import Options
+from trajframe.formats.readers.raw import Raw, numbered
 from trajframe.table import arrow
 
 
-def read_columnar(path: Path) -> RawTable:
-    pickled: set[str] = set()
-    return RawTable(path, lambda: numbered(from_arrow(batch, path, pickled) for batch in record_batches(path)))
+def read_columnar(path: Path, options: Options) -> Raw:
+    with closing(record_batches(path)) as batches:
+        pickled = tuple(field.name for batch in islice(batches, 1) for field in batch.schema if _is_pickled(field))
+    return Raw(
+        path, options, chunks=lambda: numbered(from_arrow(b, path) for b in record_batches(path)), skipped=pickled
+    )
 
 
-def record_batches(path: Path) -> Iterator[pa.RecordBatch]:
+def record_batches(path: Path) -> Generator[pa.RecordBatch]:
     """The rows of a Parquet file, or of an Arrow file or stream."""
     with reading(path, "Parquet or Arrow"), pa.OSFile(str(path)) as stream:
         magic = stream.read(6)
@@ -44,19 +49,17 @@ def _parquet_batches(stream: pa.NativeFile, path: Path) -> Iterator[pa.RecordBat
         yield from file.iter_batches(max(1, limits.CHUNK_BYTES // row_bytes), row_groups=[index])
 
 
-def from_arrow(table: pa.Table | pa.RecordBatch, origin: Origin, skipped: set[str]) -> pl.DataFrame:
-    """As polars, with plain types. Pickled columns are added to `skipped`, with a note if they are new."""
+def from_arrow(table: pa.Table | pa.RecordBatch, origin: Origin) -> pl.DataFrame:
+    """As polars, with plain types, and without the pickled columns."""
     limits.check_columns(table.num_columns, origin)
-    columns = []
-    for field, column in zip(table.schema, table.columns, strict=True):
+    for field in table.schema:
         limits.check_nesting(_depth(field.type), f"{origin}: {field.name}")
-        if b"pickle" in (field.metadata or {}).get(b"ARROW:extension:name", b"") or "pickle" in str(field.type):
-            if field.name not in skipped:
-                note(f"{origin}: skipped {field.name}, as pickled content is never loaded.")
-            skipped.add(field.name)
-        else:
-            columns.append(plain(pl.Series(field.name, _storage(column))))
-    return pl.DataFrame(columns)
+    columns = zip(table.schema, table.columns, strict=True)
+    return pl.DataFrame([plain(pl.Series(f.name, _storage(column))) for f, column in columns if not _is_pickled(f)])
+
+
+def _is_pickled(field: pa.Field) -> bool:
+    return b"pickle" in (field.metadata or {}).get(b"ARROW:extension:name", b"") or "pickle" in str(field.type)
 
 
 def plain(column: pl.Series) -> pl.Series:

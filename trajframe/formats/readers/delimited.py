@@ -1,56 +1,75 @@
-"""CSV and TSV, as people and their programs save them."""
+"""CSV and TSV, as people and programs save them. The head shows the dialect and the types; polars does the rest."""
 
 import _csv
 import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 
+import numpy as np
 import polars as pl
-import pyarrow as pa
-import pyarrow.csv
 
 from trajframe.formats import limits
-from trajframe.formats.errors import NotSteps, Place, SourceError
-from trajframe.formats.names import ColumnNames, role_of
-from trajframe.formats.readers.column_types import as_text
-from trajframe.formats.readers.raw import LINE, RawTable
-from trajframe.formats.readers.text import each_line, find_encoding, is_remark, open_text, read_block
+from trajframe.formats.errors import NotSteps, Place, SourceError, column_option
+from trajframe.formats.names import Options, role_of, roles_of
+from trajframe.formats.readers.column_types import as_text, plain_type
+from trajframe.formats.readers.raw import LINE, Raw
+from trajframe.formats.readers.text import Text, open_text
+from trajframe.formats.spool import Spool
 
 SEPARATORS = (",", "\t", ";", "|", " ")
-HEADER_WITHIN = 100
+HEAD_LINES = 100
+_NUMBER = re.compile(r"[-+]?[.,]?\d[-+.,\deE]*")
 
 
 @dataclass(frozen=True)
-class Header:
+class Dialect:
+    """`cells` are the header's, on `line`. A file without one has column_1 and so on, above its first row."""
+
     line: int
     separator: str
     cells: list[str]
+    has_comments: bool = True
 
 
-def read_delimited(path: Path, columns: ColumnNames) -> RawTable:
-    encoding = find_encoding(path)
+def read_delimited(path: Path, options: Options, spool: Spool) -> Raw:
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_ROW_BYTES))
-    with open_text(path, encoding) as file:
-        given = {part.strip().casefold() for name in columns.values() for part in str(name).split(",")}
-        header = _find_header(each_line(file, path), given, path)
-    limits.check_columns(len(header.cells), path)
-    names = _names(header, path)
+    with open_text(path) as text:
+        head = b"".join(islice(text.blocks(0), HEAD_LINES)).splitlines(keepends=True)
+        dialect = _dialect([line.decode() for line in head[:HEAD_LINES]], options, path)
+        names = _names(dialect, path)
+        options = options.with_positions_in(names)
+        blocks = chain([b"".join(head[dialect.line :])], text.blocks(limits.CHUNK_BYTES))
+        chunks = spool.keep(_chunks(blocks, text, dialect, roles_of(names, options.columns)))
+    return Raw(path, options, chunks=chunks, unit="line", decimal_comma=dialect.separator == ";")
 
-    def chunks() -> Iterator[pl.DataFrame]:
-        with open_text(path, encoding) as file:
-            line = 1 + sum(1 for _ in islice(each_line(file, path), header.line))
-            while block := read_block(file, path):
-                rows, line = _quickly(block, line, header) or _carefully(
-                    block, each_line(file, path), line, header, path
-                )
-                yield _without_fillers(rows, header).rename(dict(zip(rows.columns, [*names, LINE], strict=True)))
 
-    return RawTable(path, chunks, unit="line", decimal_comma=header.separator == ";")
+def _chunks(
+    blocks: Iterable[bytes], text: Text, dialect: Dialect, roles: Mapping[str, str | None]
+) -> Iterator[pl.DataFrame]:
+    types = untyped = pl.Schema({str(index): pl.String for index in range(len(roles))})
+    line = dialect.line + 1
+    for block in filter(None, blocks):
+        parsed = _quickly(block, line, dialect, types) or _quickly(block, line, dialect, untyped)
+        rows, line = parsed or _carefully(block, line, dialect, text)
+        rows = _without_fillers(rows, dialect)
+        if rows.height and rows.drop(LINE).schema == untyped:  # the head, or a block that belies its types
+            types = pl.Schema(zip(untyped, map(plain_type, rows, roles.values()), strict=True))
+        yield rows.rename(dict(zip(untyped, roles, strict=True)))
+
+
+def _names(dialect: Dialect, path: Path) -> list[str]:
+    limits.check_columns(len(dialect.cells), path)
+    cells = as_text(pl.Series(dialect.cells, dtype=pl.String))
+    names = [name or ("" if index == 0 else f"column_{index + 1}") for index, name in enumerate(cells)]
+    if repeated := [name for name, count in Counter([*names, LINE]).items() if count > 1]:
+        place = Place(path, "line", dialect.line)
+        raise SourceError(f"two columns are named {repeated[0]!r}", "Rename or delete one.", place)
+    return names
 
 
 def _rows(lines: Iterable[str], separator: str, *, strict: bool = False) -> "_csv.Reader":
@@ -59,111 +78,100 @@ def _rows(lines: Iterable[str], separator: str, *, strict: bool = False) -> "_cs
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
-def _find_header(lines: Iterable[str], given: set[str], path: Path) -> Header:
-    """The line, among the first, and the separator that give the most names that are known."""
+def _dialect(head: list[str], options: Options, path: Path) -> Dialect:
+    """The line and the separator that give the most names that are known."""
+    given = {name.casefold() for name in options.given_names() if not _NUMBER.fullmatch(name)}
     best, best_score = None, (-1, False, 0)
-    size = 0
-    for number, line in enumerate(islice(lines, HEADER_WITHIN), 1):
+    for number, line in enumerate(head, 1):
         text = line.lstrip("#\ufeff")
         for separator in SEPARATORS if text.strip() else ():
             if best_score[0] > 1 and (separator == " " or not re.search(r"[a-df-zA-DF-Z]", text)):
                 continue
             cells = [cell.strip() for cell in next(_rows([text], separator), [])[: limits.MAX_COLUMNS + 1]]
             known = {role_of(cell) or cell for cell in cells if role_of(cell) or cell.casefold() in given}
-            is_prose = separator == " " and (len(known) < 2 or any(mark in text for mark in ",;\t:"))
-            score = (len(known), separator != " ", len(cells))
-            if not is_prose and score > best_score:
-                best, best_score = Header(number, separator, cells), score
-        if (size := size + len(line)) > limits.CHUNK_BYTES:
-            break
+            is_words = len(known) < 2 and not all(map(_NUMBER.fullmatch, cells))
+            is_prose = separator == " " and (is_words or any(mark in text for mark in ",;\t:"))
+            if not is_prose and (score := (len(known), separator != " " and len(cells) > 1, len(cells))) > best_score:
+                best, best_score = Dialect(number, separator, cells), score
     if best is None:
         raise NotSteps(f"{path} is empty")
-    if not best_score[0] and all(re.fullmatch(r"[-+.,\deE]*", cell) for cell in best.cells):
-        raise NotSteps(
-            f"{path} has no header", "Add a first line that names the columns, such as state,action,reward,done."
-        )
-    return best
+    is_pandas = list(filter(None, best.cells)) == [str(index) for index in range(len(best.cells) - (not best.cells[0]))]
+    if any(map(_NUMBER.fullmatch, best.cells)) and not is_pandas and (options.has_positions or not best_score[0]):
+        if not (options.has_positions or "column_" in "".join(given)):
+            example = f"{column_option('reward', '2')} or {column_option('state', '0:2')}"
+            raise NotSteps(f"{path} has no header", f"Name its columns by position, from 0, as in {example}.")
+        above = next(number for number, line in enumerate([*head, "0"]) if re.search(r"^[^#]*\d", line))
+        best = Dialect(above, best.separator, [f"column_{index + 1}" for index in range(len(best.cells))])
+    # Where the first column holds text, "# 1" may be a value.
+    has_comments = any(re.match(r"""\s*["'[(]*[-+−.]?\d""", line) for line in head[best.line :])
+    return replace(best, has_comments=has_comments)
 
 
-def _names(header: Header, path: Path) -> list[str]:
-    names = [name or "" for name in as_text(pl.Series(header.cells, dtype=pl.String))]
-    names = [name or ("" if index == 0 else f"column_{index + 1}") for index, name in enumerate(names)]
-    if repeated := [name for name, count in Counter([*names, LINE]).items() if count > 1]:
-        place = Place(path, "line", header.line)
-        raise SourceError(f"two columns are named {repeated[0]!r}", "Rename or delete one.", place)
-    return names
-
-
-def _quickly(block: str, line: int, header: Header) -> tuple[pl.DataFrame, int] | None:
+def _quickly(block: bytes, line: int, dialect: Dialect, types: pl.Schema) -> tuple[pl.DataFrame, int] | None:
     """The rows of a block in which each line is one, and the number of the line after it. None for any other block."""
-    if header.separator == " " or block.count('"') % 2 or f'{header.separator} "' in block or "#" in block:
+    separator = dialect.separator
+    if separator == " " or (b'"' in block and (block.count(b'"') % 2 or f'{separator} "'.encode() in block)):
         return None
-    names, data = [str(index) for index in range(len(header.cells))], block.encode()
     try:
-        table = pyarrow.csv.read_csv(
-            pa.py_buffer(data),
-            pyarrow.csv.ReadOptions(column_names=names, block_size=len(data) + 1),
-            pyarrow.csv.ParseOptions(delimiter=header.separator),
-            pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
-            ),
-        )
-    except pa.ArrowException:
+        rows = pl.read_csv(block, has_header=False, schema=types, separator=separator, null_values=[""])
+    except pl.exceptions.PolarsError:
         return None
-    lines = data.count(b"\n") + (block[-1] != "\n")
-    if table.num_rows != lines:
+    if rows.height != 1 + np.count_nonzero(np.frombuffer(block, np.uint8)[:-1] == ord("\n")):
         return None
-    return pl.DataFrame(table).with_columns(pl.int_range(line, line + lines).alias(LINE)), line + lines
+    if rows[:, -1].has_nulls():  # as polars makes of a row that is cut short
+        quoted = sum(text.str.count_matches(separator, literal=True).sum() for text in rows if text.dtype == pl.String)
+        if block.count(separator.encode()) - quoted != rows.height * (rows.width - 1):
+            return None
+    return rows.with_columns(pl.int_range(line, line + rows.height).alias(LINE)), line + rows.height
 
 
-def _carefully(block: str, rest: Iterator[str], line: int, header: Header, path: Path) -> tuple[pl.DataFrame, int]:
-    """As `_quickly`, for any block. A cell that the block leaves open is finished from `rest`."""
-    lines = io.StringIO(block, newline="").readlines()
-    reader, rows, numbers = _rows(chain(lines, rest), header.separator, strict=True), [], []
+def _carefully(block: bytes, line: int, dialect: Dialect, text: Text) -> tuple[pl.DataFrame, int]:
+    """As `_quickly`, for any block, and all as text. A cell that the block leaves open is finished from the file."""
+    lines, rows, numbers = io.StringIO(block.decode(), newline="").readlines(), [], []
+    reader = _rows(chain(lines, map(bytes.decode, text.blocks(0))), dialect.separator, strict=True)
     while (taken := reader.line_num) < len(lines):
-        place = Place(path, "line", line + taken)
+        place = Place(text.path, "line", line + taken)
         try:
             cells = next(reader)
         except csv.Error as error:
-            raise SourceError(
-                f"a quotation mark is out of place or never closed ({error})", "Fix the line.", place
-            ) from error
-        if len(cells) != len(header.cells) or lines[taken].startswith("# "):
-            if is_remark(lines[taken]) or not "".join(cells).strip():
+            problem = f"a quotation mark is out of place or never closed ({error})"
+            raise SourceError(problem, "Fix the line.", place) from error
+        if len(cells) != len(dialect.cells) or (dialect.separator == " " and cells[0] == "#"):
+            if lines[taken].lstrip().startswith(("#", "//", "```")) or not "".join(cells).strip():
                 continue
-            cells = _fitted(cells, header, place)
+            cells = _fitted(cells, dialect, place)
         rows.append(cells)
         numbers.append(line + taken)
-    frame = pl.DataFrame(rows, {str(index): pl.String for index in range(len(header.cells))}, orient="row")
+    frame = pl.DataFrame(rows, {str(index): pl.String for index in range(len(dialect.cells))}, orient="row")
     return frame.with_columns(pl.all().replace("", None), pl.Series(LINE, numbers, pl.Int64)), line + reader.line_num
 
 
-def _fitted(cells: list[str], header: Header, place: Place) -> list[str]:
+def _fitted(cells: list[str], dialect: Dialect, place: Place) -> list[str]:
     """A row as long as the header: a list that lacks its quotes is one cell, and empty cells at the end are none."""
     pieces: list[list[str]] = []
-    depth, width = 0, len(header.cells)
+    depth, width = 0, len(dialect.cells)
     for cell in cells:
         if depth <= 0:
             pieces.append([])
         pieces[-1].append(cell)
         depth = max(depth, 0) + cell.count("[") + cell.count("(") - cell.count("]") - cell.count(")")
-    fitted = [header.separator.join(piece) for piece in pieces] if len(cells) > width else cells
-    named = max(index + 1 for index, name in enumerate(header.cells) if name)
+    fitted = [dialect.separator.join(piece) for piece in pieces] if len(cells) > width else cells
+    named = max(index + 1 for index, name in enumerate(dialect.cells) if name)
     if len(fitted) < named or "".join(fitted[width:]).strip():
-        problem = f"{place} has {len(cells):,} cells, but the header on line {header.line} has {width:,}"
-        quote = f"Put quotes around a cell with {header.separator!r} in it."
+        quote = f"Put quotes around a cell with {dialect.separator!r} in it."
+        problem = f"{place} has {len(cells):,} cells, but the table has {width:,} columns"
         raise SourceError(problem, "Complete or delete it." if len(cells) < width else quote)
     return (fitted + [""] * width)[:width]
 
 
-def _without_fillers(rows: pl.DataFrame, header: Header) -> pl.DataFrame:
-    """Without empty rows, and the repeats of the header that joining files leaves."""
-    cells = {
-        str(index): pl.col(str(index)).str.strip_chars(" \t\ufeff").fill_null("") for index in range(len(header.cells))
-    }
-    suspects = rows.filter(cells["0"].is_in(["", header.cells[0]]))
-    if suspects.is_empty():
+def _without_fillers(rows: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
+    """Without comments, empty rows, and the repeats of the header that joining files leaves."""
+    if rows["0"].dtype != pl.String and not rows["0"].has_nulls():
         return rows
-    is_empty = pl.all_horizontal(cell == "" for cell in cells.values())
-    is_header = pl.all_horizontal(cell == name for cell, name in zip(cells.values(), header.cells, strict=True))
-    return rows.filter(~pl.col(LINE).is_in(suspects.filter(is_empty | is_header)[LINE].implode()))
+    cells = [pl.col(name).cast(pl.String).str.strip_chars(" \t\ufeff").fill_null("") for name in rows.columns[:-1]]
+    is_comment = cells[0].str.starts_with("# ") & dialect.has_comments
+    if (suspects := rows.filter(cells[0].is_in(["", dialect.cells[0]]) | is_comment)).is_empty():
+        return rows
+    is_empty = pl.all_horizontal(cell == "" for cell in cells)
+    is_header = pl.all_horizontal(cell == name for cell, name in zip(cells, dialect.cells, strict=True))
+    return rows.filter(~pl.col(LINE).is_in(suspects.filter(is_comment | is_empty | is_header)[LINE].implode()))

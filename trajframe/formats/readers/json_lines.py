@@ -3,18 +3,21 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import chain, count, islice
+from itertools import chain, count, groupby, islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
+import numpy as np
 import polars as pl
 
 from trajframe.formats import limits
 from trajframe.formats.errors import NotSteps, Place, SourceError, shown
-from trajframe.formats.names import SPACE_ROLES, ColumnNames, role_of, roles_of
-from trajframe.formats.readers.raw import LINE, RawTable
-from trajframe.formats.readers.text import find_encoding, open_text, read_block
-from trajframe.table.flags import FLAGS
+from trajframe.formats.names import MARKER_ROLES, SPACE_ROLES, ColumnNames, Options, role_of, roles_of
+from trajframe.formats.readers.objects import named_arrays
+from trajframe.formats.readers.raw import LINE, Raw
+from trajframe.formats.readers.records import Arrays, are_episodes, episode_frames
+from trajframe.formats.readers.text import Text, open_text
+from trajframe.formats.spool import Spool
 
 Record = dict[str, Any]
 
@@ -23,34 +26,32 @@ _LINE_END = re.compile(r"\r\n?|\n")
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
-def read_json_lines(path: Path, columns: ColumnNames) -> RawTable:
-    encoding = find_encoding(path)
-
+def read_json_lines(path: Path, options: Options, spool: Spool) -> Raw:
     def chunks() -> Iterator[pl.DataFrame]:
-        with open_text(path, encoding) as file:
-            blocks, numbers = filter(None, _blocks(file, path)), count()
+        with open_text(path) as file:
+            blocks, numbers = filter(None, _blocks(file)), count()
             head = list(islice(blocks, 2))
             if sum(map(len, head)) == 1:
                 line, whole = head[0][0]
-                head = [[(line, record) for record in _pandas_rows(whole, columns) or [whole]]]
+                head = [[(line, record) for record in _pandas_rows(whole, options.columns) or [whole]]]
+            otherwise = bool(head) and _are_bare_episodes([record for _, record in head[0]], options, path)
             for block in chain((head.pop(0) for _ in range(len(head))), blocks):
-                rows = [
-                    step | {LINE: line}
-                    for line, record in block
-                    for step in _steps(record, columns, Place(path, "line", line), next(numbers))
-                ]
-                if rows:
-                    yield _frame(rows, path)
+                records = ((Place(path, "line", line), one) for line, record in block for one in _by_policy(record))
+                for is_batch, alike in groupby(records, lambda pair: _is_batch(pair[1], options, otherwise)):
+                    if is_batch:
+                        yield from episode_frames((_batch(*pair, next(numbers), options) for pair in alike), options)
+                    else:
+                        yield _frame([_flat(record, place) | {LINE: place.line} for place, record in alike], path)
 
-    return RawTable(path, chunks, unit="line")
+    return Raw(path, options, chunks=spool.keep(chunks()), unit="line", is_unrolled=True)
 
 
-def _blocks(file: TextIO, path: Path) -> Iterator[list[tuple[int, Record]]]:
+def _blocks(file: Text) -> Iterator[list[tuple[int, Record]]]:
     """Each object with its line. They may be spread over lines, and stand in an array."""
-    decode = json.JSONDecoder().raw_decode
-    text, line = read_block(file, path), 1
+    decode, blocks, path = json.JSONDecoder().raw_decode, map(bytes.decode, file.blocks(limits.CHUNK_BYTES)), file.path
+    text, line = next(blocks, ""), 1
     while text:
-        more, records, at = read_block(file, path), [], 0
+        more, records, at = next(blocks, ""), [], 0
         while True:
             start = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
             line, at = line + len(_LINE_END.findall(text, at, start)), start
@@ -94,65 +95,51 @@ def _pandas_rows(whole: Record, columns: ColumnNames) -> list[Record] | None:
     return [{name: column[key] for name, column in whole.items()} for key in parts[0]]
 
 
-def _steps(record: Record, columns: ColumnNames, place: Place, number: int) -> list[Record]:
-    if isinstance(batches := record.get("policy_batches"), dict):
-        return [
-            step | ({"lane": policy} if len(batches) > 1 and "agent_index" not in step else {})
-            for policy, batch in batches.items()
-            for step in _steps(batch if isinstance(batch, dict) else {}, columns, place, number)
-        ]
-    rewards = record.get(str(columns.get("reward")))
+def _by_policy(record: Record) -> list[Record]:
+    """RLlib keeps a batch for each policy on one line."""
+    if not isinstance(batches := record.get("policy_batches"), dict):
+        return [record]
+    return [
+        batch | ({"lane": policy} if len(batches) > 1 and "agent_index" not in batch else {})
+        for policy, batch in batches.items()
+        if isinstance(batch, dict)
+    ]
+
+
+def _are_bare_episodes(records: list[Record], options: Options, path: Path) -> bool:
+    roles = roles_of(records[0], options.columns).values()
+    return "action" in roles and "reward" not in roles and are_episodes(records, options, path)
+
+
+def _is_batch(record: Record, options: Options, otherwise: bool) -> bool:
+    """A list of one reward may also be a step's, of shape (1,)."""
+    rewards = record.get(str(options.columns.get("reward")))
     rewards = rewards or next((value for name, value in record.items() if role_of(name) == "reward"), None)
-    if not isinstance(rewards, list) or (len(rewards) == 1 and not _is_batch_of_one(record)):
-        return [_flat(record, place)]
-    return _unbatched(_flat(record, place, as_text=False), len(rewards), place, number)
-
-
-def _is_batch_of_one(record: Record) -> bool:
-    """Not one step whose reward has the shape (1,)."""
+    if not isinstance(rewards, list) or len(rewards) != 1:
+        return isinstance(rewards, list) or otherwise
     marks = [value for name, value in record.items() if role_of(name) in (*SPACE_ROLES, "done", "terminated")]
     return all(isinstance(value, dict | str) or (isinstance(value, list) and len(value) in (1, 2)) for value in marks)
 
 
-def _unbatched(batch: Record, length: int, place: Place, number: int) -> list[Record]:
-    """A row for each step. A state beyond the last makes a row of its own, and what is no list is on every row."""
-    steps: list[Record] = [{} for _ in range(length)]
-    closing: Record = {}
-    roles = {name: role_of(name) for name in batch}
-    for name, values in batch.items():
-        role = roles[name]
-        if not isinstance(values, list):
-            on_last = role in FLAGS
-            for step in steps[-1:] if on_last else () if (name, values) == ("type", "SampleBatch") else steps:
-                step[name] = values
-        elif len(values) == length or (len(values) == length + 1 and role in ("state", "value")):
-            for step, value in zip(steps, values, strict=False):
-                step[name] = value
-            closing |= {name: values[-1]} if len(values) > length else {}
-        elif role is not None:
-            raise SourceError(f"{name} has {len(values):,} entries for {length:,} rewards", "Fix the line.", place)
-    if closing and steps:
-        steps.append(
-            closing | {name: value for name, value in steps[-1].items() if roles[name] in ("run", "episode", "lane")}
-        )
-    is_episode = closing or not {*FLAGS, "step", "start"} & set(roles.values())
-    own_id = {"episode": number} if is_episode and "episode" not in roles.values() else {}
-    return [_flat(step | own_id, place) for step in steps]
+def _batch(place: Place, record: Record, number: int, options: Options) -> tuple[Place, Arrays]:
+    """It is an episode, unless it has marks of its own on each step and no final state."""
+    arrays = named_arrays({name: value for name, value in record.items() if (name, value) != ("type", "SampleBatch")})
+    roles = roles_of(arrays, options.columns)
+    sizes = {roles[name]: len(array) for name, array in arrays.items() if array.ndim}
+    is_episode = sizes.get("state", 0) > sizes.get("reward", sizes.get("action", 0)) or not sizes.keys() & MARKER_ROLES
+    own_id = {"episode": np.array(number)} if is_episode and "episode" not in roles.values() else {}
+    return place, arrays | own_id | {LINE: np.array(place.line)}
 
 
-def _flat(record: Record, place: Place, *, as_text: bool = True, depth: int = 0) -> Record:
+def _flat(record: Record, place: Place, depth: int = 0) -> Record:
     """Nested objects as names such as obs/position; values as the text that a CSV file would have."""
     limits.check_nesting(depth, place)
     flat = {}
     for name, value in record.items():
-        kind = type(value)
-        if kind is dict:
-            inner = _flat(value, place, as_text=as_text, depth=depth + 1)
-            flat.update({f"{name}/{key}": item for key, item in inner.items()})
-        elif not as_text or value is None or kind is str:
-            flat[name] = value
+        if (kind := type(value)) is dict:
+            flat.update({f"{name}/{key}": item for key, item in _flat(value, place, depth + 1).items()})
         else:
-            flat[name] = _encode(value) if kind is list else str(value)
+            flat[name] = value if value is None or kind is str else _encode(value) if kind is list else str(value)
     return flat
 
 

@@ -1,12 +1,18 @@
-"""Which format a file is in, and what a reader makes of it: a table under its own column names, a chunk at a time."""
+"""Which format a file is in, and what a reader makes of it: columns under their own names, a chunk at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
+from typing import Any, Protocol, TypeAlias
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from trajframe.formats.errors import NotSteps, Origin, Place, SourceError, reading
+from trajframe.formats.names import Options
 from trajframe.store.info import RunInfo
 
 # The column in which every chunk says where each of its rows came from.
@@ -24,26 +30,54 @@ _SIGNATURES = {b"PAR1": "columnar", b"ARROW1": "columnar", b"\x89HDF": "hdf5", b
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
 
 
-@dataclass(frozen=True)
-class RawTable:
-    """`chunks` may be called several times.
+class Sliceable(Protocol):
+    """A NumPy array, or one in a file, which is sliced from its start to its end."""
 
-    `unit` is what LINE counts. A table that `continues` may hold the rest of an episode from the file before it. An
-    `exact` one already follows all of the steps table's conventions. In one that `is_buffer`, steps count from 0,
-    or from 1 where an episode began earlier. `infos` has the provenance of runs by name.
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    def __getitem__(self, rows: slice, /) -> NDArray[Any]: ...
+
+
+NamedArrays: TypeAlias = Mapping[str, Sliceable]
+
+
+@dataclass(frozen=True)
+class Raw:
+    """The columns of a file or of an object in memory, and the caller's `options` for reading them.
+
+    A table gives `chunks`, whose LINE counts in `unit`, and named arrays are had from `open`; either may be called
+    several times. A table's columns have one axis in `shapes`. `skipped` names the pickled ones, which are left out.
+    One that `continues` may hold the rest of an episode from the file before it. In one that `is_unrolled`, lists
+    of steps have become rows. One with `infos`, the provenance of its runs by name, has exactly the right types.
     """
 
     origin: Origin
-    chunks: Callable[[], Iterable[pl.DataFrame]]
+    options: Options
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    chunks: Callable[[], Iterable[pl.DataFrame]] | None = None
+    open: Callable[[], AbstractContextManager[NamedArrays]] = lambda: nullcontext({})
     unit: str = "row"
     continues: bool = True
-    exact: bool = False
+    is_unrolled: bool = False
     decimal_comma: bool = False
-    is_buffer: bool = False
+    skipped: tuple[str, ...] = ()
+    kept: tuple[str, ...] = ()
     infos: Mapping[str, RunInfo] = field(default_factory=dict)
 
     def place(self, line: int) -> Place:
         return Place(self.origin, self.unit, line)
+
+    def has(self, *names: str) -> bool:
+        return all(name in self.shapes for name in names)
+
+    def by_role(self) -> dict[str, str]:
+        return self.options.by_role(self.shapes)
+
+    def whole(self, name: str) -> NDArray[Any]:
+        with self.open() as arrays:
+            return arrays[name][:]
 
 
 def numbered(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
@@ -52,29 +86,6 @@ def numbered(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
     for frame in frames:
         yield frame.with_columns(pl.int_range(start, start + frame.height, eager=True).alias(LINE))
         start += frame.height
-
-
-@dataclass
-class ChunkCache:
-    """Keeps the chunks of tables between passes, while they fit in `room` bytes."""
-
-    room: float
-
-    def keep(self, table: RawTable) -> RawTable:
-        kept: list[pl.DataFrame] = []
-
-        def read() -> Iterator[pl.DataFrame]:
-            seen: list[pl.DataFrame] = []
-            size = 0.0
-            for chunk in table.chunks():
-                seen.append(chunk)
-                if (size := size + chunk.estimated_size()) > self.room:
-                    seen.clear()
-                yield chunk
-            self.room -= size if seen else 0
-            kept[:] = seen
-
-        return replace(table, chunks=lambda: kept or read())
 
 
 def _suffix(path: Path) -> str:
@@ -88,6 +99,8 @@ def may_hold_steps(path: Path) -> bool:
 
 def file_format(path: Path) -> str:
     """By the suffix, else by the first bytes."""
+    if path.is_dir():
+        return "tensordict" if _is_tensordict(path) else "minari"
     if may_hold_steps(path):
         return _FORMATS[_suffix(path)]
     with reading(path, "a file"), path.open("rb") as file:
@@ -102,12 +115,16 @@ def file_format(path: Path) -> str:
     return next((name for start, name in _SIGNATURES.items() if head.startswith(start)), "delimited")
 
 
-def minari_folder(path: Path) -> Path | None:
-    """The `data` folder of the Minari dataset that this file belongs to, if any."""
+def dataset_folder(path: Path) -> Path | None:
+    """The folder that is read as one thing, if this file is in one: Minari's `data`, or a saved TensorDict."""
+    if nested := list(takewhile(_is_tensordict, path.parents)):
+        return nested[-1]
     folder = path.parent.parent if path.parent.name.isdecimal() else path.parent
-    is_minaris = path.name in ("metadata.json", "main_data.hdf5") or (
-        folder != path.parent and path.stem.startswith("part-")
-    )
-    if is_minaris and (folder / "metadata.json").is_file():
+    is_piece = folder != path.parent and path.stem.startswith("part-")
+    if (is_piece or path.name in ("metadata.json", "main_data.hdf5")) and (folder / "metadata.json").is_file():
         return folder if (folder / "main_data.hdf5").is_file() or (folder / "0" / "metadata.json").is_file() else None
     return None
+
+
+def _is_tensordict(folder: Path) -> bool:
+    return (folder / "meta.json").is_file() and any(folder.glob("*.memmap"))

@@ -1,6 +1,9 @@
-"""Time-major [T, N] rollout buffers, as Stable-Baselines3 and CleanRL keep them."""
+"""Time-major [T, N, …] rollout buffers, as Stable-Baselines3 and CleanRL keep them. A reward follows the action on its
+row. Start flags or end flags cut each lane into episodes, and an array of shape [N, …] tells what came next.
+"""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,16 +11,17 @@ import polars as pl
 from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError, note, option, warn
-from trajframe.formats.errors import Origin, SourceError, column_option, listed
-from trajframe.formats.names import ColumnNames, roles_of
-from trajframe.formats.readers.arrays import NamedArrays, as_frame
-from trajframe.formats.readers.raw import LINE, RawTable
+from trajframe.formats.errors import SourceError, column_option, listed
+from trajframe.formats.layouts.base import Rows
+from trajframe.formats.readers.arrays import as_frame
+from trajframe.formats.readers.raw import LINE, Raw
 from trajframe.table import arrow
 from trajframe.table.flags import FLAGS
 
 _Buffer: TypeAlias = dict[str, NDArray[Any]]
 _Mask: TypeAlias = NDArray[np.bool_]
 
+_SCALARS = ("reward", "start", "not_done", *FLAGS)
 _SB3_ARRAYS = ("observations", "actions", "rewards", "episode_starts", "values", "log_probs")
 
 
@@ -44,30 +48,24 @@ def sb3_arrays(buffer: Any) -> dict[str, Any]:
     return {name: time_major(name, getattr(buffer, name)) for name in _SB3_ARRAYS}
 
 
-def _by_role(arrays: NamedArrays, columns: ColumnNames) -> dict[str, str]:
-    """The first array of each role, unless another is chosen."""
-    found = reversed(roles_of(arrays, columns).items())
-    return {role: name for name, role in found if role and columns.get(role, name) == name}
-
-
-def is_time_major(arrays: NamedArrays, columns: ColumnNames) -> bool:
+def recognises(raw: Raw) -> bool:
     """Whether rewards and flags have a second axis, which states and actions share."""
-    roles = _by_role(arrays, columns)
-    scalars = [arrays[roles[role]].shape for role in ("reward", "start", *FLAGS) if role in roles]
-    if not scalars or "ep_rets" in arrays or any(len(shape) < 2 for shape in scalars):
+    roles = raw.by_role()
+    scalars = [raw.shapes[roles[role]] for role in _SCALARS if role in roles]
+    if not scalars or raw.infos or raw.has("ep_rets") or any(len(shape) < 2 for shape in scalars):
         return False
-    if scalars[0][1] > 1:
-        return True
-    state = arrays[roles["state"]].shape if "state" in roles else ()
-    return len(state) > 2 and state[1] == 1 and "episode" not in roles
+    state = raw.shapes[roles["state"]] if "state" in roles else ()
+    return (
+        bool(raw.options.layout) or scalars[0][1] > 1 or (len(state) > 2 and state[1] == 1 and "episode" not in roles)
+    )
 
 
-def buffer_table(arrays: _Buffer, columns: ColumnNames, autoreset: str | None, origin: Origin) -> RawTable:
-    """The buffer's rows with `episode` and `step`. An array of shape [N, …] tells what followed the last row."""
+def arrange(raw: Raw) -> Rows:
+    origin, columns, autoreset, roles = raw.origin, raw.options.columns, raw.options.autoreset, raw.by_role()
     if autoreset not in (None, "next_step", "same_step"):
         raise TrajframeError(f'autoreset must be "next_step" or "same_step", not {autoreset!r}.')
-    roles = _by_role(arrays, columns)
-    steps, lanes = next(arrays[roles[role]].shape[:2] for role in ("reward", "start", *FLAGS) if role in roles)
+    arrays = {name: raw.whole(name) for name, shape in raw.shapes.items() if shape}
+    steps, lanes = next(arrays[roles[role]].shape[:2] for role in _SCALARS if role in roles)
     if roles.get("done") == "dones" and "done" not in columns and not roles.keys() & {"start", *FLAGS[1:]}:
         raise SourceError(
             f"{origin}: in a [T, N] buffer, dones may flag an episode's first row, as in CleanRL, or its last",
@@ -85,12 +83,12 @@ def buffer_table(arrays: _Buffer, columns: ColumnNames, autoreset: str | None, o
     rows = rows.with_columns(
         *_finals(arrays, roles, after, ended, is_reset), pl.Series(LINE, np.repeat(np.arange(steps), lanes))
     )
-    if not roles.keys() & set(FLAGS):
+    if not roles.keys() & {*FLAGS, "not_done"}:
         rows = rows.with_columns(done=ended.reshape(-1))
     keys = _episodes(ended, is_reset, is_headless)
     rows = rows.rename({name: f"source_{name}" for name in ("episode", "step") if name in rows.columns})
     rows = pl.concat([keys.drop("row"), rows[keys["row"]]], how="horizontal")
-    return RawTable(origin, lambda: [rows], continues=False, is_buffer=True)
+    return Rows(replace(raw, chunks=lambda: [rows]), is_buffer=True)
 
 
 def _take_what_follows(arrays: _Buffer, roles: dict[str, str], steps: int, lanes: int) -> _Buffer:
@@ -120,10 +118,13 @@ def _flag(array: NDArray[Any], name: str, lanes: int | None = None) -> _Mask:
 def _ends(arrays: _Buffer, roles: dict[str, str], after: _Buffer) -> tuple[_Mask, _Mask]:
     """Which rows end an episode, and which lanes were in the middle of one when the buffer began."""
     flags = [_flag(arrays[roles[role]], roles[role]) for role in FLAGS if role in roles]
+    flags += [~_flag(arrays[roles[role]], roles[role]) for role in roles.keys() & {"not_done"}]
     if "start" not in roles:
         if not flags:
+            ways = f"{column_option('done')} (or as not_done or start). If each row is an episode, give"
             raise SourceError(
-                "nothing says where episodes end", f"Name one of {listed(arrays)} in {column_option('done')}."
+                "nothing says where episodes end",
+                f"Name one of {listed(arrays)} in {ways} {option('layout', 'padded')}.",
             )
         return np.logical_or.reduce(flags), np.zeros(flags[0].shape[1], bool)
     starts = _flag(arrays[roles["start"]], roles["start"])

@@ -1,0 +1,320 @@
+"""A layout's rows as steps: every column in its role, whole episodes, their flags and their final states."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from trajframe.errors import counted, note, option, warn
+from trajframe.formats.assembly.cutting import BEGINS, CLOSING, FILE, IS_LAST, Conventions, cut_episodes, find_streams
+from trajframe.formats.assembly.evidence import Evidence, holds_episodes, sole_markers
+from trajframe.formats.assembly.roles import RoleParser, role_column
+from trajframe.formats.errors import BadCell, NotSteps, Origin, SourceError, column_option, listed
+from trajframe.formats.layouts.base import Rows
+from trajframe.formats.names import (
+    MARKER_ROLES,
+    ROLES,
+    ColumnNames,
+    RoleColumns,
+    Roles,
+    match_columns,
+    riding_name,
+    role_of,
+)
+from trajframe.formats.readers.column_types import TypedTable, find_types
+from trajframe.formats.readers.raw import LINE
+from trajframe.store.info import RunInfo
+from trajframe.table import arrow
+from trajframe.table.flags import FLAGS, ends_episode, flags
+from trajframe.table.schema import COLUMNS, KEY, final_type, with_all_columns
+from trajframe.table.spaces import flatten_states
+
+_NEXT_STATE, _NEXT_VALUE, _PROB = map(role_column, ("next_state", "next_value", "prob"))
+_CLOSING_VALUE = "__closing_value"
+_WORKING_COLUMNS = {LINE, FILE, BEGINS, CLOSING, _CLOSING_VALUE, *map(role_column, ROLES)} - set(COLUMNS)
+_MEANINGS = {"start": "the flag of an episode's first step", "prob": "exp(logprob)", "not_done": "the opposite of done"}
+
+
+@dataclass(frozen=True)
+class MatchedTable:
+    """`chosen` has the roles that the caller or the layout gave."""
+
+    layout: str
+    rows: Rows
+    types: TypedTable
+    roles: Roles
+    chosen: ColumnNames
+
+
+def match_table(layout: str, rows: Rows) -> MatchedTable:
+    """Find what each column is. Raises NotSteps if the table has neither rewards nor states with actions."""
+    found, origin, options = find_types(rows.table), rows.table.origin, rows.table.options
+    if not found.rows:
+        raise NotSteps(f"{origin} has no rows")
+    names = [name for name in found.schema if name not in found.blank]
+    stems = {*names, *(name[:end] for name in names for end, mark in enumerate(name) if mark in "/.")}
+    free = stems - set(options.given_names())
+    chosen = {role: name for role, name in rows.roles.items() if name is None or name in free} | dict(options.columns)
+    try:
+        roles = match_columns(
+            names, chosen, origin, numeric=[name for name in names if found.schema[name].is_numeric()]
+        )
+    except SourceError as error:  # the options were not meant for a folder's side files
+        is_aside = {"reward", "action"}.isdisjoint(map(role_of, names)) and free >= stems
+        raise NotSteps(error.problem, error.remedy) if is_aside else error from None
+    if (
+        "step" not in chosen
+        and str(roles.get("step")) == "t"
+        and found.schema["t"].is_float()
+        and not found.is_whole("t")
+    ):
+        del roles["step"]  # seconds
+    if (
+        "reward" not in roles
+        and "action" not in rows.roles
+        and not any(roles.keys() >= set(enough) for enough in (("state", "action"), KEY))
+    ):
+        raise NotSteps(
+            f"{origin} has no column of rewards that trajframe knows by name",
+            f"Name it with {column_option('reward')}; those with values are: {listed(names)}.",
+        )
+    return MatchedTable(layout, rows, found, roles | sole_markers(found, roles, chosen), chosen)
+
+
+class Assembly:
+    """Tables with the same roles as the steps of one run, or of the runs that their `run` column names.
+
+    `envs` has each run's environment.
+    """
+
+    def __init__(self, tables: Sequence[MatchedTable], *, name: str, origin: Origin) -> None:
+        self._tables, self._name, self._has_told = tables, name, False
+        first, roles, options = tables[0], dict(tables[0].roles), tables[0].rows.table.options
+        self._parser = RoleParser(roles, [table.types for table in tables])
+        self._long_rows = "" if options.layout else holds_episodes(first.types, roles)
+        self._require_markers(origin)
+        is_own = all(str(roles.get(name)) == name for name in (*KEY, *FLAGS))
+        is_counted = is_own or first.rows.is_buffer
+        keys = [role for role in ("run", "env", "lane", *MARKER_ROLES) if role in roles]
+        self._streams = streams = find_streams(self._chunks(keys, {}), self._parser.meanings(), first.rows, is_counted)
+        clock = roles.pop("step") if streams.is_clock else None
+        if clock and not roles.keys() & {"global_step", "lane"}:
+            roles["global_step"] = clock
+        is_bare = roles.keys() <= {*KEY, "global_step", "reward"} and "episode" in roles and first.rows.home is None
+        if is_bare and streams.ends.height == sum(table.types.rows for table in tables) > 2:
+            raise SourceError(
+                f"{origin} has one row for each {roles['episode']} and no states or actions",
+                "It lists episodes, not steps. Read it with polars; tj.Recorder stores steps.",
+            )
+        self.envs = {run if "run" in roles else name: env for run, env in _envs(streams.ends).items()}
+        self._rules = Conventions(
+            self._parser.meanings(),
+            first.rows,
+            origin,
+            place=lambda file, line: tables[file].rows.table.place(line),
+            first_step=int(streams.counts_from_one and not is_counted),
+            allows_gaps=is_own,
+        )
+        self._riders = {name: riding_name(name, self._parser.schema) for name in self._parser.riders()}
+        if pickled := dict.fromkeys(name for table in tables for name in table.types.pickled):
+            note(f"{origin}: skipped {listed(pickled)}, as pickled content is never loaded.")
+        if (
+            (said := list(self._reading(clock)))[1:]
+            or first.layout != "generic"
+            or not (is_own or isinstance(origin, str))
+        ):
+            note(f"{origin}: {' '.join(said)}")
+
+    def _require_markers(self, origin: Origin) -> None:
+        roles, time_limit = self._parser.roles, self._tables[0].rows.table.options.time_limit
+        if self._long_rows and roles.keys().isdisjoint(MARKER_ROLES):
+            remedy = f"If so, give {option('layout', 'episodes')}; if it is one step, {option('layout', 'generic')}."
+            raise SourceError(f"{origin}: {self._long_rows}", remedy)
+        if not (
+            roles.keys() & MARKER_ROLES or roles.keys() >= {"state", "next_state"} or time_limit or self._tables[1:]
+        ):
+            raise SourceError(
+                f"{origin}: nothing says where episodes end",
+                f"Name a column with {column_option('done')} (or as not_done, episode, start or step), or give their "
+                f"length with {option('time_limit')}. The columns are: {listed(self._parser.schema)}.",
+            )
+
+    def batches(self) -> Iterator[pa.Table]:
+        """Whole episodes with all the format's columns, in the order in which they began."""
+        rules, assumed, numbered = self._rules, Counter[str](), Counter[str]()
+        evidence = Evidence({} if rules.allows_gaps else self._riders, rules, self._tables[0].chosen, self._long_rows)
+        for rows in cut_episodes(self._chunks(self._parser.roles, self._riders), self._streams, rules):
+            steps = _with_flags(_without_closing_rows(rows, rules, assumed), rules, assumed)
+            evidence.watch(steps)
+            assumed["headless"] += int((steps["step"].filter(steps[BEGINS]) > 0).sum())
+            if not self._streams.keeps_ids:
+                steps = self._renumbered(steps, numbered)
+            if _PROB in steps.columns:
+                steps = steps.with_columns(logprob=pl.col(_PROB).log())
+            table = _with_final_value(steps).drop(*_WORKING_COLUMNS, "final_state", strict=False).to_arrow()
+            if (final_state := _final_state(steps, rows, rules, assumed)) is not None:
+                table = table.append_column("final_state", final_state)
+            whole = with_all_columns(table, run=self._name, env=rules.stated.table.infos.get("", RunInfo()).env)
+            yield whole.set_column(0, "run", table["run"].cast(pa.string())) if "run" in rules.roles else whole
+        if not self._has_told:
+            self._has_told = True
+            _tell(assumed, rules)
+            for doubt in evidence.doubts():
+                warn(f"{rules.origin}: {doubt}")
+
+    def _chunks(self, roles: Collection[str], riders: dict[str, str]) -> Iterator[pl.DataFrame]:
+        run = {} if "run" in roles else {"run": pl.lit(0, pl.Int8)}
+        for file, table in enumerate(self._tables):
+            for raw in table.types.chunks():
+                if (chunk := self._parser.parsed(raw, table.types, roles, riders)).height:
+                    yield chunk.with_columns(pl.lit(file).alias(FILE), **run)
+
+    def _renumbered(self, steps: pl.DataFrame, numbered: Counter[str]) -> pl.DataFrame:
+        """Each run's episodes numbered on from its count in `numbered`, which is raised. Other ids ride along."""
+        if ids := self._rules.roles.get("episode"):
+            steps = steps.rename({"episode": riding_name(str(ids), self._parser.schema)})
+        runs = steps["run"].filter(steps[BEGINS])
+        given = pl.col("run").replace_strict(numbered, default=0, return_dtype=pl.Int64)
+        numbers = runs.to_frame().select(given + pl.int_range(pl.len()).over("run")).to_series()
+        numbered.update(dict(runs.value_counts().rows()))
+        return steps.with_columns(episode=numbers.gather(steps[BEGINS].cum_sum() - 1))
+
+    def _reading(self, clock: RoleColumns | None) -> Iterator[str]:
+        """What the user is to be told of how the columns were read, as sentences."""
+        rules, has, files = self._rules, self._parser.roles.keys(), len(self._tables)
+        yield f"read in the {self._tables[0].layout} layout."
+        named = self._parser.roles.items()
+        if renamed := [f"{names} as {_MEANINGS.get(role, role)}" for role, names in named if str(names) != role]:
+            yield f"Took {'; '.join(renamed)}."
+        if passed_over := [name for name in self._riders if role_of(name) in has - {"lane", "prob", "env"}]:
+            yield f"Left {listed(passed_over)} as it is."
+        if clock is not None:
+            yield f"{clock} runs on from one episode into the next, so steps are counted afresh."
+        if rules.first_step:
+            yield f"{rules.roles['step']} counts from 1, so 1 is taken off."
+        if rules.follows_states:
+            yield f"Nothing else says where episodes end, so they do where {rules.roles['next_state']} does not follow."
+        elif not has & MARKER_ROLES and not rules.time_limit:
+            yield "Nothing else says where episodes end, so each file is one, unfinished."
+        elif files > 1 and FILE not in self._streams.keys and not has & {"episode", "step", "start"}:
+            yield f"The {files:,} files follow one another, so an episode that one leaves open goes on in the next."
+        if self._streams.is_interleaved and has & {"lane", "run", *MARKER_ROLES} == {"episode"}:
+            yield (
+                f"The rows that share a value of {rules.roles['episode']} are one episode, though they lie apart (if "
+                f"ids restart for each seed or worker, name that column with {column_option('run')} or "
+                f"{column_option('lane')})."
+            )
+        if "reward" not in has and not rules.allows_gaps:
+            yield f"Found no rewards (name their column with {column_option('reward')})."
+
+
+def _envs(streams: pl.DataFrame) -> dict[str, str | None]:
+    env = pl.col("env") if "env" in streams.columns else pl.lit(None, pl.String)
+    found = streams.select("run", env=env).group_by("run", maintain_order=True).agg(pl.col("env").unique())
+    return {run: envs[0] if len(envs) == 1 else None for run, envs in found.rows()}
+
+
+def _without_closing_rows(rows: pl.DataFrame, rules: Conventions, assumed: Counter[str]) -> pl.DataFrame:
+    """The step before each takes its flags and its value, and is marked CLOSING in its place."""
+    if not (count := int(rows[CLOSING].sum())):
+        return rows
+    assumed["final states"] += count
+    is_closed = pl.col(CLOSING).shift(-1, fill_value=False)
+    taken = [pl.col(name) | (is_closed & pl.col(name).shift(-1)) for name in FLAGS if name in rows.columns]
+    taken += [pl.col(name).shift(-1) for name in rules.stated.lagging if name in rows.columns]
+    if "value" in rows.columns:
+        taken.append(pl.when(is_closed).then(pl.col("value").shift(-1)).alias(_CLOSING_VALUE))
+    if "reward" in rows.columns:
+        unused = BEGINS if "reward" in rules.stated.lagging else CLOSING
+        assumed["lost rewards"] += int((rows["reward"].filter(rows[unused]).fill_nan(0) != 0).sum())
+    return rows.with_columns(is_closed, *taken).filter(~rows[CLOSING])
+
+
+def _with_flags(steps: pl.DataFrame, rules: Conventions, assumed: Counter[str]) -> pl.DataFrame:
+    """With all three flags. The markers and the time limit supply what the table's own do not tell."""
+    roles, (done, terminated, truncated) = rules.roles, map(pl.col, FLAGS)
+    for role in () if rules.allows_gaps else ("reward", "action", "state"):
+        if role in roles and steps[role].has_nulls() and (place := rules.first(steps, pl.col(role).is_null())):
+            raise BadCell(place, role, str(roles[role]), "is empty")
+    if rules.stated.whole_episodes:
+        steps = steps.with_columns(pl.col(name) & IS_LAST for name in FLAGS if name in roles)
+    if roles.keys() >= {"done", "terminated"}:
+        unexplained = done & ~terminated & ~truncated if "truncated" in roles else False
+        if place := rules.first(steps, (terminated & ~done) | unexplained):
+            remedy = f"Fix the line, or leave one out, as with {column_option('done', None)}."
+            raise SourceError(f"{roles['done']} disagrees with {roles['terminated']}", remedy, place)
+    elif "truncated" not in roles and rules.time_limit:
+        at_limit = IS_LAST & (pl.col("step") + 1 == rules.time_limit)
+        steps = steps.with_columns(truncated=at_limit & ~terminated if "terminated" in roles else at_limit)
+    if rules.assumes_ends:
+        steps = steps.with_columns(done=IS_LAST)
+    steps = steps.with_columns(**flags(steps.schema) | {"done": ends_episode(steps.schema)})
+    if rules.stated.whole_episodes:
+        steps = steps.with_columns(done=IS_LAST, truncated=truncated | (IS_LAST & ~done))
+    if "terminated" not in roles and not roles.keys() >= {"done", "truncated"}:
+        assumed["terminations"] += int(steps["terminated"].sum())
+    return steps
+
+
+def _with_final_value(steps: pl.DataFrame) -> pl.DataFrame:
+    """From a column of its own, the next value or a closing row. Those two give 0 where the episode terminated."""
+    known = [pl.col("final_value")] if "final_value" in steps.columns else []
+    for name, holds in ((_NEXT_VALUE, IS_LAST), (_CLOSING_VALUE, pl.col(_CLOSING_VALUE).is_not_null())):
+        if name in steps.columns:
+            known.append(pl.when(holds).then(pl.when("terminated").then(pl.lit(0, pl.Float32)).otherwise(name)))
+    return steps.with_columns(final_value=pl.coalesce(known)) if known else steps
+
+
+def _final_state(steps: pl.DataFrame, rows: pl.DataFrame, rules: Conventions, assumed: Counter[str]) -> pa.Array | None:
+    """From a column of its own, a closing row, or the next state. That is kept where the next row's differs, too."""
+    found: list[tuple[pl.Series, pl.Series]] = []
+    with rules.comparing_states():
+        if _NEXT_STATE in steps.columns:
+            following, wanted = steps[_NEXT_STATE], steps.select(IS_LAST).to_series()
+            if "state" in steps.columns:
+                differs = following.cast(steps["state"].dtype).ne_missing(steps["state"].shift(-1))
+                jumps = differs & following.is_not_null() & ~wanted
+                assumed["jumps"] += int(jumps.sum())
+                wanted |= jumps
+            found.append((wanted, following.filter(wanted)))
+        if rows.height > steps.height and "state" in rows.columns:
+            found.append((steps[CLOSING], rows["state"].filter(rows[CLOSING])))
+        if "final_state" in steps.columns:
+            found.append((steps["final_state"].is_not_null(), steps["final_state"].drop_nulls()))
+        if not found:
+            return None
+        kind = final_type(steps.get_column("state", default=found[0][1]).head(0).to_arrow().type)
+        values = pa.concat_arrays([flatten_states(states.rechunk().to_arrow()).cast(kind) for _, states in found])
+    return arrow.scatter(values, np.concatenate([mask.arg_true().to_numpy() for mask, _ in found]), steps.height)
+
+
+def _tell(assumed: Counter[str], rules: Conventions) -> None:
+    origin, roles = rules.origin, rules.roles
+    give_limit = f"If a time limit cut episodes short, give it with {option('time_limit')}."
+    if count := assumed["final states"]:
+        note(f"{origin}: {counted(count, 'row')} held only a state, which is taken as the final state of the episode.")
+    if count := assumed["terminations"]:
+        remedy = give_limit
+        if "truncated" in roles or rules.time_limit:
+            remedy = f"Those {'so flagged' if 'truncated' in roles else 'at the time limit'} count as truncated."
+        last = " No flag tells whether the last episode was over; it is taken to be." * rules.assumes_ends
+        note(f"{origin}: {counted(count, 'episode end')} counted as terminated. {remedy}{last}")
+    if roles.keys() & FLAGS == {"terminated"} and not rules.time_limit:
+        note(f"{origin}: no column flags time-outs, so only {roles['terminated']} ends an episode. {give_limit}")
+    if (count := assumed["headless"]) and not rules.allows_gaps:
+        how = " Their steps are counted from 1, so a time limit cannot tell their time-outs." * (not rules.knows_heads)
+        note(f"{origin}: {counted(count, 'episode')} began before the table did, and cannot count as complete.{how}")
+    if count := assumed["lost rewards"]:
+        warn(
+            f"{origin}: the reward is not 0 on {counted(count, 'row')} that this layout takes for no step, and is left "
+            f"out. If every row is a step, give {option('layout', 'generic')}."
+        )
+    if count := assumed["jumps"]:
+        warn(
+            f"{origin}: at {counted(count, 'step')} within episodes, {roles['next_state']} is not the next row's "
+            f"{roles['state']}; it is kept there as final_state. If time-outs are not flagged, give "
+            f"{option('time_limit')}. If environments are interleaved, name their column with {column_option('lane')}."
+        )

@@ -1,0 +1,14 @@
+"""d3rlpy 1's HDF5: flat arrays with terminals and episode_terminals. A reward follows the action on its row.
+episode_terminals ends episodes. They terminated where terminals is set too, and else were truncated.
+"""
+
+from trajframe.formats.layouts.base import Rows, flat
+from trajframe.formats.readers.raw import Raw
+
+
+def recognises(raw: Raw) -> bool:
+    return raw.has("terminals", "episode_terminals")
+
+
+def arrange(raw: Raw) -> Rows:
+    return Rows(flat(raw, ("discrete_action", "version")), {"done": "episode_terminals"})
