@@ -1,13 +1,16 @@
 import json
+from functools import partial
 
 import gymnasium as gym
+import h5py
 import numpy as np
 import pytest
-from gymnasium import spaces
+from gymnasium import spaces, wrappers
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils.env_checker import data_equivalence
 
 import trajframe as tj
-from tests.formats.samples import EXPECTED, quiet, shape_of
+from tests.formats.samples import EXPECTED, quiet, said, shape_of
 from trajframe.table.spaces import as_batch, concatenate, take
 
 minari = pytest.importorskip("minari")
@@ -136,3 +139,75 @@ def test_what_minari_cannot_hold_is_said(tmp_path):
     assert minari.load_dataset("plain-v0").action_space == spaces.Discrete(2)
     with pytest.raises(tj.TrajframeError, match="plain-v0"):
         tj.convert(tmp_path / "runs", tmp_path / "plain", to="minari")
+
+
+def exported(folder, env, name="ours-v0", **options):
+    tj.collect(env, n_episodes=3, out=folder / "runs", **options)
+    _, notes = said(lambda: tj.convert(folder / "runs", folder / name, to="minari"))
+    return minari.load_dataset(name), " ".join(notes)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda env: wrappers.TransformReward(env, lambda reward: reward / 2),
+        lambda env: wrappers.TransformObservation(env, np.negative, env.observation_space),
+        lambda env: wrappers.FrameStackObservation(env, 2),
+        lambda env: wrappers.RescaleAction(env, -1, 1),
+    ],
+    ids=["reward", "state", "stack", "action"],
+)
+def test_an_environment_that_had_wrappers_is_not_named(tmp_path, wrap):
+    dataset, notes = exported(tmp_path, lambda: wrap(gym.make("Pendulum-v1", max_episode_steps=9)))
+    assert dataset.env_spec is None and "names no environment" in notes and dataset.total_steps == 27
+
+
+class Walk(gym.Env):
+    observation_space, action_space = spaces.Box(0, 9, ()), spaces.Discrete(2)
+
+    def __init__(self, goal=2.0):
+        self.goal = goal
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = self.np_random.random()
+        return np.array(self.place, np.float32), {}
+
+    def step(self, action):
+        self.place += action
+        return np.array(self.place, np.float32), 1.0, self.place > self.goal, False, {}
+
+
+@pytest.mark.parametrize("is_importable", [True, False])
+def test_a_class_as_entry_point_and_an_infinite_argument(tmp_path, monkeypatch, is_importable):
+    entry_point = Walk if is_importable else type("Local", (Walk,), {})
+    monkeypatch.setitem(gym.registry, "mine/Walk-v0", EnvSpec("mine/Walk-v0", entry_point, max_episode_steps=5))
+    dataset, notes = exported(tmp_path, "mine/Walk-v0", env_args={"goal": np.inf})
+    if is_importable:
+        env = dataset.recover_environment()
+        assert (env.spec.id, env.unwrapped.goal, env.spec.max_episode_steps) == ("mine/Walk-v0", np.inf, 5)
+    else:
+        assert dataset.env_spec is None and "no other process can import" in notes
+
+
+def test_the_id_has_its_namespace(tmp_path):
+    dataset, _ = exported(tmp_path, "CartPole-v1", "lab/cart/random-v0")
+    assert dataset.id == "lab/cart/random-v0" and dataset.env_spec.id == "CartPole-v1"
+    assert [*minari.list_local_datasets()] == [dataset.id] and "lab/cart" in minari.namespace.list_local_namespaces()
+
+
+def test_an_episode_without_its_last_observation_has_no_final_state(tmp_path):
+    dataset, _ = exported(tmp_path, "Pendulum-v1", max_episode_steps=4)
+    with h5py.File(tmp_path / "ours-v0/data/main_data.hdf5", "a") as file:
+        file["episode_1/observations"] = file["episode_1"].pop("observations")[:-1]
+    steps = tj.read(tmp_path / "ours-v0")
+    assert len(steps) == dataset.total_steps and steps["final_state"].is_not_null().arg_true().to_list() == [3, 11]
+
+
+@pytest.mark.slow
+def test_a_full_disk_is_an_error_and_no_crash(tmp_path, cli):
+    resource = pytest.importorskip("resource")
+    tj.collect("CartPole-v1", n_steps=20_000, out=tmp_path / "runs")
+    small = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (12_000_000,) * 2)
+    result = cli("convert", "runs", "--out", "x-v0", "--to", "minari", status=2, preexec_fn=small)
+    assert "Free some space" in result.stderr and [path.name for path in tmp_path.iterdir()] == ["runs"]

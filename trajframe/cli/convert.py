@@ -1,5 +1,7 @@
 """`trajframe convert`."""
 
+import textwrap
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +13,15 @@ from trajframe.cli.output import print_json, print_result
 from trajframe.errors import counted
 
 
+def _list_layouts(is_asked: bool) -> None:
+    if is_asked:
+        from trajframe.formats.layouts.known import NAMES, statement
+
+        indented = partial(textwrap.fill, width=80, initial_indent="  ", subsequent_indent="  ")
+        print_result(*(f"{name}\n{indented(statement(name))}" for name in sorted(NAMES)))
+        raise typer.Exit
+
+
 @passes_on(
     to=Option(str, "Default: by --out's suffix, else parquet.", metavar="parquet|csv|npz|minari"),
     **options.READING,
@@ -20,6 +31,9 @@ from trajframe.errors import counted
 def command(
     source: SourceArgument,
     out: Annotated[Path, typer.Option(metavar="PATH", help="A folder of runs; or the file or dataset to export.")],
+    list_layouts: Annotated[
+        bool, typer.Option("--list-layouts", help="List the known layouts.", callback=_list_layouts, is_eager=True)
+    ] = False,
     *,
     as_json: bool,
     **keywords: Any,

@@ -130,7 +130,7 @@ READING = {
         convert=_pairs,
     ),
     "time_limit": Option(int, "In a file that does not say: episodes this long were truncated."),
-    "layout": Option(str, "How a file arranges its steps. Default: recognised.", metavar="NAME"),
+    "layout": Option(str, "One of `convert --list-layouts`. Default: recognised.", metavar="NAME"),
 }
 CHOOSING = {
     "run": Option(list[str], "Only this run; repeatable.", metavar="NAME"),

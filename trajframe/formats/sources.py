@@ -270,11 +270,18 @@ def scan(
     time_limit: int | None = None,
     layout: str | None = None,
 ) -> pl.LazyFrame:
-    """The steps in a folder, file, glob or list of them, lazily. `run` and `env` choose among the runs.
+    """The steps in a folder, file, glob or list of them, lazily. A lazy scan cannot verify checksums; `tj.read` does.
 
-    Other tools' files are read into memory at once; `tj.convert` stores those that are too large for that. For them,
-    `columns` names what is not recognised, as in {"reward": "gain"}, and `time_limit` tells which ends are time-outs.
-    A lazy scan cannot verify checksums; `tj.read` does.
+    Other tools' files are read into memory at once; `tj.convert` stores those that are too large for that.
+
+    run, env: only the runs with these names, or in these environments.
+    columns: for other tools' files, the columns that are not recognised, as in {"reward": "gain"}.
+    time_limit: for those, the length at which an episode's end is a time-out.
+    layout: for those, one of `trajframe convert --list-layouts`. By default it is recognised.
+
+    >>> _ = tj.collect("Pendulum-v1", n_episodes=2, out="runs")
+    >>> tj.scan("runs").select(pl.len()).collect().item()
+    400
     """
     found = open_runs(source, run=run, env=env, columns=columns, time_limit=time_limit, layout=layout, room=math.inf)
     return _union(found, verify=False)
@@ -289,7 +296,12 @@ def read(
     time_limit: int | None = None,
     layout: str | None = None,
 ) -> pl.DataFrame:
-    """`scan`, collected, with the checksum of each stored page verified."""
+    """`scan`, collected, with the checksum of each stored page verified.
+
+    >>> pl.DataFrame({"gain": [1, 2, 5], "done": [0, 1, 1]}).write_csv("log.csv")
+    >>> tj.read("log.csv", columns={"reward": "gain"}).select("episode", "step", "reward").rows()
+    [(0, 0, 1.0), (0, 1, 2.0), (1, 0, 5.0)]
+    """
     found = open_runs(source, run=run, env=env, columns=columns, time_limit=time_limit, layout=layout, room=math.inf)
     return _union(found, verify=True).collect()
 
@@ -297,7 +309,12 @@ def read(
 def runs(
     source: Source, *, columns: ColumnNames | None = None, time_limit: int | None = None, layout: str | None = None
 ) -> pl.DataFrame:
-    """A row for each run: run, env, seed, group, algo, gamma, lam, steps, status, tags, settings."""
+    """A row for each run: run, env, seed, group, algo, gamma, lam, steps, status, tags, settings.
+
+    >>> _ = tj.collect("Pendulum-v1", n_episodes=1, out="runs", name="first")
+    >>> tj.runs("runs").select("run", "env", "steps").rows()
+    [('first', 'Pendulum-v1', 200)]
+    """
     return runs_table(
         [
             (run.info, count_steps(run.stored), run.stored.status)

@@ -41,9 +41,17 @@ def convert(
 ) -> Path:
     """Store `source` as runs in the folder `out`, or export it as the file or Minari dataset `out`.
 
-    `to` is "parquet", "csv", "npz" or "minari"; by default a suffix of `out` says, and else it is "parquet". `columns`,
-    `time_limit`, `run` and `env` are as in `tj.scan`. Returns the new run's folder, `out` if there are several, or the
-    export. Nothing is replaced, and if anything fails nothing is left.
+    It returns the new run's folder, `out` if there are several, or the export. Nothing is replaced, and if anything
+    fails nothing is left.
+
+    source: what `tj.scan` reads, or a table in memory, of any kind that `tj.as_steps` takes.
+    to: "parquet", "csv", "npz" or "minari". By default a suffix of `out` says, and else it is "parquet".
+    columns, time_limit, layout, run, env: as in `tj.scan`.
+    name, group, tags: labels for the stored run.
+
+    >>> folder = tj.convert({"reward": [1.0, 2.0], "done": [False, True]}, "runs", name="mine")
+    >>> tj.read(tj.convert(folder, "mine.csv"))["reward"].to_list()
+    [1.0, 2.0]
     """
     return run_conversion(
         source,
@@ -141,11 +149,16 @@ def _store(runs: list[Run], infos: list[RunInfo], out: Path) -> Conversion:
 def _export(runs: list[Run], path: Path, to: str) -> Conversion:
     from trajframe.formats.exports.contents import contents
     from trajframe.formats.exports.csv import export_csv
-    from trajframe.formats.exports.minari import export_minari
     from trajframe.formats.exports.npz import export_npz
 
     held = contents(runs)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-    {"csv": export_csv, "npz": export_npz, "minari": export_minari}[to](held, path)
+    if to == "minari":
+        from trajframe.formats.exports.minari import export_minari
+        from trajframe.jobs.minari_environment import environment_of
+
+        export_minari(held, path, environment_of(runs))
+    else:
+        (export_csv if to == "csv" else export_npz)(held, path)
     return Conversion(path, to, [str(each.info.run) for each in runs], held.steps, held.episodes)

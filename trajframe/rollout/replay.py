@@ -9,11 +9,12 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, SupportsFloat
 
 import numpy as np
 import polars as pl
 from gymnasium.spaces import Box, Discrete
+from gymnasium.wrappers import TransformReward
 from numpy.typing import NDArray
 
 from trajframe.envs import classic_control
@@ -23,7 +24,7 @@ from trajframe.envs.resets import reset_again
 from trajframe.envs.task import EnvSource, GymEnv, Task, environment_error, find_task
 from trajframe.errors import TrajframeError, argument, counted, note, option, phrase, warn
 from trajframe.formats.names import ColumnNames
-from trajframe.formats.sources import open_runs, select_runs, table_runs
+from trajframe.formats.sources import Run, open_runs, select_runs, table_runs
 from trajframe.rollout.stored_episode import StoredEpisode, find_episode
 from trajframe.store.files import StrPath
 from trajframe.store.info import RunInfo
@@ -160,7 +161,7 @@ def _enlarged(pictures: NDArray[np.uint8]) -> Frames:
 
 
 def _run_again(stored: StoredEpisode, source: EnvSource | None) -> _Showing:
-    task = _task(stored.info, source, stored.steps)
+    task = stored_task(stored.info, source, stored.steps)
     with closing(task.make()) as env:
         follows_states = classic_control.can_be_placed(env) and stored.reset is None
         errors, rate = list(_walk(task, env, stored, follows_states)), videos.frame_rate(env)
@@ -180,7 +181,22 @@ def _run_again(stored: StoredEpisode, source: EnvSource | None) -> _Showing:
     return shown
 
 
-def _task(info: RunInfo, env: EnvSource | None, steps: int) -> Task:
+def gives_again(task: Task, run: Run, episode: int) -> bool:
+    """Whether `task` gives the stored states and rewards of this episode, for its stored actions."""
+    stored, rewards = find_episode([run], episode), list[float]()
+
+    def noted(reward: SupportsFloat) -> SupportsFloat:
+        rewards.append(float(reward))
+        return reward
+
+    with closing(task.make()) as env:
+        follows_states = classic_control.can_be_placed(env) and stored.reset is None
+        agrees = all(agrees for _, agrees in _walk(task, TransformReward(env, noted), stored, follows_states))
+    expected = run.steps.filter(pl.col("episode") == episode).sort("step").select("reward").collect()["reward"]
+    return agrees and np.allclose(rewards, expected[: len(rewards)], rtol=10 * TOLERANCE, atol=TOLERANCE)
+
+
+def stored_task(info: RunInfo, env: EnvSource | None, steps: int) -> Task:
     if "players" in info.settings:
         raise TrajframeError(
             "this episode is one agent's part in a game, which cannot be run again without the others."

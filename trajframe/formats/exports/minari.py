@@ -1,13 +1,12 @@
 """Steps as a Minari dataset, written by Minari itself with images left lossless."""
 
+import os
 import re
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import numpy as np
 import polars as pl
 from gymnasium import spaces
@@ -18,52 +17,53 @@ from trajframe.formats.errors import listed
 from trajframe.formats.exports.contents import Contents, cannot_hold, leaf_columns
 from trajframe.formats.names import KEPT_IN_INFOS
 from trajframe.store.files import writing
-from trajframe.store.info import RunInfo
 from trajframe.table import arrow
 from trajframe.table.flags import flags
 from trajframe.table.schema import COLUMNS
 from trajframe.table.space_json import space_from_json
 from trajframe.table.spaces import NUMERIC, Space, as_batch, leaves, parts, stored_dtype
 
+# More than HDF5 takes for an array beside its values, and than it holds back unwritten.
+_ARRAY_BYTES, _SPARE_BYTES = 2**13, 2**22
 
-def export_minari(contents: Contents, path: Path) -> None:
-    """`path` is the dataset's folder, and its name the dataset's id."""
+
+def export_minari(contents: Contents, path: Path, spec: EnvSpec | None) -> None:
+    """`path` is the dataset's folder, and from Minari's root on, the dataset's id."""
     minari = import_extra("minari", extra="minari", purpose="exporting to Minari")
     storages = import_extra("minari.dataset.minari_storage", extra="minari", purpose="exporting to Minari")
-    if not re.fullmatch(r"[-\w]+-v[0-9]+", path.name):
+    name = f"{(namespace := _namespace(path))}/{path.name}".lstrip("/")
+    if not re.fullmatch(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v[0-9]+", name):
         raise TrajframeError(
             f"Minari takes a dataset's id from its folder. End {option('out')} with a name such as {path.stem}-v0."
         )
-    for name in ("state", "action", "reward"):
-        if name not in contents.schema or name in contents.with_nulls:
+    for role in ("state", "action", "reward"):
+        if role not in contents.schema or role in contents.with_nulls:
             others = f"{option('to', 'npz')} or {option('to', 'csv')}"
-            raise TrajframeError(f"Minari needs every step's {name}, and this source lacks some. Export with {others}.")
+            raise TrajframeError(f"Minari needs every step's {role}, and this source lacks some. Export with {others}.")
     state_space, action_space = _space(contents, "state"), _space(contents, "action")
     with writing(path), tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
         folder = Path(scratch).absolute() / path.name
         folder.mkdir()
-        storage = storages.MinariStorage.new(
-            folder / "data", state_space, action_space, _spec(contents), jpeg_encoding=False
-        )
-        episodes = _episodes(contents, state_space, action_space)
+        storage = storages.MinariStorage.new(folder / "data", state_space, action_space, spec, jpeg_encoding=False)
+        episodes = _episodes(contents, state_space, action_space, folder / "data" / "main_data.hdf5")
         storage.update_episodes(minari.data_collector.EpisodeBuffer(**episode) for episode in episodes)
-        storage.update_metadata({"dataset_id": path.name, "minari_version": minari.__version__})
+        storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__})
         folder.rename(path)
+        if namespace and namespace not in minari.namespace.list_local_namespaces():
+            minari.namespace.create_namespace(namespace)
 
 
-def _spec(contents: Contents) -> EnvSpec | None:
-    """The registered environment that all the runs share, if any. Nothing is imported to find it."""
-    info, *others = (run.info for run in contents.runs)
-    spec = gymnasium.registry.get(info.env or "")
-    if spec is None or any(_task(other) != _task(info) for other in others):
-        return None
-    return replace(
-        spec, kwargs=spec.kwargs | info.env_args, max_episode_steps=info.max_episode_steps or spec.max_episode_steps
-    )
+def _namespace(path: Path) -> str:
+    """The folders between Minari's root and the dataset, if it lies there."""
+    root = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser().resolve()
+    return "/".join(path.resolve().parent.relative_to(root).parts) if path.resolve().is_relative_to(root) else ""
 
 
-def _task(info: RunInfo) -> tuple[object, ...]:
-    return info.env, info.env_args, info.max_episode_steps
+def _require_room(file: Path, size: int) -> None:
+    """HDF5 takes the process down when a write fails, so a plain file first tries whether `file` can grow by `size`."""
+    with tempfile.TemporaryFile(dir=file.parent) as trial:
+        trial.seek(file.stat().st_size)
+        trial.write(bytes(size))
 
 
 def _space(contents: Contents, name: str) -> Space:
@@ -105,9 +105,9 @@ def _bounds(dtype: np.dtype[Any]) -> tuple[float, float]:
     return (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
 
 
-def _episodes(contents: Contents, state_space: Space, action_space: Space) -> Iterator[dict[str, Any]]:
+def _episodes(contents: Contents, state_space: Space, action_space: Space, file: Path) -> Iterator[dict[str, Any]]:
     left_out: dict[str, None] = {}
-    without_final = headless = 0
+    without_final = headless = room = 0
     for frame in contents.frames():
         infos = _infos(frame, contents, left_out)
         ends = frame.with_columns(**flags(frame.schema)).select("terminated", "truncated").fill_null(False)
@@ -115,6 +115,9 @@ def _episodes(contents: Contents, state_space: Space, action_space: Space) -> It
         for length in frame["episode"].rle().struct.field("len"):
             rows, steps = slice(start, start + length), frame.slice(start, length)
             start += length
+            size = 2 * int(frame.estimated_size()) * length // frame.height + _ARRAY_BYTES * frame.width
+            if (room := room - size) < 0:
+                _require_room(file, size + 2 * (room := _SPARE_BYTES))
             final = steps["final_state"][-1:] if "final_state" in steps.columns else None
             if final is None or final.has_nulls():
                 final = steps["state"][-1:]
