@@ -188,6 +188,10 @@ class VectorLanes(Lanes):
         super().__init__(task)
         self._count, self.resets = len(seeds), {}
         self._none = np.zeros(len(seeds), np.bool_)
+        space = task.observation_space
+        self._usual_form = (
+            ((len(seeds), *(space.shape or ())), spaces.stored_dtype(space)) if isinstance(space, NUMERIC) else None
+        )
         self._env = task.make_vector(len(seeds), seeds[0])
         mode = AutoresetMode.NEXT_STEP if task.stepper is None else task.stepper.mode
         self._reader = VectorReader(self._env, mode, remedy=None)
@@ -223,9 +227,8 @@ class VectorLanes(Lanes):
             raise environment_error(self._task.id, "in step", error) from error
         self._state = self._copy(observations)
         try:
-            reward = np.array(host(reward), np.float64).reshape(self._count)
-            terminated = np.array(host(terminated), np.bool_).reshape(self._count)
-            truncated = np.array(host(truncated), np.bool_).reshape(self._count)
+            reward = self._one_each(reward, np.float64)
+            terminated, truncated = self._one_each(terminated, np.bool_), self._one_each(truncated, np.bool_)
         except (ValueError, TypeError) as error:
             remedy = "" if self._task.stepper else f", or pass {option('vectorize', False)}"
             raise TrajframeError(
@@ -235,7 +238,14 @@ class VectorLanes(Lanes):
         self.fresh, self._resetting = self._resetting, terminated | truncated
         return self._state, reward, terminated, truncated
 
+    def _one_each(self, values: Any, dtype: type) -> NDArray[Any]:
+        if type(values) is np.ndarray and values.shape == self._none.shape:
+            return values.astype(dtype)
+        return np.array(host(values), dtype).reshape(self._count)
+
     def _copy(self, observations: Any) -> SpaceValues:
+        if type(observations) is np.ndarray and (observations.shape, observations.dtype) == self._usual_form:
+            return observations.copy()
         try:
             return copy_batch(self._task.observation_space, observations, self._count)
         except (ValueError, TypeError, LookupError) as error:

@@ -141,7 +141,7 @@ def _iterate(training: Training, driver: Driver, shards: Shards[BatchShard]) -> 
     start = time.perf_counter()
     rounds = _collect_batch(training, driver)
     collected = time.perf_counter()
-    steps = None if driver.plan.workers_keep_rows else [batch for each in rounds for batch in each.batches]
+    steps = None if driver.plan.workers_keep_rows else [batch.get() for each in rounds for batch in each.batches]
     try:
         training.learner.receive(shards, steps)
         if any(each.has_lost_worker for each in rounds):

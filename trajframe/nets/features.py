@@ -66,7 +66,8 @@ def count_features(space: Space) -> int:
 def encode(space: Space, states: SpaceValues) -> Features:
     """A row for each state: Box and MultiBinary flattened, Discrete and MultiDiscrete one-hot, parts side by side."""
     if isinstance(space, spaces.Box):
-        return _encode_leaf(space, states)
+        is_ready = states.ndim == 2 and states.dtype.char in "fdB" and states.flags.c_contiguous
+        return states if is_ready else _encode_leaf(space, states)
     return np.concatenate([_encode_leaf(leaf, values) for leaf, values in leaves(space, states)], axis=1)
 
 

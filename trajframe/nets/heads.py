@@ -23,19 +23,22 @@ class CategoricalHead:
     log_stds = 0
 
     def __init__(self, space: Space) -> None:
-        self._space, self._dtype = space, stored_dtype(space)
-        self._start, count = choices(space)
+        self._space, self._dtype, self._shape = space, stored_dtype(space), (-1, *(space.shape or ()))
+        self.start, count = choices(space)
         if count.min() < 1 or count.sum(dtype=np.float64) > MOST_CHOICES:
             raise _cannot_serve(space)
-        self._edges = np.concatenate([[0], np.cumsum(count)])
-        self.outputs = int(self._edges[-1])
+        self.edges = np.concatenate([[0], np.cumsum(count)])
+        self.outputs = int(self.edges[-1])
 
     def distribution(self, outputs: Floats, log_std: Floats, mask: Flags | None = None) -> Categorical:
-        return Categorical(outputs, self._edges, mask)
+        return Categorical(outputs, self.edges, mask)
 
     def to_actions(self, coordinates: Coordinates) -> NDArray[Any]:
-        actions: NDArray[Any] = (coordinates + self._start).astype(self._dtype, copy=False)
-        return actions.reshape(len(actions), *(self._space.shape or ()))
+        return self.as_stored(coordinates + self.start)
+
+    def as_stored(self, chosen: NDArray[Any]) -> NDArray[Any]:
+        """Choices that count from `start`, in the space's dtype and shape."""
+        return chosen.astype(self._dtype, copy=False).reshape(self._shape)
 
     def from_actions(self, actions: NDArray[Any]) -> Coordinates:
         return choice_indices(self._space, actions, "action")
@@ -43,7 +46,7 @@ class CategoricalHead:
     def as_inputs(self, coordinates: Coordinates) -> Floats:
         """Actions for a network to read: one-hot."""
         inputs = np.zeros((len(coordinates), self.outputs), np.float32)
-        np.put_along_axis(inputs, coordinates + self._edges[:-1], 1, axis=1)
+        np.put_along_axis(inputs, coordinates + self.edges[:-1], 1, axis=1)
         return inputs
 
     def sample(self, distribution: Distribution, rng: np.random.Generator) -> tuple[NDArray[Any], Floats]:

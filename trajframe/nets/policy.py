@@ -9,9 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError, require_between, require_whole, warn
+from trajframe.kernels.acting import draw_choices
 from trajframe.kernels.types import Flags, Floats
 from trajframe.nets.checkpoint import Section
 from trajframe.nets.distributions import Categorical, Coordinates, Derivative, Distribution
+from trajframe.nets.features import encode
 from trajframe.nets.heads import CategoricalHead, GaussianHead, head_for
 from trajframe.nets.masks import MASK_COLUMN, as_masks, mask_rows
 from trajframe.nets.mlp import MLP, Activations
@@ -136,6 +138,20 @@ class Policy(Model):
     def distribution(self, inputs: Floats, masks: Flags | None = None) -> Distribution:
         """`masks` are as `as_masks` gives them."""
         return self.head.distribution(self.network(inputs), self.log_std, masks)
+
+    def sample(self, states: SpaceValues, rng: np.random.Generator) -> tuple[NDArray[Any], Floats]:
+        """For a rollout's tick: actions for a batch of raw states, and their logprobs."""
+        head, normalizer = self.head, self.normalizer
+        if not isinstance(head, CategoricalHead) or self.network.parameters.dtype != np.float32:
+            return head.sample(self.distribution(self.inputs(states)), rng)
+        features = encode(self.observation_space, states)
+        if features.shape[1] != self.network.sizes[0]:
+            raise TrajframeError(f"the policy reads {self.network.sizes[0]} numbers, not {features.shape[1]}.")
+        uniform = rng.random((len(features), len(head.start)))
+        choice, logprob = np.empty(uniform.shape, np.int64), np.empty(len(features), np.float32)
+        scaling = normalizer.mean, normalizer.inverse_std, float(normalizer.clip)
+        draw_choices(features, *scaling, *self.network.definition, head.edges, head.start, uniform, choice, logprob)
+        return head.as_stored(choice), logprob
 
     def forward(self, inputs: Floats, masks: Flags | None = None) -> tuple[Activations, Distribution]:
         """`distribution`, with the activations that `backward` needs."""

@@ -15,8 +15,8 @@ from trajframe.rollout.actor import Actor
 from trajframe.rollout.block import BlockReport
 from trajframe.rollout.plan import SEPARATE_BLOCK_LANES, EpisodeCount, RolloutPlan
 from trajframe.rollout.storage import Clocks, Storage
+from trajframe.rollout.ticks import LazyBatch
 from trajframe.rollout.worker import WorkerPlan, close_blocks, roll_blocks
-from trajframe.table.batch import StepBatch
 from trajframe.workers.engines import Launcher
 from trajframe.workers.interrupts import deferred_interrupts
 from trajframe.workers.pool import MOST_LOSSES_IN_A_ROW, Lost, Pool, Result
@@ -35,7 +35,7 @@ class Round(NamedTuple):
     rows: int
     episode_returns: NDArray[np.float64]
     episode_lengths: NDArray[np.int64]
-    batches: list[StepBatch]
+    batches: list[LazyBatch]
     has_lost_worker: bool
 
 

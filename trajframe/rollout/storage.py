@@ -71,26 +71,23 @@ class _ReportSink:
         )
 
     def add(self, reports: list[BlockReport], clocks: Clocks, iteration: int) -> None:
-        # Only its first answer tells whether an agent gives values.
-        has_values = any(report.batch is not None and report.batch.value is not None for report in reports)
-        if has_values and self._writer is not None and self._writer.info.critic is None:
-            self._writer.info = replace(self._writer.info, critic="external")
-
         def build() -> list[StepBatch]:
             return [
-                replace(
-                    report.batch,
-                    iteration=np.full(len(report.batch), iteration, np.int32),
-                    global_step=_global_steps(report.rows_by_tick, clocks[report.block]),
-                    extras=report.batch.extras
-                    | self.infos.columns(report.infos)
-                    | self.state_infos.columns(report.state_infos),
-                )
-                for report in reports
-                if report.batch is not None
+                self._completed(report.batch.get(), report, clocks, iteration) for report in reports if report.batch
             ]
 
         self.sink.add(build)
+
+    def _completed(self, batch: StepBatch, report: BlockReport, clocks: Clocks, iteration: int) -> StepBatch:
+        # Only its first answer tells whether an agent gives values.
+        if batch.value is not None and self._writer is not None and self._writer.info.critic is None:
+            self._writer.info = replace(self._writer.info, critic="external")
+        return replace(
+            batch,
+            iteration=np.full(len(batch), iteration, np.int32),
+            global_step=_global_steps(report.rows_by_tick, clocks[report.block]),
+            extras=batch.extras | self.infos.columns(report.infos) | self.state_infos.columns(report.state_infos),
+        )
 
 
 def _global_steps(rows_by_tick: NDArray[np.int64], first_of_tick: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -47,10 +47,13 @@ def _grid_values(critic: Critic | FunctionCritic, states: SpaceValues, step: NDA
     return np.concatenate(pieces).reshape(ticks * lanes, -1)
 
 
-def policy_columns(values: Floats, after: dict[int, Floats], is_final: Flags, terminated: Flags) -> dict[str, Any]:
+def policy_columns(
+    values: Floats, after: Sequence[Floats | None], is_final: Flags, terminated: Flags
+) -> dict[str, Any]:
     """The same, from a policy's own `values`. `after` has, by tick, the next states' values, or NaN if unknown."""
     finals = np.full(is_final.shape, np.nan, np.float32)
-    for tick, known in after.items():
-        finals[tick] = known
+    for tick, known in enumerate(after):
+        if known is not None:
+            finals[tick] = known
     finals = np.where(terminated, np.float32(0), finals)[is_final]
     return {"value": values, "final_value": np.ma.array(finals, mask=np.isnan(finals))}

@@ -48,9 +48,9 @@ def roll_blocks(state: WorkerState, plan: WorkerPlan | None, actor: Actor | None
         has_failed = any(report.failure for report in worker.latest)
         worker.latest.append(report := block.roll(worker.actor, 0 if has_failed else ticks))
         if worker.plan.rollout.workers_keep_rows and report.batch is not None:
-            worker.kept.setdefault(report.block, []).append(report.batch)
+            worker.kept.setdefault(report.block, []).append(report.batch.get())
     return [
-        report if worker.plan.sends_rows else replace(report, batch=None, infos=[], state_infos=[])
+        report if worker.plan.sends_rows else replace(report, batch=None, infos=(), state_infos=())
         for report in worker.latest
     ]
 

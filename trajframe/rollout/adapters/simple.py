@@ -27,6 +27,8 @@ class NetworkBehavior(Behavior):
 
     def decide(self, now: Situation) -> Decision:
         policy = self.policy
+        if now.masks is None and not now.deterministic:
+            return Decision(*policy.sample(now.states, now.rng))
         distribution = policy.distribution(policy.inputs(now.states), now.masks)
         if now.deterministic:
             return Decision(policy.head.to_actions(distribution.mode()))
