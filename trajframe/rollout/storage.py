@@ -76,6 +76,9 @@ class _ReportSink:
                 self._completed(report.batch.get(), report, clocks, iteration) for report in reports if report.batch
             ]
 
+        if self.sink.is_behind:  # this thread shares the work, so that neither core waits
+            for batch in filter(None, (report.batch for report in reports)):
+                batch.get()
         self.sink.add(build)
 
     def _completed(self, batch: StepBatch, report: BlockReport, clocks: Clocks, iteration: int) -> StepBatch:

@@ -62,6 +62,11 @@ class Sink:
         self._thread = threading.Thread(target=self._work, name="trajframe-sink", daemon=True)
         self._thread.start()
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether work is waiting for the sink's thread."""
+        return not self._tasks.empty()
+
     def add(self, build: Callable[[], list[StepBatch]]) -> None:
         """Take the batches that `build` returns. It is called on the sink's thread."""
         self._submit(lambda: self._add(build()))
