@@ -88,7 +88,7 @@ def test_one_lane_a_list_of_discounts_and_strided_inputs_agree():
         assert_allclose(np.array(several)[:, :, 1, index], lane, atol=1e-12)
 
 
-@pytest.mark.parametrize("shape", [(700, 64), (3, 20_000)])
+@pytest.mark.parametrize("shape", [(700, 64), (3, 20_000), (1100, 501)])
 @pytest.mark.parametrize("is_discount_by_step", [False, True])
 def test_gae_carries_its_sums_through_a_large_array(shape, is_discount_by_step):
     given = rollout(1, shape)

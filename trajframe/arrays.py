@@ -24,10 +24,13 @@ from trajframe.errors import TrajframeError, counted, require_between, require_w
 from trajframe.kernels.scans import frozen, gae_lane, gae_lanes, reverse_scan
 from trajframe.kernels.segments import nstep_segments, pass_over_masked, vtrace_segments
 from trajframe.kernels.types import Flags, Floats, Integers
+from trajframe.workers.threads import map_threads, usable_threads
 
 __all__ = ["VTrace", "gae", "geometric_cumsum", "lambda_returns", "nstep_returns", "returns", "td_error", "vtrace"]
 
 Discounts = float | Sequence[float] | ArrayLike
+# With fewer than these, a thread costs more than it saves.
+_ENTRIES_A_THREAD, _LANES_A_THREAD = 2**18, 128
 
 
 class VTrace(NamedTuple):
@@ -64,8 +67,11 @@ def gae(
     given = lanes.numbers
     out = np.empty_like(given["reward"])
     ends = lanes.flags("terminated", terminated), lanes.flags("truncated", truncated)
-    scan = gae_lane if out.shape[1] == 1 else gae_lanes
-    scan(given["reward"], given["value"], given["next_value"], *ends, lanes.gamma, lam, out)
+    arguments = given["reward"], given["value"], given["next_value"], *ends, lanes.gamma, lam
+    if out.shape[1] == 1:
+        gae_lane(*arguments, out)
+    else:
+        _share_lanes(lambda first, stop: gae_lanes(*arguments, first, stop, out), out)
     return lanes.result(out)
 
 
@@ -278,6 +284,15 @@ def discount_list(name: str, discounts: Sequence[object]) -> list[float]:
     if not len(discounts):
         raise TrajframeError(f"{name} is an empty list. Give at least one discount.")
     return [require_between(name, discount, 0, 1) for discount in discounts]
+
+
+def _share_lanes(scan: Callable[[int, int], None], out: Floats) -> None:
+    """`scan(first, stop)` over the lanes of `out`, which threads share if there are enough."""
+    lanes = out.shape[1]
+    if (threads := min(out.size // _ENTRIES_A_THREAD, lanes // _LANES_A_THREAD)) <= 1:
+        return scan(0, lanes)
+    threads = min(threads, usable_threads())
+    map_threads(lambda share: scan(lanes * share // threads, lanes * (share + 1) // threads), range(threads), threads)
 
 
 def _scan(x: Floats, c: Floats, last: Flags) -> Floats:

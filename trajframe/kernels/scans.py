@@ -12,8 +12,6 @@ from numpy.typing import NDArray
 from trajframe.kernels.jit import fused_kernel
 from trajframe.kernels.types import Flags, Floats
 
-_TILE = 16_384
-
 
 def frozen(array: NDArray[Any], dtype: Any = None) -> NDArray[Any]:
     """A contiguous, read-only view. numba compiles a kernel once more for each mix of writable arguments."""
@@ -43,35 +41,23 @@ def gae_lanes(
     truncated: Flags,
     gamma: Floats,
     lam: float,
+    first: int,
+    stop: int,
     out: Floats,
 ) -> None:
-    """`reverse_scan` of the TD errors with c = γλ.
-
-    Memory is slow to read a row at a time backwards. So a tile of rows is read forwards, and summed in the cache.
-    """
-    steps, lanes = reward.shape
-    rows = max(1, min(steps, _TILE // max(lanes, 1)))
-    y, sums, ends = np.zeros(lanes), np.empty((rows, lanes)), np.empty((rows, lanes), np.bool_)
-    for stop in range(steps, 0, -rows):
-        start = max(stop - rows, 0)
-        for row in range(stop - start):
-            t, discount = np.uint64(start + row), gamma[min(start + row, len(gamma) - 1)]
-            for lane in range(lanes):
-                following = np.float64(next_value[t, lane])
-                ahead = 0.0 if terminated[t, lane] else following
-                sums[row, lane] = np.float64(reward[t, lane]) - value[t, lane] + discount[lane] * ahead
-            for lane in range(lanes):
-                ends[row, lane] = terminated[t, lane] | truncated[t, lane] | (lam == 0)
-        # Under a falling `range`, LLVM's check for overlapping arrays fails, and no vector code runs.
-        for back in np.arange(stop - start - 1, -1, -1):
-            discount = gamma[min(start + int(back), len(gamma) - 1)]
-            for lane in range(lanes):
-                trace = discount[lane] * lam * y[lane]
-                y[lane] = sums[back, lane] + (0.0 if ends[back, lane] else trace)
-                sums[back, lane] = y[lane]
-        result, finished = out[start:stop].ravel(), sums.ravel()
-        for index in range(len(result)):
-            result[index] = finished[index]
+    """`reverse_scan` of the TD errors with c = γλ, for the lanes from `first` to before `stop`."""
+    y = np.zeros(stop - first)
+    # Under a falling `range`, LLVM's check for overlapping arrays fails, and no vector code runs.
+    for step in np.arange(len(reward) - 1, -1, -1):
+        t, g = np.uint64(step), np.uint64(min(int(step), len(gamma) - 1))
+        for own in range(len(y)):
+            lane = np.uint64(first + own)
+            following, trace = np.float64(next_value[t, lane]), gamma[g, lane] * lam * y[own]
+            ahead = 0.0 if terminated[t, lane] else following
+            delta = np.float64(reward[t, lane]) - value[t, lane] + gamma[g, lane] * ahead
+            y[own] = delta + (0.0 if terminated[t, lane] | truncated[t, lane] | (lam == 0) else trace)
+        for own in range(len(y)):
+            out[t, np.uint64(first + own)] = y[own]
 
 
 @fused_kernel
