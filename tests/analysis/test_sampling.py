@@ -1,3 +1,4 @@
+import re
 import warnings
 from collections import Counter
 
@@ -10,7 +11,9 @@ from polars.testing import assert_frame_equal
 
 import trajframe as tj
 from tests.analysis.tables import counting, store
+from tests.running import ROOT
 
+pytestmark = pytest.mark.filterwarnings("ignore:windows left out")
 TWO_RUNS = pl.concat([counting([3, 1, 4], run="b"), counting([2, 5], run="a", endings=["truncated", "unfinished"])])
 SHUFFLED = TWO_RUNS.sample(fraction=1, shuffle=True, seed=0)
 
@@ -63,6 +66,67 @@ def test_windows_are_those_of_each_episode_alone(lengths, length, stride):
     assert found["action"].to_list() == expected
     assert found["step"].to_list() == [steps["step"][window[0]] for window in expected]
     assert tj.to_numpy(found)["state"].shape == (len(expected), length, 2)
+
+
+@given(st.lists(st.integers(1, 8), min_size=1, max_size=5), st.integers(1, 5), st.integers(1, 3), st.booleans())
+def test_padded_windows_are_each_episodes_slices_filled_with_zeros(lengths, length, stride, is_left):
+    steps = counting(lengths).with_columns(pl.col("action") + 1)
+    slices = [
+        rows[max(t + 1 - length, 0) : t + 1] if is_left else rows[t : t + length]
+        for rows in steps.partition_by("episode")
+        for t in (range(len(rows))[::-stride][::-1] if is_left else range(0, len(rows), stride))
+    ]
+    widths = [(length - len(rows), 0) if is_left else (0, length - len(rows)) for rows in slices]
+    found = tj.to_numpy(tj.windows(steps.reverse().lazy(), length, stride=stride, pad="left" if is_left else True))
+    assert found["action"].tolist() == [
+        np.pad(rows["action"], width).tolist() for rows, width in zip(slices, widths, strict=True)
+    ]
+    assert (found["mask"] == (found["action"] > 0)).all()
+    assert found["step"].tolist() == [rows["step"][0] for rows in slices]
+    assert (found["state"][..., 0] == np.maximum(found["action"] - 1, 0)).all()
+
+
+@pytest.mark.parametrize("pad", [True, "left"])
+def test_padding_suits_each_type_and_leaves_real_nulls_alone(pad):
+    steps = pl.DataFrame({"done": [True], "text": ["a"], "pair": [[1, 2]], "gap": pl.Series([None], dtype=pl.Float32)})
+    image = pl.Series(np.full((1, 2, 1), 7, np.uint8))
+    steps = steps.with_columns(state=pl.DataFrame({"image": image, "goal": [3]}).to_struct(), nothing=None)
+    found = tj.windows(steps, 2, pad=pad).drop("run", "episode", "step")
+    real, padding = found.explode(pl.all()).sort("mask", descending=True).drop("mask").iter_slices(1)
+    assert_frame_equal(real, steps)
+    assert padding.row(0) == (False, None, None, 0, {"image": [[0], [0]], "goal": 0}, None)
+    assert tj.windows(steps.clear(), 2, pad=pad).schema["mask"] == pl.Array(pl.Boolean, 2)
+
+
+@pytest.mark.parametrize("steps", [TWO_RUNS, SHUFFLED.lazy()])
+def test_unpadded_windows_say_once_how_many_episodes_they_left_out(steps):
+    with pytest.warns(tj.TrajframeNote, match="left out 3 of 5 episodes.*pad=True") as notes:
+        tj.windows(steps, 4).lazy().select("action").collect()
+    assert len(notes) == 1
+    with warnings.catch_warnings(action="error"):
+        tj.windows(steps, 1).lazy().collect()
+        assert tj.windows(steps, 4, pad=True).lazy().collect().height == TWO_RUNS.height
+
+
+@pytest.mark.slow
+def test_the_manuals_recipe_gives_returns_to_go_in_a_data_loader(tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    (recipe,) = re.findall(
+        r"```python\n(import torch\n.*?)```", (ROOT / "docs" / "analysis.md").read_text("utf-8"), re.DOTALL
+    )
+    monkeypatch.chdir(ROOT)
+    names = {"tj": tj, "pl": pl}
+    exec(recipe, names)
+    states, actions, returns, times, mask = (np.concatenate(part) for part in zip(*names["loader"], strict=True))
+    steps = tj.read("data/cartpole/lam95-s0").join(
+        tj.episodes(tj.read("data/cartpole/lam95-s0")).filter("complete").select("episode", "length"), on="episode"
+    )
+    assert (states.shape, states.dtype, returns.dtype) == ((steps.height, 20, 4), np.float32, np.float32)
+    # CartPole pays 1 a step, so the return to go is the number of steps that are left.
+    expected = steps.select("step", pl.col("length") - pl.col("step"), "action", pl.col("state").arr.get(0)).rows()
+    assert sorted(zip(times[:, -1], returns[:, -1], actions[:, -1], states[:, -1, 0], strict=True)) == sorted(expected)
+    assert (mask.sum(axis=1) == np.minimum(times[:, -1] + 1, 20)).all()
+    assert not states[~mask].any()
 
 
 def test_windows_cross_neither_a_hole_nor_a_run():
@@ -123,6 +187,8 @@ def test_minibatches_of_a_source_visit_its_files_in_random_order(tmp_path):
     [
         lambda: tj.windows(TWO_RUNS, 0),
         lambda: tj.windows("runs/", 2),
+        lambda: tj.windows(TWO_RUNS, 2, pad="middle"),
+        lambda: tj.windows(TWO_RUNS.with_columns(mask=True), 2, pad=True),
         lambda: tj.minibatches(TWO_RUNS, 2.5, seed=0),
         lambda: tj.minibatches(TWO_RUNS.lazy(), 8, seed=0, buffer_rows=4),
         lambda: tj.sample_episodes(TWO_RUNS, -1, seed=0),

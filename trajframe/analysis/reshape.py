@@ -76,6 +76,10 @@ def unnest_state(steps: Frame, names: Sequence[str] | None = None, *, column: st
 
     The columns are called `names`, or else state_0, state_1_2 (in a matrix) and state_goal_0 (in a Dict). A plain
     number keeps its name.
+
+    >>> steps = pl.DataFrame({"state": [[0.5, 2.0]], "reward": [1]})
+    >>> tj.unnest_state(steps, ["position", "speed"]).to_dicts()
+    [{'position': 0.5, 'speed': 2.0, 'reward': 1}]
     """
     require_table(steps, "unnest_state")
     require_columns(steps.collect_schema(), [column], "unnest_state")
@@ -102,6 +106,10 @@ def to_numpy(steps: Table) -> dict[str, Any]:
 
     A Struct gives a dict of arrays, and `final_state` takes the shape of `state`. A null is NaN among floats; any other
     column with nulls keeps its dtype as a masked array.
+
+    >>> columns = tj.to_numpy(pl.DataFrame({"state": np.zeros((3, 4), np.float32), "reward": [1.0, None, 2.0]}))
+    >>> columns["state"].shape, columns["reward"].tolist()
+    ((3, 4), [1.0, nan, 2.0])
     """
     require_table(steps, "to_numpy")
     table = steps.lazy().collect()

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, Generic
+from typing import Any, Generic, Literal, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -13,7 +13,9 @@ from trajframe.analysis.inputs import StepsOrSource, runs_of
 from trajframe.analysis.reshape import rows_within
 from trajframe.errors import TrajframeError, counted, note, option, require_whole, warn
 from trajframe.formats.sources import Run
+from trajframe.kernels.types import Integers
 from trajframe.store.reading import scan_parts, union
+from trajframe.table import arrow
 from trajframe.table.boundaries import Frame, continues_episode, require_table, with_keys
 from trajframe.table.episodes import episodes
 from trajframe.table.schema import KEY
@@ -97,6 +99,10 @@ def by_episode(steps: Frame) -> Episodes[Frame]:
     """A read-only mapping from (run, episode) to that episode's rows, in step order.
 
     A DataFrame gives slices that share its memory; a LazyFrame gives lazy queries. Missing key columns are added.
+
+    >>> episodes = tj.by_episode(pl.DataFrame({"reward": [1, 2, 3], "done": [1, 0, 1]}))
+    >>> len(episodes), episodes[1]["reward"].to_list()
+    (2, [2, 3])
     """
     return Episodes(steps)
 
@@ -104,7 +110,11 @@ def by_episode(steps: Frame) -> Episodes[Frame]:
 def sample_episodes(steps: Frame, n: int, *, seed: int, complete: bool = False) -> Frame:
     """Every row of `n` episodes, drawn uniformly without replacement; with `complete`, from complete episodes only.
 
-    Rows keep their order, and that order does not affect the draw. Missing key columns are added.
+    Rows keep their order, and that order does not affect the draw, which `seed` fixes. Missing key columns are added.
+
+    >>> steps = pl.DataFrame({"episode": [0, 0, 1, 1, 2, 2], "reward": 1})
+    >>> tj.sample_episodes(steps, 2, seed=0)["step"].to_list()
+    [0, 1, 0, 1]
     """
     n, generator = require_whole("n", n, least=0), np.random.default_rng(require_whole("seed", seed, least=0))
     keyed = _keyed(steps, "sample_episodes")
@@ -117,28 +127,113 @@ def sample_episodes(steps: Frame, n: int, *, seed: int, complete: bool = False) 
     return _like(steps, keyed.join(chosen, on=EPISODE_KEY, how="semi", nulls_equal=True, maintain_order="left"))
 
 
-def windows(steps: Frame, length: int, *, stride: int = 1) -> Frame:
+def windows(steps: Frame, length: int, *, stride: int = 1, pad: bool | Literal["left", "right"] = False) -> Frame:
     """A row for each stretch of `length` consecutive steps, in key order, never across an end or a missing step.
 
-    `run`, `episode`, `step` and `env` are those of the window's first row. Every other column becomes an Array of
-    `length` entries. Windows start every `stride` steps, and an episode that is too short gives none.
+    `run`, `episode`, `step` and `env` are those of the window's first step. Every other column becomes an Array of
+    `length` entries. Windows start every `stride` steps. An episode that is too short gives none, and a note says so.
+
+    With `pad=True`, windows go on starting until the episode's last step, and are filled out on the right. With
+    `pad="left"`, a window ends at every `stride`-th step, counted back from the last, and is filled out on the left.
+    Both add `mask`, which is true on real steps. Padding is zero or false, and null in columns such as text and lists.
+
+    >>> steps = pl.DataFrame({"reward": [1, 2, 3], "done": [0, 0, 1]})
+    >>> tj.windows(steps, 2)["reward"].to_list()
+    [[1, 2], [2, 3]]
+    >>> tj.windows(steps, 2, pad="left")["reward", "mask"].rows()
+    [([0, 1], [False, True]), ([1, 2], [True, True]), ([2, 3], [True, True])]
     """
     length, stride = require_whole("length", length), require_whole("stride", stride)
+    if pad not in (False, True, "left", "right"):
+        raise TrajframeError(f'pad must be True, False, "left" or "right", not {pad!r}.')
     keyed = _keyed(steps, "windows")
     schema = keyed.collect_schema()
-    starts = continues_episode(schema).map_batches(partial(_starts, length=length, stride=stride), pl.Int64)
-    rows = starts.map_batches(
-        lambda first: pl.Series((first.to_numpy()[:, None] + np.arange(length)).ravel()), pl.Int64
-    )
+    if pad and "mask" in schema:
+        raise TrajframeError("padded windows add a column called mask, and the table has one. Rename that one first.")
+    layout = _WindowLayout(length, stride, "right" if pad is True else pad or None)
+    continues = continues_episode(schema)
+    starts, rows = (continues.map_batches(find, pl.Int64) for find in (layout.first_rows, layout.rows))
     columns = [
         pl.nth(place).gather(starts)
         if name in (*KEY, "env")
-        else pl.nth(place).gather(rows).map_batches(partial(_fold, length=length), pl.Array(dtype, length))
+        else _folded(_gathered(pl.nth(place), dtype, rows, is_padded=bool(pad)), dtype, length).alias(name)
         for place, (name, dtype) in enumerate(schema.items())
     ]
-    # A filter that keeps every row, so that a lazy query warns when it runs, and once.
+    if pad:
+        columns.append(_folded(rows.is_not_null(), pl.Boolean(), length).alias("mask"))
+    # Filters that keep every row, so that a lazy query warns when it runs, and once.
     checked = keyed.sort(KEY).filter(_shares_with_row_above(KEY).map_batches(_warn_of_repeats, pl.Boolean))
+    if not pad:
+        heads = pl.struct(continues=continues, same_episode=_shares_with_row_above(EPISODE_KEY))
+        checked = checked.filter(heads.map_batches(layout.note_short_episodes, pl.Boolean))
     return _like(steps, checked.select(columns))
+
+
+class _WindowLayout(NamedTuple):
+    """Which rows make each window, given whether each row `continues` the stretch of steps above it."""
+
+    length: int
+    stride: int
+    pad: str | None
+
+    def first_rows(self, continues: pl.Series) -> pl.Series:
+        starts, heads, _ = self._place(continues)
+        return pl.Series(np.maximum(starts, heads), dtype=pl.Int64)
+
+    def rows(self, continues: pl.Series) -> pl.Series:
+        """Window after window, with null for padding."""
+        starts, heads, stops = self._place(continues)
+        rows = starts[:, None] + np.arange(self.length)
+        is_real = (rows >= heads[:, None]) & (rows < stops[:, None])
+        return pl.Series(arrow.masked(np.where(is_real, rows, 0).ravel(), is_real.ravel()))
+
+    def note_short_episodes(self, packed: pl.Series) -> pl.Series:
+        continues, same_episode = packed.struct.unnest()
+        heads, stops = _stretches(continues)
+        episodes = np.cumsum(~same_episode.to_numpy()[heads])
+        total, kept = len(np.unique(episodes)), len(np.unique(episodes[stops - heads >= self.length]))
+        if kept < total:
+            note(
+                f"windows left out {total - kept:,} of {counted(total, 'episode')} for having fewer than "
+                f"{self.length:,} consecutive steps. To keep them, give {option('pad', True)}."
+            )
+        return continues | True
+
+    def _place(self, continues: pl.Series) -> tuple[Integers, Integers, Integers]:
+        """Where each window starts, padding included, and where its stretch starts and stops."""
+        heads, stops = _stretches(continues)
+        counts = np.maximum((stops - heads - (1 if self.pad else self.length)) // self.stride + 1, 0)
+        rank = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+        firsts = stops - self.length - (counts - 1) * self.stride if self.pad == "left" else heads
+        return np.repeat(firsts, counts) + self.stride * rank, np.repeat(heads, counts), np.repeat(stops, counts)
+
+
+def _stretches(continues: pl.Series) -> tuple[Integers, Integers]:
+    edges = np.flatnonzero(np.append(~continues.to_numpy(), True))
+    return edges[:-1], edges[1:]
+
+
+def _gathered(column: pl.Expr, dtype: pl.DataType, rows: pl.Expr, *, is_padded: bool) -> pl.Expr:
+    if not is_padded:
+        return column.gather(rows)
+    # The column gains one last row, which all the padding reads.
+    longer = column.map_batches(lambda entries: pl.concat([entries, _zeros(dtype, 1)]), dtype)
+    return longer.gather(rows.fill_null(pl.len()))
+
+
+def _zeros(dtype: Any, count: int) -> pl.Series:
+    """Entries that are zero or false throughout, or null where the type has no such value."""
+    if isinstance(dtype, pl.Struct):
+        return pl.DataFrame({field.name: _zeros(field.dtype, count) for field in dtype.fields}).to_struct()
+    if isinstance(dtype, pl.Array):
+        return _fold(_zeros(dtype.inner, count * dtype.size), length=dtype.size)
+    if dtype.is_numeric() or dtype == pl.Boolean:
+        return pl.Series(np.zeros(count, np.uint8)).cast(dtype)
+    return pl.Series(dtype=dtype).clear(count)
+
+
+def _folded(column: pl.Expr, dtype: pl.DataType, length: int) -> pl.Expr:
+    return column.map_batches(partial(_fold, length=length), pl.Array(dtype, length))
 
 
 def _warn_of_repeats(repeats: pl.Series) -> pl.Series:
@@ -148,13 +243,6 @@ def _warn_of_repeats(repeats: pl.Series) -> pl.Series:
             "Drop them, or keep the run column if the table holds several runs; see tj.check."
         )
     return repeats | True
-
-
-def _starts(continues: pl.Series, *, length: int, stride: int) -> pl.Series:
-    heads = np.flatnonzero(~continues.to_numpy())
-    counts = np.maximum((np.diff(heads, append=len(continues)) - length) // stride + 1, 0)
-    rank = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-    return pl.Series(np.repeat(heads, counts) + stride * rank, dtype=pl.Int64)
 
 
 def _fold(column: pl.Series, *, length: int) -> pl.Series:
@@ -170,6 +258,10 @@ def minibatches(
 
     A DataFrame is shuffled whole. A LazyFrame streams through a shuffle buffer of `buffer_rows` (default: up to
     256 MB), and so does a source, whose files are read in random order. If the rows outnumber it, a note says so.
+    `seed` fixes the order.
+
+    >>> [batch.height for batch in tj.minibatches(pl.DataFrame({"reward": range(10)}), 4, seed=0)]
+    [4, 4, 2]
     """
     size, generator = require_whole("size", size), np.random.default_rng(require_whole("seed", seed, least=0))
     if buffer_rows is not None:
