@@ -12,6 +12,7 @@ _MODULES = ("arrays", "plot")
 _HOMES = {
     "check": "analysis.check.linter",
     "compare": "analysis.comparison",
+    "learning_curves": "analysis.curves",
     "to_numpy": "analysis.reshape",
     "unnest_state": "analysis.reshape",
     "by_episode": "analysis.sampling",
@@ -67,6 +68,7 @@ if TYPE_CHECKING:
     from trajframe import plot as plot
     from trajframe.analysis.check.linter import check as check
     from trajframe.analysis.comparison import compare as compare
+    from trajframe.analysis.curves import learning_curves as learning_curves
     from trajframe.analysis.reshape import to_numpy as to_numpy
     from trajframe.analysis.reshape import unnest_state as unnest_state
     from trajframe.analysis.sampling import by_episode as by_episode

@@ -5,12 +5,14 @@ Episodes are placed by the steps alone, so that a folder and the table read from
 
 from collections.abc import Sequence
 from typing import TypeAlias
+from weakref import WeakKeyDictionary
 
 import polars as pl
 
 from trajframe.errors import TrajframeError, note, warn
 from trajframe.formats.sources import Run
 from trajframe.store.metrics_log import read_metrics
+from trajframe.table.boundaries import is_broken
 from trajframe.table.episodes import episodes
 
 Label: TypeAlias = str | int | float | None
@@ -19,6 +21,7 @@ _LOGGED = pl.Schema({"global_step": pl.Int64(), "episodes": pl.Int64(), "mean_re
 _INFO_LABELS = ("run", "env", "seed", "group", "algo", "gamma", "lam")
 # A table that holds less of its clock than this lacks more than a few unfinished episodes.
 _LEAST_SHARE_STORED = 0.6
+_episodes: WeakKeyDictionary[Run, pl.DataFrame] = WeakKeyDictionary()
 
 
 def timed_episodes(steps: pl.LazyFrame, **aggregations: pl.Expr) -> pl.LazyFrame:
@@ -43,6 +46,18 @@ def timed_episodes(steps: pl.LazyFrame, **aggregations: pl.Expr) -> pl.LazyFrame
     )
 
 
+def episodes_of(run: Run) -> pl.DataFrame:
+    """A run's `timed_episodes`, with `is_broken`. Each part of a report asks for them, and they are read only once."""
+    if run not in _episodes:
+        _episodes[run] = timed_episodes(run.steps, is_broken=is_broken()).collect()
+    return _episodes[run]
+
+
+def count_lanes() -> pl.Expr:
+    """The most episodes that were under way at once, among one run's `timed_episodes`."""
+    return (pl.int_range(1, pl.len() + 1) - pl.col("global_step").sort().search_sorted(pl.col("began").sort())).max()
+
+
 def _is_sample() -> pl.Expr:
     """Whether a run's episodes sample one policy, in lanes that each stopped when its own last episode ended.
 
@@ -50,7 +65,7 @@ def _is_sample() -> pl.Expr:
     lanes together: it leaves unfinished episodes, or else each lane ends one within the last two steps of the lanes.
     """
     began, ended = pl.col("began").sort(), pl.col("global_step").sort()
-    lanes = (pl.int_range(1, pl.len() + 1) - ended.search_sorted(began)).max()
+    lanes = count_lanes()
     stopped_apart = (ended > ended.max() - 2 * lanes).sum() < lanes
     is_whole = pl.col("complete").all() & (pl.col("length").sum() == ended.max() - began.min() + 1)
     return ((pl.col("first_iteration").min() == pl.col("iteration").max()) & is_whole & stopped_apart).fill_null(False)
@@ -77,11 +92,12 @@ def progress(run: Run, *, stored_only: bool = False) -> pl.DataFrame:
 
     Where the training metrics know of episodes that were not stored, a row stands for an iteration's `weight` of them.
     """
-    table = timed_episodes(run.steps).collect()
-    stored = table.filter(pl.col("weight") > 0).select("clock", "ended", "episode_return", "weight", "is_sample")
+    table = episodes_of(run)
+    stored = table["clock", "ended", "episode_return", "weight", "is_sample"].filter(table["weight"] > 0)
     if stored_only:
         return stored
-    metrics = logged(run, _LOGGED).filter(pl.col("episodes") > 0).drop_nulls().sort("global_step")
+    if len(metrics := logged(run, _LOGGED)):
+        metrics = metrics.filter(pl.col("episodes") > 0).drop_nulls().sort("global_step")
     if metrics["episodes"].sum() > stored.height:
         clocks = {"clock": "global_step", "ended": "global_step"}
         return metrics.select(**clocks, episode_return="mean_return", weight="episodes", is_sample=False)
@@ -94,6 +110,8 @@ def progress(run: Run, *, stored_only: bool = False) -> pl.DataFrame:
 
 
 def _lacks_episodes(table: pl.DataFrame) -> bool:
+    if table["iteration"].n_unique() == table["first_iteration"].n_unique() == 1:
+        return False
     span = pl.col("ended").max() - pl.col("began").min()
     is_trained = pl.col("first_iteration").min() < pl.col("iteration").max()
     return bool(table.select(is_trained & (pl.col("length").sum() < _LEAST_SHARE_STORED * span)).item())

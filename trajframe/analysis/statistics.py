@@ -11,6 +11,9 @@ def iqm(x: str | pl.Expr) -> pl.Expr:
     """The interquartile mean: that of the values left when the lowest and the highest ⌊n/4⌋ are dropped.
 
     It keeps the name of `x`. Nulls are ignored, no values give null, and any NaN gives NaN.
+
+    >>> pl.DataFrame({"score": [1, 2, 4, 1000]}).select(tj.iqm("score")).item()
+    3.0
     """
     values = _numbers(x).drop_nulls()
     cut = values.len() // 4
@@ -23,6 +26,9 @@ def explained_variance(prediction: str | pl.Expr, target: str | pl.Expr) -> pl.E
     """1 − Var(target − prediction) / Var(target), named `explained_variance`: 1 is perfect, 0 as good as a constant.
 
     Rows where either is null are ignored. A constant target gives NaN.
+
+    >>> pl.DataFrame({"value": [1, 2], "target": [0, 2]}).select(tj.explained_variance("value", "target")).item()
+    0.75
     """
     residual = _numbers(target) - _numbers(prediction)
     known = _numbers(target).filter(residual.is_not_null())

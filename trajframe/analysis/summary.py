@@ -1,9 +1,10 @@
 """A table of runs: how much each holds, how its episodes ended and what they earned."""
 
+import numpy as np
 import polars as pl
 
 from trajframe.analysis.inputs import StepsOrSource, opened, runs_of
-from trajframe.analysis.progress import last_return, timed_episodes
+from trajframe.analysis.progress import episodes_of, last_return, timed_episodes
 from trajframe.analysis.statistics import iqm
 from trajframe.errors import counted, phrase, warn
 from trajframe.formats.names import ColumnNames
@@ -29,12 +30,16 @@ def describe(
     `mean_length` and the statistics of returns are of complete episodes; `incomplete` counts those left out.
     `last_100_return` is the mean of the 100 that ended last, or of all in a `collect` run, whose last are its longest.
     Episodes with a hole, a repeated step or a step after their end get a warning. The keywords are those of `tj.scan`.
+
+    >>> steps = pl.DataFrame({"reward": [1, 1, 5, 2], "done": [False, True, True, False]})
+    >>> tj.describe(steps).select("steps", "episodes", "incomplete", "mean_return").row(0)
+    (4, 3, 1, 3.5)
     """
     steps = opened(steps, columns, time_limit, layout)
     if isinstance(steps, Table) and run is None and env is None:
         summary = _of_table(steps.lazy())
     else:
-        summary = pl.concat(map(_of_run, runs_of(steps, run=run, env=env)))
+        summary = _of_runs(runs_of(steps, run=run, env=env))
     if len(broken := summary.filter(pl.col("broken") > 0)):
         warn(
             f"left out of the returns: {counted(int(broken['broken'].sum()), 'episode')} with a hole, a repeated step, "
@@ -51,9 +56,15 @@ def _of_table(steps: pl.LazyFrame) -> pl.DataFrame:
     return table.group_by("run", maintain_order=True).agg(pl.max("env"), *_statistics()).collect()
 
 
-def _of_run(run: Run) -> pl.DataFrame:
-    names = pl.lit(run.info.run, pl.String).alias("run"), pl.lit(run.info.env, pl.String).alias("env")
-    return timed_episodes(run.steps, is_broken=is_broken()).select(*names, *_statistics()).collect()
+def _of_runs(runs: list[Run]) -> pl.DataFrame:
+    names = pl.DataFrame(
+        [(run.info.run, run.info.env) for run in runs], dict.fromkeys(("run", "env"), pl.String), orient="row"
+    )
+    tables = [episodes_of(run) for run in runs]
+    place = pl.Series("place", np.repeat(np.arange(len(runs), dtype=np.uint32), list(map(len, tables))))
+    found = pl.concat(tables, how="vertical_relaxed").with_columns(place).group_by("place").agg(_statistics())
+    table = names.with_row_index("place").join(found, on="place", how="left", maintain_order="left").drop("place")
+    return table.with_columns(pl.col(pl.Int64).fill_null(0))
 
 
 def _statistics() -> list[pl.Expr]:

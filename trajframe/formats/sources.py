@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from trajframe.formats.files import ImportedRuns
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Run:
     """One run of a source or table. `stored` has its Parquet files; `path` is its folder, or another tool's file.
 

@@ -49,6 +49,11 @@ def fit_critic(
     It regresses on discounted returns. An episode that did not terminate bootstraps from the critic being fitted, so a
     time limit is not taken for an ending. The weights kept are those that did best on a tenth of the episodes, held
     out. A large table is sampled by episode, in bounded memory. With `time_limit`, the critic also reads the step.
+
+    >>> steps = pl.DataFrame({"state": [0, 1] * 50, "reward": 1.0, "done": [False, True] * 50})
+    >>> critic = tj.fit_critic(steps, gamma=0.5, updates=300)
+    >>> [round(float(value), 1) for value in critic(np.array([0, 1]))]
+    [1.5, 1.0]
     """
     require_table(steps, "fit_critic")
     discount, updates = Discount.of(gamma), require_whole("updates", updates, most=MOST_UPDATES)

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from itertools import chain
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import altair as alt
 import polars as pl
 
 from trajframe.analysis.inputs import StepsOrSource, has_values, runs_of
+from trajframe.analysis.progress import episodes_of, logged
 from trajframe.analysis.statistics import explained_variance, iqm
 from trajframe.errors import note, phrase, require_whole
 from trajframe.estimators.discounts import DEFAULT_GAMMA
@@ -21,20 +22,18 @@ from trajframe.plot.style import (
     Chart,
     NothingToDraw,
     Panel,
-    colour,
+    Series,
     draw,
     env_title,
     finish,
     gather,
     grid,
-    series_names,
     share_of_steps,
     text,
     whole_axis,
 )
 from trajframe.store.parts import Names
 from trajframe.table.boundaries import continues_episode, with_keys
-from trajframe.table.episodes import episodes
 from trajframe.table.flags import FLAGS, ends_episode
 from trajframe.table.schema import KEY
 
@@ -50,28 +49,42 @@ class _Earnings(NamedTuple):
 
 
 def return_distribution(
-    source: StepsOrSource, *, by: str | Sequence[str] = "group", bins: int = 40, run: Names = None, env: Names = None
+    source: StepsOrSource,
+    *,
+    by: str | Sequence[str] = "group",
+    bins: int = 40,
+    run: Names = None,
+    env: Names = None,
+    width: int | None = None,
+    height: int | None = None,
 ) -> Chart:
-    """A histogram of each run's episode returns, with its IQM, on one axis for each environment."""
+    """A histogram of each run's episode returns, with its IQM, on one axis for each environment.
+
+    Runs are coloured `by` a key of `tj.compare`. `width` and `height` are in pixels, and an environment's runs share
+    that height.
+
+    >>> steps = tj.collect("CartPole-v1", n_episodes=20)
+    >>> tj.plot.return_distribution(steps, bins=10, width=300).save("returns.svg")
+    """
     bins = require_whole("bins", bins, most=MOST_MARKS)
-    runs = runs_of(source, run=run, env=env)
-    found = [_earnings(r, name) for r, name in zip(runs, series_names(runs, by), strict=True)]
+    series = Series.of(source, by, run, env)
+    found = [_earnings(*pair) for pair in series.named()]
     if not (drawn := [earned for earned in found if len(earned.values)]):
         raise NothingToDraw("no run has stored a complete episode with a finite return.")
     envs = gather(drawn, lambda earned: env_title(earned.run))
-    colours = colour([earned.series for earned in drawn], by)
+    colours = series.colour([earned.series for earned in drawn])
     if all(earned.series == earned.run.info.run for earned in drawn) and len(envs) == 1 < len(drawn):
         colours = colours.legend(None)  # the rows are named already
-    size = grid(min(len(envs), 2))[1]
-    panels = [_histograms(own, colours, bins, size).properties(title=title) for title, own in envs.items()]
+    size = grid(min(len(envs), 2), width, height)[1]
+    panels = [_histograms(own, colours, bins, size, height).properties(title=title) for title, own in envs.items()]
     counted, left_out = sum(len(earned.values) for earned in drawn), sum(earned.left_out for earned in found)
     subtitle = f"{counted:,} complete episodes; {left_out:,} incomplete or not finite left out. Black line: the IQM."
-    return finish(panels, min(len(envs), 2), "Distribution of returns", subtitle)
+    return finish(panels, min(len(envs), 2), size["width"], "Distribution of returns", subtitle)
 
 
 def _earnings(run: Run, series: str) -> _Earnings:
     earned = pl.col("episode_return")
-    column = episodes(run.steps).select(pl.when(pl.col("complete") & earned.is_finite()).then(earned)).collect()
+    column = episodes_of(run).select(pl.when(pl.col("complete") & earned.is_finite()).then(earned))
     return _Earnings(run, series, column.to_series().drop_nulls(), column.to_series().null_count())
 
 
@@ -101,7 +114,9 @@ def _binned(members: Sequence[_Earnings], bins: int) -> pl.DataFrame:
     )
 
 
-def _histograms(members: Sequence[_Earnings], colours: alt.Color, bins: int, size: dict[str, int]) -> Panel:
+def _histograms(
+    members: Sequence[_Earnings], colours: alt.Color, bins: int, size: dict[str, int], height: int | None
+) -> Panel:
     counts = whole_axis() if len(members) == 1 else None
     bars = (
         alt.Chart()
@@ -131,31 +146,52 @@ def _histograms(members: Sequence[_Earnings], colours: alt.Color, bins: int, siz
     )
     order = alt.EncodingSortField("rank", "min")
     rows = alt.Row("run:N", title="episodes, each run on its own scale", header=header, sort=order)
-    low = layers.properties(height=max(20, min(90, 300 // len(members))))
+    each = max(20, min(90, 300 // len(members))) if height is None else max(4, (size["height"] + 5) // len(members) - 5)
+    low = layers.properties(height=each)
     return cast(Panel, low.facet(row=rows, spacing=5).resolve_scale(y="independent"))
 
 
 def value_vs_return(
-    source: StepsOrSource, *, gamma: float | None = None, run: Names = None, env: Names = None
+    source: StepsOrSource,
+    *,
+    gamma: float | None = None,
+    run: Names = None,
+    env: Names = None,
+    width: int | None = None,
+    height: int | None = None,
 ) -> Chart:
     """The critic's value against the discounted return that followed, a panel for each run.
 
     `gamma` defaults to the run's own. A truncated episode's return bootstraps from its final value, as the critic's
     target does, and unfinished episodes are left out. A run of over half a million steps is sampled by episode.
+    `width` and `height` are each panel's, in pixels.
+
+    >>> steps = tj.collect("CartPole-v1", n_episodes=20)
+    >>> tj.plot.value_vs_return(steps, gamma=0.9).save("value.svg")
     """
-    runs = [found for found in runs_of(source, run=run, env=env) if _is_valued(found)]
+    runs = [found for found in runs_of(source, run=run, env=env) if is_valued(found)]
     panels = [panel for found in runs if (panel := _value_panel(found, discount(found, gamma))) is not None]
     if not panels:
         raise NothingToDraw("no run has values and rewards in an episode that ended. Add them with tj.with_values.")
-    columns, size = grid(len(panels))
-    subtitle = [
+    columns, size = grid(len(panels), width, height)
+    remarks = [
         "Orange: the mean return at each value. For a calibrated critic it follows the dashed diagonal.",
-        "EV: explained variance. Truncated episodes bootstrap from their final value.",
+        "EV: explained variance of these returns. Truncated episodes bootstrap from their final value.",
     ]
-    return finish([panel.properties(**size) for panel in panels], columns, "Value against realised return", subtitle)
+    if any(_logged_explained_variance(found) is not None for found in runs):
+        remarks.append(
+            "Logged: the median EV that training reported, batch by batch, of its own targets. Those lean on the "
+            "critic itself, the more so the lower λ is, so they can be well explained while returns are not."
+        )
+    panels = [panel.properties(**size) for panel in panels]
+    return finish(panels, columns, size["width"], "Value against realised return", *remarks)
 
 
-def _is_valued(run: Run) -> bool:
+def _logged_explained_variance(run: Run) -> Any:
+    return logged(run, pl.Schema({"explained_variance": pl.Float64()})).to_series().median()
+
+
+def is_valued(run: Run) -> bool:
     return has_values(run.steps, "value") and has_values(run.steps, run.info.reward_column)
 
 
@@ -215,11 +251,16 @@ def _value_panel(run: Run, gamma: float) -> Panel | None:
     explained = pairs.select(explained_variance("value", "realised")).item()
     subtitle = f"EV {explained:z.2f}" + (f", in 1 of every {every:,} episodes" if every > 1 else "")
     subtitle += "; untrained critic" if run.info.critic == "untrained" else ""
+    lines = [subtitle]
+    if (reported := _logged_explained_variance(run)) is not None:
+        lines.append(
+            f"logged {reported:z.2f}, of its targets" + ("" if run.info.lam is None else f" at λ = {run.info.lam:g}")
+        )
     return alt.layer(
         draw(cells).mark_rect().encode(x=x, x2="value_to:Q", y=y, y2="realised_to:Q", color=share_of_steps("blues")),
         draw(pl.DataFrame({"value": span, "realised": span}))
         .mark_line(color="black", strokeDash=[5, 4], strokeWidth=1)
         .encode(x=x, y=y),
         draw(means).mark_line(color=ORANGE, point=alt.OverlayMarkDef(color=ORANGE, size=14)).encode(x=x, y=y),
-        title=alt.Title(text(run.info.run), subtitle=subtitle, subtitleColor=GREY, limit=260),
+        title=alt.Title(text(run.info.run), subtitle=lines, subtitleColor=GREY, limit=260),
     )

@@ -12,8 +12,9 @@ from trajframe.analysis.summary import describe
 from trajframe.errors import TrajframeError, TrajframeNote, TrajframeWarning
 from trajframe.formats.names import ColumnNames
 from trajframe.plot import timeline
-from trajframe.plot.curves import diagnostics, learning_curve
+from trajframe.plot.curves import learning_curve
 from trajframe.plot.distributions import return_distribution, value_vs_return
+from trajframe.plot.metrics import diagnostics
 from trajframe.plot.page import chart_html, heading_html, page, remark_html, table_html
 from trajframe.plot.states import visitation
 from trajframe.plot.style import Chart, NothingToDraw

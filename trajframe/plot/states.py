@@ -5,9 +5,10 @@ from itertools import islice
 from typing import Any, NamedTuple, cast
 
 import altair as alt
+import numpy as np
 import polars as pl
 
-from trajframe.analysis.inputs import StepsOrSource, runs_of
+from trajframe.analysis.inputs import StepsOrSource
 from trajframe.analysis.reshape import Entry, entries, with_arrays
 from trajframe.errors import TrajframeError, require_whole
 from trajframe.formats.sources import Run
@@ -17,12 +18,12 @@ from trajframe.plot.style import (
     Chart,
     NothingToDraw,
     Panel,
+    Series,
     draw,
     env_title,
     finish,
     gather,
     grid,
-    series_names,
     share_of_steps,
     text,
 )
@@ -41,15 +42,18 @@ _STATE_NAMES = {
 _TELLING_PAIRS = {"CartPole": (0, 2), "Pendulum": (0, 2), "Acrobot": (0, 2)}
 _MOST_ENTRIES = 512
 _FEW_ENTRIES = 64
+_MOST_LABELS = 20
+_SAMPLE_ROWS = 50_000
 
 
 class _Bins(NamedTuple):
-    """Equal bins along one axis."""
+    """Equal bins along one axis. If they `are_values`, each holds one value, at its centre."""
 
     title: str
     start: float
     width: float
     number: int
+    are_values: bool = False
 
     def place(self, value: pl.Expr) -> pl.Expr:
         return ((value - self.start) / self.width).floor().clip(0, self.number - 1).cast(pl.Int32)
@@ -57,6 +61,9 @@ class _Bins(NamedTuple):
     def encoding(self) -> dict[str, Any]:
         domain = [self.start, self.start + self.width * self.number]
         axis = alt.Axis(grid=False, tickCount=5, tickMinStep=1 if self.width == 1 else alt.Undefined)
+        if self.are_values and self.number <= _MOST_LABELS:
+            centres = [self.start + (place + 0.5) * self.width for place in range(self.number)]
+            axis = alt.Axis(grid=False, values=[round(each, 6) for each in centres], format=".4~g", labelOverlap=True)
         return {"title": self.title, "scale": alt.Scale(domain=domain, nice=False, zero=False), "axis": axis}
 
 
@@ -69,27 +76,33 @@ def visitation(
     bins: int = 40,
     run: Names = None,
     env: Names = None,
+    width: int | None = None,
+    height: int | None = None,
 ) -> Chart:
     """The share of steps spent in each cell of two entries of the state: a panel for each environment and group.
 
     `x` and `y` are places in the state, or names of entries or of columns. With only one, the chart is a histogram.
+    An axis has `bins` cells, or one for each value if the values are few and evenly spaced, as whole numbers are.
+    `width` and `height` are each panel's, in pixels.
+
+    >>> steps = tj.collect("CartPole-v1", n_episodes=20)
+    >>> tj.plot.visitation(steps, "cart position", "pole angle", bins=20).save("visits.svg")
     """
     bins = require_whole("bins", bins, most=MOST_MARKS)
     cells = []
-    runs = runs_of(source, run=run, env=env)
-    named = list(zip(runs, series_names(runs, by), strict=True))
+    named = Series.of(source, by, run, env).named()
     for title, members in gather(named, lambda member: env_title(member[0])).items():
         cells += [(title, *group) for group in _count_visits(members, [x, y], bins)]
     if not cells:
         raise NothingToDraw(
             "no run has stored numeric states. To draw other columns, give tj.plot.visitation their names as x and y."
         )
-    columns, size = grid(len(cells))
+    columns, size = grid(len(cells), width, height)
     panels = [
         _panel(counts, axes).properties(title=alt.Title(title, subtitle=series, limit=size["width"]), **size)
         for title, series, axes, counts in cells
     ]
-    return finish(panels, columns, "State visitation", "The share of all stored steps.")
+    return finish(panels, columns, size["width"], "State visitation", "The share of the stored steps.")
 
 
 def _family(run: Run) -> str:
@@ -158,13 +171,17 @@ def _count_visits(
     if not points:
         return []
     everything = pl.concat(values for values, _ in points)
-    extent = everything.select(pl.all().min().name.suffix("_min"), pl.all().max().name.suffix("_max")).collect()
+    measures = (pl.all().min().name.suffix("_min"), pl.all().max().name.suffix("_max"))
+    extent = everything.select(*measures, (pl.all() % 1 == 0).all().name.suffix("_whole")).collect()
     if extent["x_min"].has_nulls():
         return []
-    axes = [
-        _bins(entry, extent[f"{a}_min"][0], extent[f"{a}_max"][0], bins, len(chosen))
-        for a, entry in zip(_AXES, chosen, strict=False)
-    ]
+    # A histogram has room for more bars than a heat map has for cells.
+    most = bins if len(chosen) == 2 else 15 * bins
+    axes = []
+    for name, entry in zip(_AXES, chosen, strict=False):
+        low, high, is_whole = (extent[f"{name}_{measure}"][0] for measure in ("min", "max", "whole"))
+        spacing = _spacing(everything.select(name), low, high, most) or (1 if is_whole or low == high else None)
+        axes.append(_bins(entry.name, low, high, spacing, bins if spacing is None else most))
     places = [axis.place(pl.col(name)) for name, axis in zip(_AXES, axes, strict=False)]
     counts = {
         series: pl.concat(values for values, _ in group).group_by(places).len("steps").sort(pl.all()).collect()
@@ -173,13 +190,24 @@ def _count_visits(
     return [(series, axes, table) for series, table in counts.items() if table.height]
 
 
-def _bins(entry: Entry, low: float, high: float, bins: int, dimensions: int) -> _Bins:
-    if entry.dtype.is_float() and high > low:
-        return _Bins(entry.name, low, (high - low) / bins, bins)
-    # Whole numbers need a whole width, or some bins would hold more of them than others.
-    span = int(high - low) + 1
-    width = -(-span // (bins if dimensions == 2 else 15 * bins))
-    return _Bins(entry.name, low - 0.5, width, -(-span // width))
+def _spacing(column: pl.LazyFrame, low: float, high: float, most: int) -> float | None:
+    """The gap between the points of a lattice that holds every value, if one of at most `most` points does."""
+    seen = np.unique(np.append(column.head(_SAMPLE_ROWS).collect().to_numpy(), [low, high]))
+    if not 2 < len(seen) <= most or (gaps := round((high - low) / np.diff(seen).min())) >= most:
+        return None
+    places = (pl.first() - low) * (gaps / (high - low))
+    return (
+        (high - low) / gaps if column.select(((places - places.round()).abs() < 1e-3).all()).collect().item() else None
+    )
+
+
+def _bins(title: str, low: float, high: float, spacing: float | None, most: int) -> _Bins:
+    if spacing is None:
+        return _Bins(title, low, (high - low) / most, most)
+    # A bin must span a whole number of the lattice's points, or some would hold more of them than others.
+    points = round((high - low) / spacing) + 1
+    each = -(-points // most)
+    return _Bins(title, low - spacing / 2, each * spacing, -(-points // each), are_values=each == 1)
 
 
 def _panel(counts: pl.DataFrame, axes: Sequence[_Bins]) -> Panel:

@@ -4,15 +4,19 @@ That text goes into data values and titles only, never into a field's name or an
 """
 
 import re
+import textwrap
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias, TypeVar
+from itertools import cycle
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import altair as alt
 import polars as pl
 
+from trajframe.analysis.inputs import StepsOrSource, runs_of
 from trajframe.analysis.progress import label_keys, labels
-from trajframe.errors import TrajframeError
-from trajframe.formats.sources import Run
+from trajframe.errors import TrajframeError, require_whole
+from trajframe.formats.sources import Run, select_runs
+from trajframe.store.parts import Names
 
 Chart: TypeAlias = alt.ConcatChart
 Panel: TypeAlias = alt.Chart | alt.LayerChart | alt.FacetChart
@@ -20,6 +24,7 @@ Member = TypeVar("Member")
 
 # Of bins or points. No screen shows so many.
 MOST_MARKS = 1_000_000
+_LEAST_PIXELS, _MOST_PIXELS = 20, 5000
 
 BLUE, ORANGE, GREY = "#4c78a8", "#f58518", "#6b7280"
 # Vega's tableau20, with its strong colours first.
@@ -45,10 +50,35 @@ def env_title(run: Run) -> str:
     return text(run.info.env or "unknown environment")
 
 
-def series_names(runs: Sequence[Run], by: str | Sequence[str]) -> list[str]:
-    """What the legend calls each run."""
-    columns = [labels(runs, key) for key in label_keys(by)]
-    return [text(", ".join(map(str, parts))) for parts in zip(*columns, strict=True)]
+class Series(NamedTuple):
+    """The chosen `runs` with what the legend calls each, and a colour for every name in the whole source.
+
+    So a run keeps its colour whichever others a chart shows.
+    """
+
+    runs: list[Run]
+    names: list[str]
+    colours: dict[str, str]
+    title: str
+
+    @classmethod
+    def of(cls, source: StepsOrSource, by: str | Sequence[str], run: Names, env: Names) -> "Series":
+        everyone, keys = runs_of(source), label_keys(by)
+        parts = zip(*(labels(everyone, key) for key in keys), strict=True)
+        names = {each: text(", ".join(map(str, own))) for each, own in zip(everyone, parts, strict=True)}
+        colours = dict(zip(dict.fromkeys(names.values()), cycle(_COLOURS)))
+        chosen = select_runs(everyone, run=run, env=env)
+        return cls(chosen, [names[each] for each in chosen], colours, text(", ".join(keys)))
+
+    def named(self) -> list[tuple[Run, str]]:
+        return list(zip(self.runs, self.names, strict=True))
+
+    def colour(self, drawn: Sequence[str]) -> alt.Color:
+        """Of the field `series`. Where colours repeat, a legend could not tell the names apart, and there is none."""
+        domain = list(dict.fromkeys(drawn))
+        legend = alt.Legend(symbolOpacity=1, symbolStrokeWidth=3, symbolLimit=40, labelLimit=260)
+        scale = alt.Scale(domain=domain, range=[self.colours[name] for name in domain])
+        return alt.Color("series:N", title=self.title, scale=scale, legend=legend if len(domain) <= 40 else None)
 
 
 def gather(items: Sequence[Member], key: Callable[[Member], str]) -> dict[str, list[Member]]:
@@ -63,14 +93,6 @@ def draw(table: pl.DataFrame) -> alt.Chart:
     floats = pl.col(pl.Float32, pl.Float64)
     rows = table.with_columns(pl.when(floats.is_finite()).then(floats.cast(pl.Float64)).name.keep()).to_dicts()
     return alt.Chart({"values": rows})
-
-
-def colour(names: Sequence[str], by: str | Sequence[str]) -> alt.Color:
-    """Of the field `series`: the same colour for a name in every panel."""
-    domain = list(dict.fromkeys(names))
-    legend = alt.Legend(symbolOpacity=1, symbolStrokeWidth=3, symbolLimit=40, labelLimit=260)
-    scale = alt.Scale(domain=domain, range=list(_COLOURS))
-    return alt.Color("series:N", title=text(", ".join(label_keys(by))), scale=scale, legend=legend)
 
 
 def share_of_steps(scheme: Literal["blues", "viridis"]) -> alt.Color:
@@ -94,17 +116,27 @@ def clock(end: float) -> alt.X:
     return alt.X("global_step:Q", title="environment steps", axis=axis, scale=alt.Scale(domain=[0, end], nice=False))
 
 
-def grid(count: int) -> tuple[int, dict[str, int]]:
+def sized(usual: tuple[int, int], width: int | None, height: int | None) -> dict[str, int]:
+    """A panel's size: what the user asked for, and otherwise the `usual`."""
+    asked = {"width": width, "height": height}
+    return {
+        name: default if given is None else require_whole(name, given, least=_LEAST_PIXELS, most=_MOST_PIXELS)
+        for (name, given), default in zip(asked.items(), usual, strict=True)
+    }
+
+
+def grid(count: int, width: int | None = None, height: int | None = None) -> tuple[int, dict[str, int]]:
     """How many columns `count` panels take, and the size of each."""
-    if count == 1:
-        return 1, {"width": 620, "height": 320}
-    if count in (2, 4):
-        return 2, {"width": 380, "height": 240}
-    return (3, {"width": 270, "height": 190}) if count <= 12 else (4, {"width": 200, "height": 150})
+    if count in (1, 2, 4):
+        return min(count, 2), sized((620, 320) if count == 1 else (380, 240), width, height)
+    return (3, sized((270, 190), width, height)) if count <= 12 else (4, sized((200, 150), width, height))
 
 
-def finish(panels: Sequence[Panel], columns: int, title: str, subtitle: str | list[str]) -> Chart:
-    heading = alt.Title(title, subtitle=subtitle, anchor="start", fontSize=16, subtitleColor=GREY, offset=14)
+def finish(panels: Sequence[Panel], columns: int, width: int, title: str, *remarks: str) -> Chart:
+    """The `remarks` are wrapped, so that they do not widen a narrow figure."""
+    letters = min(columns, len(panels)) * (width + 60) // 6
+    lines = [line for remark in remarks for line in textwrap.wrap(remark, letters)]
+    heading = alt.Title(title, subtitle=lines, anchor="start", fontSize=16, subtitleColor=GREY, offset=14)
     chart: Chart = (
         alt.ConcatChart(concat=list(panels), columns=columns, title=heading, spacing=22, background="white")
         .configure_view(stroke=None)

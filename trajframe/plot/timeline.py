@@ -12,7 +12,7 @@ from trajframe.errors import TrajframeError
 from trajframe.formats.sources import Run
 from trajframe.plot.distributions import discount, realised_return, with_known_returns
 from trajframe.plot.states import numeric_entries
-from trajframe.plot.style import BLUE, ORANGE, Chart, NothingToDraw, draw, finish, text, whole_axis
+from trajframe.plot.style import BLUE, ORANGE, Chart, NothingToDraw, draw, finish, sized, text, whole_axis
 from trajframe.store.parts import Names
 from trajframe.table.episodes import episodes
 
@@ -29,11 +29,17 @@ def episode(
     *,
     gamma: float | None = None,
     env: Names = None,
+    width: int | None = None,
+    height: int | None = None,
 ) -> Chart:
     """One episode's states, actions, rewards and values over time.
 
     The default is the latest complete episode of the first run that has any. Beside the value is the return that
-    followed, at `gamma` or the run's own. Long episodes are averaged over stretches of steps.
+    followed, at `gamma` or the run's own. Long episodes are averaged over stretches of steps. `width` and `height`
+    are in pixels, and the panels share that height.
+
+    >>> steps = tj.collect("CartPole-v1", n_episodes=3)
+    >>> tj.plot.episode(steps, episode=0, gamma=0.9).save("episode.svg")
     """
     chosen, facts = _find(runs_of(source, run=run, env=env), episode)
     rows = chosen.steps.filter(episode=facts["episode"]).sort("step").collect()
@@ -50,13 +56,17 @@ def episode(
         panels.append(_values(chosen, rows, gamma, x))
     if not panels:
         raise NothingToDraw("the episode has no numeric state, action, reward or value.")
+    usual = sum(panel.height for panel in panels)
+    size = sized((_WIDTH, usual), width, height)
+    for panel in panels:
+        panel.width, panel.height = size["width"], max(round(panel.height * size["height"] / usual), 1)
     for panel in panels[:-1]:
         panel.encoding.x = x.axis(title=None, labels=False, tickMinStep=1)
     earned = "unknown" if facts["episode_return"] is None else f"{facts['episode_return']:,.6g}"
     subtitle = f"Steps {first:,} to {last:,}, return {earned}, {facts['ending']}."
     if rows.height > _LINE_POINTS:
         subtitle += f" Each point is the mean of {-(-rows.height // _LINE_POINTS):,} steps."
-    chart = finish(panels, 1, text(f"Episode {facts['episode']} of {chosen.info.run}"), subtitle)
+    chart = finish(panels, 1, size["width"], text(f"Episode {facts['episode']} of {chosen.info.run}"), subtitle)
     chart.spacing = 10
     chart.resolve = alt.Resolve(scale=alt.ScaleResolveMap(color="independent"))
     return chart
@@ -89,8 +99,9 @@ def _entry_panels(rows: pl.DataFrame, entries: Sequence[Entry], column: str, x: 
     return [_heatmap(rows, entries, column, x)]
 
 
-def _sized(panel: alt.Chart, height: int) -> alt.Chart:
-    return panel.properties(width=_WIDTH, height=height)
+def _tall(panel: alt.Chart, height: int) -> alt.Chart:
+    panel.height = height
+    return panel
 
 
 def _y(title: str, **axis: Any) -> alt.Y:
@@ -102,14 +113,14 @@ def _y(title: str, **axis: Any) -> alt.Y:
 
 
 def _line(rows: pl.DataFrame, entry: Entry, x: alt.X) -> alt.Chart:
-    is_whole = not entry.dtype.is_float() and rows.height <= _LINE_POINTS
     table = _thinned(rows, {"y": entry.value}, _LINE_POINTS)
+    is_whole = rows.height <= _LINE_POINTS and bool((table["y"] % 1 == 0).all())
     line = draw(table).mark_line(
         color=BLUE, strokeWidth=1.3, interpolate="step-after" if is_whole else "linear", point=rows.height <= 30
     )
     extremes = table.select(low=pl.col("y").min(), high=pl.col("y").max()).drop_nulls().to_numpy().ravel().tolist()
     y = _y(entry.name, format="d", values=extremes) if is_whole else _y(entry.name, format=".5~g")
-    return _sized(line.encode(x=x, y=y, tooltip=["step:Q", "y:Q"]), 58)
+    return _tall(line.encode(x=x, y=y, tooltip=["step:Q", "y:Q"]), 58)
 
 
 def _heatmap(rows: pl.DataFrame, entries: Sequence[Entry], column: str, x: alt.X) -> alt.Chart:
@@ -135,7 +146,7 @@ def _heatmap(rows: pl.DataFrame, entries: Sequence[Entry], column: str, x: alt.X
         legend=alt.Legend(gradientLength=60),
     )
     y = alt.Y("entry:N", title=title, sort=None, axis=alt.Axis(labelFontSize=10))
-    return _sized(draw(cells).mark_rect(clip=True).encode(x=x, x2="until:Q", y=y, color=shade), 12 * len(places))
+    return _tall(draw(cells).mark_rect(clip=True).encode(x=x, x2="until:Q", y=y, color=shade), 12 * len(places))
 
 
 def _values(run: Run, rows: pl.DataFrame, gamma: float | None, x: alt.X) -> alt.Chart:
@@ -151,4 +162,4 @@ def _values(run: Run, rows: pl.DataFrame, gamma: float | None, x: alt.X) -> alt.
         legend=alt.Legend(orient="bottom"),
     )
     line = draw(table).mark_line(strokeWidth=1.5, point=rows.height <= 30)
-    return _sized(line.encode(x=x, y=_y("value"), color=colours, tooltip=["step:Q", "series:N", "y:Q"]), 110)
+    return _tall(line.encode(x=x, y=_y("value"), color=colours, tooltip=["step:Q", "series:N", "y:Q"]), 110)
