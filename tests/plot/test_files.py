@@ -68,7 +68,7 @@ def test_a_report_of_a_broken_run_is_still_drawn(tmp_path):
 @pytest.mark.parametrize(
     ("out", "options", "message"),
     [
-        ("a.pdf", {}, ".png or .svg"),
+        ("a.jpg", {}, ".png or .svg"),
         ("a/a.png", {}, "nothing is written into one"),
         ("a.png", {"chart": "pie"}, "Choose from: learning-curve"),
         ("a.png", {"chart": "diagnostics"}, "no run has training metrics"),

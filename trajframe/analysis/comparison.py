@@ -14,7 +14,7 @@ import polars as pl
 
 from trajframe.analysis.bootstrap import Resampled, Strata, can_vary, improvement, trimmed_mean
 from trajframe.analysis.inputs import MOST_STEPS, StepsOrSource, name_of_check, opened, runs_of
-from trajframe.analysis.progress import Label, label_keys, labels, last_return, last_shares, progress
+from trajframe.analysis.progress import Label, label_keys, labels, last_return, last_shares, progress, read_episodes
 from trajframe.analysis.tables import WRITERS
 from trajframe.errors import (
     TrajframeError,
@@ -132,6 +132,7 @@ def compare(
 def _scored(runs: Sequence[Run], at_step: int | None, last: int, *, by_episode: bool) -> tuple[list[Run], list[Floats]]:
     """The runs that have scores, and those scores: one, or one for each episode."""
     kept, scores, unscored, short, learning = [], [], [], [], []
+    read_episodes(runs)
     for run in runs:
         episodes = progress(run, stored_only=by_episode)
         so_far = episodes if at_step is None else episodes.filter(pl.col("clock") <= at_step)

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from trajframe.analysis.inputs import StepsOrSource, name_of_check, opened, runs_of
-from trajframe.analysis.progress import Label, count_lanes, episodes_of, label_keys, labels, progress
+from trajframe.analysis.progress import Label, count_lanes, episodes_of, label_keys, labels, progress, read_episodes
 from trajframe.errors import TrajframeError, argument, require_whole, warn
 from trajframe.formats.errors import listed
 from trajframe.formats.names import ColumnNames
@@ -73,6 +73,7 @@ def require_curve_options(band: str, points: int) -> int:
 
 def run_curves(runs: Sequence[Run], points: int) -> dict[Run, pl.DataFrame]:
     """`global_step` and `mean_return` for each run that has a complete episode with a finite return."""
+    read_episodes(runs)
     curves = {run: curve for run in runs if (curve := _curve(run, points)) is not None}
     if 0 < len(curves) < len(runs):
         left_out = listed([run.info.run for run in runs if run not in curves])

@@ -14,6 +14,7 @@ from trajframe.formats.sources import Run
 from trajframe.store.metrics_log import read_metrics
 from trajframe.table.boundaries import is_broken
 from trajframe.table.episodes import episodes
+from trajframe.table.flags import FLAGS
 
 Label: TypeAlias = str | int | float | None
 
@@ -21,6 +22,8 @@ _LOGGED = pl.Schema({"global_step": pl.Int64(), "episodes": pl.Int64(), "mean_re
 _INFO_LABELS = ("run", "env", "seed", "group", "algo", "gamma", "lam")
 # A table that holds less of its clock than this lacks more than a few unfinished episodes.
 _LEAST_SHARE_STORED = 0.6
+_SMALL_RUN, _RUNS_AT_ONCE = 20_000, 100
+_OF_EPISODES = ("episode", "step", "reward", *FLAGS, "iteration", "global_step")
 _episodes: WeakKeyDictionary[Run, pl.DataFrame] = WeakKeyDictionary()
 
 
@@ -47,10 +50,26 @@ def timed_episodes(steps: pl.LazyFrame, **aggregations: pl.Expr) -> pl.LazyFrame
 
 
 def episodes_of(run: Run) -> pl.DataFrame:
-    """A run's `timed_episodes`, with `is_broken`. Each part of a report asks for them, and they are read only once."""
+    """A run's `timed_episodes`, with `is_broken` and without `run`. They are read once, however often asked for."""
     if run not in _episodes:
-        _episodes[run] = timed_episodes(run.steps, is_broken=is_broken()).collect()
+        _episodes[run] = timed_episodes(run.steps, is_broken=is_broken()).collect().drop("run")
     return _episodes[run]
+
+
+def read_episodes(runs: Sequence[Run]) -> None:
+    """Have `episodes_of` ready for many small runs. One query for them all costs far less than one for each."""
+    alike: dict[tuple[object, ...], list[tuple[Run, pl.LazyFrame]]] = {}
+    for run in runs:
+        if run not in _episodes and run.stored and 0 < sum(part.rows for part in run.stored.parts) <= _SMALL_RUN:
+            schema = {name: kind for name, kind in run.steps.collect_schema().items() if name in _OF_EPISODES}
+            alike.setdefault(tuple(schema.items()), []).append((run, run.steps.select(*schema)))
+    for members in alike.values():
+        for start in range(0, len(members), _RUNS_AT_ONCE):
+            batch = members[start : start + _RUNS_AT_ONCE]
+            steps = pl.concat(rows.with_columns(run=place).collect() for place, (_, rows) in enumerate(batch))
+            table = timed_episodes(steps.lazy(), is_broken=is_broken()).collect()
+            for (place,), own in table.partition_by("run", as_dict=True).items():
+                _episodes[batch[place][0]] = own.drop("run")
 
 
 def count_lanes() -> pl.Expr:

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from trajframe.analysis.inputs import StepsOrSource, opened, runs_of
-from trajframe.analysis.progress import episodes_of, last_return, timed_episodes
+from trajframe.analysis.progress import episodes_of, last_return, read_episodes, timed_episodes
 from trajframe.analysis.statistics import iqm
 from trajframe.errors import counted, phrase, warn
 from trajframe.formats.names import ColumnNames
@@ -60,6 +60,7 @@ def _of_runs(runs: list[Run]) -> pl.DataFrame:
     names = pl.DataFrame(
         [(run.info.run, run.info.env) for run in runs], dict.fromkeys(("run", "env"), pl.String), orient="row"
     )
+    read_episodes(runs)
     tables = [episodes_of(run) for run in runs]
     place = pl.Series("place", np.repeat(np.arange(len(runs), dtype=np.uint32), list(map(len, tables))))
     found = pl.concat(tables, how="vertical_relaxed").with_columns(place).group_by("place").agg(_statistics())

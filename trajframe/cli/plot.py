@@ -16,12 +16,19 @@ _CHARTS = "learning-curve (the default for an image), diagnostics, returns, valu
     chart=Option(str, _CHARTS, metavar="NAME"),
     by=Option(str, "What runs are grouped by: run, algo, a tag, ... Default: group.", metavar="KEY"),
     episode=Option(int, "The episode to draw. Default: the latest complete one."),
+    metrics=Option(list[str], "A metric for the diagnostics chart; repeatable.", "--metric", metavar="NAME"),
+    last=Option(int, "How many of a run's last episodes the report compares. Default: 100."),
+    width=Option(int, "Of each panel.", metavar="PIXELS"),
+    height=Option(int, "Of each panel, or of a stack of them.", metavar="PIXELS"),
+    heading=Option(bool, "Whether a chart has its title and remarks. Default: it has.", "--heading/--no-heading"),
     **options.CHOOSING,
     **options.READING,
 )
 def command(
     source: SourceArgument,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="A .png or .svg for one chart; a .html for all of them.")],
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", help="A .png, .svg or .pdf for one chart; .html for the report.")
+    ],
     *,
     as_json: bool,
     **keywords: Any,

@@ -1,48 +1,20 @@
-"""Charts as files: one as PNG or SVG, or all of them as an HTML report."""
+"""Charts as files: one as PNG, SVG or PDF, or all of them as an HTML report."""
 
-import warnings
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 
+import altair as alt
 import vl_convert
 
-from trajframe.analysis.inputs import StepsOrSource, opened
-from trajframe.analysis.summary import describe
-from trajframe.errors import TrajframeError, TrajframeNote, TrajframeWarning
+from trajframe.analysis.inputs import MOST_STEPS, Opened, StepsOrSource, opened, runs_of
+from trajframe.errors import TrajframeError, require_whole
 from trajframe.formats.names import ColumnNames
-from trajframe.plot import timeline
-from trajframe.plot.curves import learning_curve
-from trajframe.plot.distributions import return_distribution, value_vs_return
-from trajframe.plot.metrics import diagnostics
-from trajframe.plot.page import chart_html, heading_html, page, remark_html, table_html
-from trajframe.plot.states import visitation
-from trajframe.plot.style import Chart, NothingToDraw
+from trajframe.plot.page import chart_html, page
+from trajframe.plot.reports import HEADINGS, Report, draw_chart
 from trajframe.store.files import StrPath, file_to_write, replace_file
 from trajframe.store.parts import Names
 
-_HEADINGS = {
-    "learning-curve": "Learning curves",
-    "diagnostics": "Training diagnostics",
-    "returns": "Distribution of returns",
-    "value": "Value against realised return",
-    "visitation": "State visitation",
-    "episode": "One episode",
-}
-_PAGES, _IMAGES = (".html", ".htm"), (".png", ".svg")
-
-
-def _drawers(
-    source: StepsOrSource, by: str | Sequence[str], run: Names, env: Names, episode: int | None
-) -> dict[str, Callable[[], Chart]]:
-    return {
-        "learning-curve": partial(learning_curve, source, by=by, run=run, env=env),
-        "diagnostics": partial(diagnostics, source, by=by, run=run, env=env),
-        "returns": partial(return_distribution, source, by=by, run=run, env=env),
-        "value": partial(value_vs_return, source, run=run, env=env),
-        "visitation": partial(visitation, source, by=by, run=run, env=env),
-        "episode": partial(timeline.episode, source, run, episode, env=env),
-    }
+_PAGES, _IMAGES = (".html", ".htm"), (".png", ".svg", ".pdf")
 
 
 def save(
@@ -54,26 +26,51 @@ def save(
     run: Names = None,
     env: Names = None,
     episode: int | None = None,
+    metrics: Names = None,
+    last: int = 100,
+    width: int | None = None,
+    height: int | None = None,
+    heading: bool = True,
     columns: ColumnNames | None = None,
     time_limit: int | None = None,
     layout: str | None = None,
 ) -> Path:
-    """Write one `chart` as .png, .svg or .html, or without `chart` the report as .html. An existing file is replaced.
+    """Write one `chart` as .png, .svg, .pdf or .html, or without `chart` the report as .html. Return the file's path.
 
-    The charts are learning-curve (the default for an image), diagnostics, returns, value, visitation and episode.
+    An existing file is replaced.
+
+    chart: learning-curve (the default for an image), diagnostics, returns, value, visitation or episode.
+    heading: whether one chart has its title and remarks. A figure with a caption of its own needs neither.
+
+    The other arguments are those of `report`.
+
+    >>> steps = tj.collect("CartPole-v1", n_episodes=20)
+    >>> tj.plot.save(steps, "returns.pdf", chart="returns", width=240, height=120, heading=False).name
+    'returns.pdf'
     """
     path, source = file_to_write(out, "a chart", (*_IMAGES, *_PAGES)), opened(source, columns, time_limit, layout)
-    if chart is None and path.suffix.lower() in _PAGES:
-        return report(source, path, by=by, run=run, env=env, episode=episode)
-    name = chart or ("learning-curve" if episode is None else "episode")
-    if name not in _HEADINGS:
-        raise TrajframeError(f"there is no chart called {name!r}. Choose from: {', '.join(_HEADINGS)}.")
-    spec = _drawers(source, by, run, env, episode)[name]().to_dict()
-    if path.suffix.lower() == ".png":
+    kind, size = path.suffix.lower(), {"width": width, "height": height}
+    if chart is None and kind in _PAGES:
+        reading = {"columns": columns, "time_limit": time_limit, "layout": layout}
+        whole = source if isinstance(source, Opened) else Opened([], runs_of(source))
+        last = require_whole("last", last, most=MOST_STEPS)
+        html = Report(source, whole, by, run, env, episode, metrics, last, size, reading).html()
+        return replace_file(path, html.encode(errors="replace"))
+    name = chart or ("episode" if episode is not None else "learning-curve" if metrics is None else "diagnostics")
+    if name not in HEADINGS:
+        raise TrajframeError(f"there is no chart called {name!r}. Choose from: {', '.join(HEADINGS)}.")
+    drawn = draw_chart(name, source, by, episode, metrics, run=run, env=env, **size)
+    if not heading:
+        drawn.title = alt.Undefined
+    spec = drawn.to_dict()
+    if kind == ".png":
         return replace_file(path, vl_convert.vegalite_to_png(spec, scale=2))
-    if path.suffix.lower() == ".svg":
-        return replace_file(path, vl_convert.vegalite_to_svg(spec).encode())
-    return replace_file(path, page(_HEADINGS[name], {_HEADINGS[name]: chart_html(spec)}).encode(errors="replace"))
+    if kind == ".pdf":
+        return replace_file(path, vl_convert.vegalite_to_pdf(spec))
+    text = (
+        vl_convert.vegalite_to_svg(spec) if kind == ".svg" else page(HEADINGS[name], {HEADINGS[name]: chart_html(spec)})
+    )
+    return replace_file(path, text.encode(errors="replace"))
 
 
 def report(
@@ -84,31 +81,41 @@ def report(
     run: Names = None,
     env: Names = None,
     episode: int | None = None,
+    metrics: Names = None,
+    last: int = 100,
+    width: int | None = None,
+    height: int | None = None,
     columns: ColumnNames | None = None,
     time_limit: int | None = None,
     layout: str | None = None,
 ) -> Path:
-    """Write one HTML file that opens offline: the table of `describe`, and every chart that the runs have data for."""
-    path, source = file_to_write(out, "a chart", _PAGES), opened(source, columns, time_limit, layout)
-    runs = describe(source, run=run, env=env)
-    remark = remark_html("Lengths and returns are of complete episodes.")
-    sections = {"Runs": heading_html("Runs") + table_html(runs) + remark}
-    for name, drawer in _drawers(source, by, run, env, episode).items():
-        sections[_HEADINGS[name]] = _section(_HEADINGS[name], drawer)
-    title = runs["run"][0] if runs.height == 1 else f"{runs.height:,} runs"
-    return replace_file(path, page(f"trajframe report: {title}", sections).encode(errors="replace"))
+    """Write one HTML file that opens offline, and return its path. An existing file is replaced.
 
+    It has the tables of `describe`, `compare` and `check`, a browser of episodes, and every chart that has data.
 
-def _section(heading: str, drawer: Callable[[], Chart]) -> str:
-    """A chart with its warnings beneath it, since the page's reader may never see the terminal."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", TrajframeNote)
-        warnings.simplefilter("always", TrajframeWarning)
-        try:
-            content = chart_html(drawer().to_dict())
-        except NothingToDraw as reason:
-            content = heading_html(heading) + remark_html(f"Not drawn: {reason}")
-    for warning in caught:
-        warnings.warn(warning.message, stacklevel=3)
-    ours = (str(warning.message) for warning in caught if warning.category in (TrajframeNote, TrajframeWarning))
-    return content + "".join(remark_html(f"Note: {message}") for message in dict.fromkeys(ours))
+    source: a table, or folders and files.
+    by, last: what runs are grouped by, and how many of a run's last episodes make its score, as in `tj.compare`.
+    episode: the one to chart. By default it is the first run's latest complete episode.
+    metrics: which the diagnostics chart draws.
+    width, height: of a chart's panels, in pixels.
+    run, env, columns, time_limit, layout: as for `tj.scan`.
+
+    >>> steps = tj.collect("CartPole-v1", n_episodes=5, out="runs")
+    >>> tj.plot.report("runs", "report.html").name
+    'report.html'
+    """
+    return save(
+        source,
+        file_to_write(out, "a report", _PAGES),
+        by=by,
+        run=run,
+        env=env,
+        episode=episode,
+        metrics=metrics,
+        last=last,
+        width=width,
+        height=height,
+        columns=columns,
+        time_limit=time_limit,
+        layout=layout,
+    )

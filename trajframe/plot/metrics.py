@@ -111,7 +111,7 @@ def _chosen(logs: Sequence[_Log], wanted: Names) -> list[str]:
         others = [name for log in logs if not log.is_ours for name in log.metrics]
         return list(dict.fromkeys([*(name for name in _USUAL if name in known), *others])) or known
     names = [wanted] if isinstance(wanted, str) else list(dict.fromkeys(wanted))
-    if missing := [name for name in names or [None] if name not in known]:
+    if missing := [name for name in names or [""] if name not in known]:
         raise TrajframeError(f"no run logged a number called {missing[0]!r}. There are: {listed(known, 30)}.")
     return names
 

@@ -180,7 +180,7 @@ def _count_visits(
     axes = []
     for name, entry in zip(_AXES, chosen, strict=False):
         low, high, is_whole = (extent[f"{name}_{measure}"][0] for measure in ("min", "max", "whole"))
-        spacing = _spacing(everything.select(name), low, high, most) or (1 if is_whole or low == high else None)
+        spacing = 1 if is_whole or low == high else _spacing(everything.select(name), low, high, most)
         axes.append(_bins(entry.name, low, high, spacing, bins if spacing is None else most))
     places = [axis.place(pl.col(name)) for name, axis in zip(_AXES, axes, strict=False)]
     counts = {

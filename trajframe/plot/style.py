@@ -32,6 +32,12 @@ _COLOURS = (
     *(BLUE, ORANGE, "#54a24b", "#e45756", "#b279a2", "#439894", "#b79a20", "#9e765f", "#d67195", "#79706e"),
     *("#9ecae9", "#ffbf79", "#88d27a", "#ff9d98", "#d6a5c9", "#83bcb6", "#f2cf5b", "#d8b5a5", "#fcbfd2", "#bab0ac"),
 )
+_LOOK: dict[str, Any] = {
+    "view": {"stroke": None},
+    "axis": {"labelFontSize": 11, "titleFontSize": 12, "titleFontWeight": "normal", "gridColor": "#eceef1"},
+    "legend": {"labelFontSize": 12, "titleFontSize": 12},
+    "title": {"fontSize": 13, "subtitleFontSize": 12, "subtitleColor": GREY},
+}
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
 _INHERITED = re.compile(r"constructor|to(Locale)?String|valueOf|hasOwnProperty|isPrototypeOf|propertyIs\w+|__\w+__")
 
@@ -137,11 +143,6 @@ def finish(panels: Sequence[Panel], columns: int, width: int, title: str, *remar
     letters = min(columns, len(panels)) * (width + 60) // 6
     lines = [line for remark in remarks for line in textwrap.wrap(remark, letters)]
     heading = alt.Title(title, subtitle=lines, anchor="start", fontSize=16, subtitleColor=GREY, offset=14)
-    chart: Chart = (
-        alt.ConcatChart(concat=list(panels), columns=columns, title=heading, spacing=22, background="white")
-        .configure_view(stroke=None)
-        .configure_axis(labelFontSize=11, titleFontSize=12, titleFontWeight="normal", gridColor="#eceef1")
-        .configure_legend(labelFontSize=12, titleFontSize=12)
-        .configure_title(fontSize=13, subtitleFontSize=12, subtitleColor=GREY)
+    return alt.ConcatChart(
+        concat=list(panels), columns=columns, title=heading, spacing=22, background="white", config=alt.Config(**_LOOK)
     )
-    return chart

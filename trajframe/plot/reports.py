@@ -1,0 +1,182 @@
+"""The report: what its sections are, and how each stays small however many runs there are."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, zip_longest
+from typing import Any, Literal
+
+import polars as pl
+from altair.utils.schemapi import debug_mode
+
+from trajframe.analysis.check.linter import check
+from trajframe.analysis.comparison import compare
+from trajframe.analysis.inputs import Opened
+from trajframe.analysis.progress import episodes_of, label_keys
+from trajframe.analysis.summary import describe
+from trajframe.analysis.tables import are_numbers, readable
+from trajframe.errors import TrajframeError, TrajframeNote, TrajframeWarning, counted, option
+from trajframe.formats.sources import Run
+from trajframe.plot import timeline
+from trajframe.plot.browser import browser_html, has_pictures
+from trajframe.plot.curves import learning_curve
+from trajframe.plot.distributions import return_distribution, value_vs_return
+from trajframe.plot.metrics import diagnostics
+from trajframe.plot.page import chart_html, frame_html, heading_html, page, remark_html, table_html
+from trajframe.plot.states import visitation
+from trajframe.plot.style import Chart, NothingToDraw, Series, gather
+from trajframe.store.parts import Names
+from trajframe.table.boundaries import Table
+
+HEADINGS = {
+    "learning-curve": "Learning curves",
+    "diagnostics": "Training diagnostics",
+    "returns": "Distribution of returns",
+    "value": "Value against realised return",
+    "visitation": "State visitation",
+    "episode": "One episode",
+}
+# How many runs each chart of a report draws. The learning curves and the tables have them all.
+_MOST_RUNS = {"diagnostics": 40, "returns": 24, "value": 12, "visitation": 48}
+_MOST_PANELS = 12
+_CURVE_POINTS = 20_000
+_MOST_FINDINGS = 500
+
+
+def draw_chart(
+    name: str, source: Table | Opened, by: str | Sequence[str], episode: int | None, metrics: Names, **options: Any
+) -> Chart:
+    """One of `HEADINGS`. `options` go to its function."""
+    if name == "episode":
+        return timeline.episode(source, episode=episode, **options)
+    if name == "value":
+        return value_vs_return(source, **options)
+    if name == "diagnostics":
+        return diagnostics(source, by=by, metrics=metrics, **options)
+    others: dict[str, Callable[..., Chart]] = {"returns": return_distribution, "visitation": visitation}
+    return others.get(name, learning_curve)(source, by=by, **options)
+
+
+@dataclass(frozen=True)
+class Report:
+    """`given` is what the user gave, and `source` its runs. The rest are the arguments of `tj.plot.report`."""
+
+    given: Table | Opened
+    source: Opened
+    by: str | Sequence[str]
+    run: Names
+    env: Names
+    episode: int | None
+    metrics: Names
+    last: int
+    size: Mapping[str, int | None]
+    reading: Mapping[str, Any]
+
+    @cached_property
+    def _series(self) -> Series:
+        return Series.of(self.source, self.by, self.run, self.env)
+
+    def html(self) -> str:
+        runs = self._series.runs
+        sections = {
+            "Runs": _section("Runs", self._runs),
+            "Comparison": _section("Comparison", self._comparison, is_quiet=True),
+            "Findings": _section("Findings", self._findings, is_quiet=True),
+            "Episodes": _section("Episodes", lambda: browser_html(self._series, self.reading)),
+        }
+        for name, heading in HEADINGS.items():
+            sections[heading] = _section(heading, lambda name=name: self._chart(name), is_titled=True)  # type: ignore[misc]
+        return page(f"trajframe report: {runs[0].info.run if len(runs) == 1 else f'{len(runs):,} runs'}", sections)
+
+    def _runs(self) -> str:
+        table = describe(self.source, run=self.run, env=self.env)
+        return frame_html(table) + remark_html("Lengths and returns are of complete episodes.")
+
+    def _comparison(self) -> str:
+        runs, keys = self._series.runs, label_keys(self.by)
+        has_envs = len({run.info.env for run in runs}) > 1
+        groups = {(run.info.env, name) for run, name in self._series.named()}
+        are_fixed = len(groups) == len(runs) <= 100 and all(episodes_of(run)["is_sample"].all() for run in runs)
+        unit: Literal["run", "episode"] = "episode" if are_fixed else "run"
+        try:
+            by = ["env", *keys] if has_envs else keys
+            warnings.filterwarnings("ignore", "an interval needs several runs")  # `_section` undoes this
+            table = compare(self.source, by=by, unit=unit, last=self.last, run=self.run, env=self.env)
+        except TrajframeError as error:
+            raise NothingToDraw(str(error)) from error
+        scores = (
+            "Each run is of one fixed policy, so its episodes' returns are the scores."
+            if are_fixed
+            else f"A run's score is the mean return of its last {self.last:,} episodes, or of all if it was collected."
+        )
+        intervals = (
+            f" In brackets: 95% bootstrap intervals over {unit}s."
+            if table["iqm_low"].count()
+            else (
+                " An interval needs several runs in a group. For fixed policies, run trajframe compare --unit episode."
+            )
+        )
+        return table_html(readable(table), are_numbers(table)) + remark_html(scores + intervals)
+
+    def _findings(self) -> str:
+        runs, names = self._series.runs, [run.info.run for run in self._series.runs]
+        if isinstance(self.given, Table):
+            found = check(self.given)
+        elif len(runs) < len(self.source.runs) and all(run.stored for run in runs):
+            found = check(list(dict.fromkeys(part.path for run in runs if run.stored for part in run.stored.parts)))
+        else:
+            found = check(self.given.source, **self.reading)
+        found = found.filter(pl.col("run").is_null() | pl.col("run").is_in(names))
+        if found.is_empty():
+            return remark_html(f"trajframe check finds nothing wrong in {counted(len(runs), 'run')}.")
+        shown = f", of which the {_MOST_FINDINGS} gravest are here" if len(found) > _MOST_FINDINGS else ""
+        summary = remark_html(f"trajframe check has {counted(len(found), 'finding')}{shown}.")
+        return summary + frame_html(found.drop("file").head(_MOST_FINDINGS), prose=("message", "remedy"))
+
+    def _chart(self, name: str) -> str:
+        runs, options = self._series.runs, dict(self.size)
+        shown = self._spread(_MOST_RUNS.get(name, len(runs)), _MOST_PANELS if name == "visitation" else len(runs))
+        if name == "learning-curve":
+            options["points"] = max(min(60, _CURVE_POINTS // len(set(self._series.names))), 2)
+        chosen = {"run": self.run} if len(shown) == len(runs) else {"run": [run.info.run for run in shown]}
+        if name == "visitation" and all(has_pictures(run.steps.collect_schema()) for run in shown):
+            raise NothingToDraw("the states are images. The episodes above have their frames.")
+        # Altair would check each part of a chart against Vega-Lite's schema, which takes longer than all the rest.
+        with debug_mode(False):
+            chart = draw_chart(
+                name, self.source, self.by, self.episode, self.metrics, env=self.env, **chosen, **options
+            )
+            drawn = chart_html(chart.to_dict(validate=False))
+        remark = f"This chart is of {len(shown):,} of the {len(runs):,} runs. To draw others, pass {option('run')}."
+        return drawn + (remark_html(remark) if len(shown) < len(runs) else "")
+
+    def _spread(self, most_runs: int, most_groups: int) -> list[Run]:
+        """Some of the runs, taken in turn from each environment and from each of its groups."""
+        envs = gather(self._series.named(), lambda pair: str(pair[0].info.env)).values()
+        groups = _in_turn([list(gather(own, lambda pair: pair[1]).values()) for own in envs])[:most_groups]
+        return [run for run, _ in _in_turn(groups)[:most_runs]]
+
+
+def _in_turn(lists: Sequence[Sequence[Any]]) -> list[Any]:
+    return [item for item in chain(*zip_longest(*lists)) if item is not None]
+
+
+def _section(heading: str, make: Callable[[], str], *, is_titled: bool = False, is_quiet: bool = False) -> str:
+    """A section with its warnings beneath it, since the page's reader may never see the terminal.
+
+    One that `is_quiet` is about the data's doubts already, and tells them only there.
+    """
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", TrajframeNote)
+        warnings.simplefilter("always", TrajframeWarning)
+        try:
+            content = ("" if is_titled else heading_html(heading)) + make()
+        except NothingToDraw as reason:
+            content = heading_html(heading) + remark_html(f"Not drawn: {reason}")
+    distinct = {str(warning.message): warning for warning in caught}
+    ours = [text for text, warning in distinct.items() if warning.category in (TrajframeNote, TrajframeWarning)]
+    for text, warning in distinct.items():
+        if not (is_quiet and text in ours):
+            warnings.warn(warning.message, stacklevel=4)
+    return content + "".join(remark_html(f"Note: {message}") for message in ours[:20])
