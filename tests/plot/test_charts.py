@@ -181,3 +181,77 @@ def test_a_flipped_bit_in_a_page_is_an_error_that_names_the_file(tmp_path, verb)
     part.write_bytes(content)
     with pytest.raises(tj.TrajframeError, match=r"part-000000.*checksum"):
         verb(tmp_path)
+
+
+def in_lanes(lengths, earned):
+    """Lanes that step together and stop together, each given by its episodes' lengths and what their steps earn."""
+    ticks = min(map(sum, lengths))
+    steps = counting([n for lane in lengths for n in lane], rewards=np.concatenate(earned))
+    steps = steps.with_columns(lane=np.repeat(range(len(lengths)), list(map(sum, lengths))))
+    tick = pl.int_range(pl.len()).over("lane")
+    return steps.with_columns(global_step=tick * len(lengths) + pl.col("lane")).filter(tick < ticks)
+
+
+@pytest.mark.parametrize("waves", [1, 2, 4, 7, 21, 31])
+def test_lanes_that_end_together_make_one_point(waves):
+    earned = np.random.default_rng(0).normal(size=(16, waves))
+    curve = tj.learning_curves(in_lanes([[50] * waves] * 16, earned))
+    assert curve["mean_return"].to_list() == approx(50 * earned.mean(axis=0))
+
+
+def test_a_curve_does_not_begin_with_the_short_episodes_that_end_first(tmp_path):
+    lengths = [[100, 500, 500], [200, 500, 500], *[[500, 500]] * 6]
+    steps = in_lanes(lengths, [[-1] * len(lane) for lane in lengths])
+    assert tj.learning_curves(steps)["mean_return"][0] == -(100 + 200 + 6 * 500) / 8
+    logged = [(800, 1, -100), (1600, 1, -200), (4000, 6, -500), (8000, 8, -400)]
+    metrics = [{"global_step": step, "episodes": n, "mean_return": mean} for step, n, mean in logged]
+    store(steps.clear(), tmp_path, "a", metrics=metrics, settings={"lanes": 8})
+    assert tj.learning_curves(tmp_path).select("global_step", "mean_return").rows() == [(4000, -412.5), (8000, -400)]
+
+
+def test_the_table_of_curves_holds_what_the_chart_draws():
+    table, [[band]] = tj.learning_curves(CARTPOLE, points=9), marks(tj.plot.learning_curve(CARTPOLE, points=9), "area")
+    numbers = ["global_step", "mean_return", "low", "high", "runs"]
+    assert table.columns == ["env", "group", *numbers]
+    assert table.drop("env").rows() == band.select("series", *numbers).rows()
+
+
+def test_a_run_keeps_its_colour_in_a_chart_that_lacks_others(tmp_path):
+    store(earning([1, 2]), tmp_path, "a")
+    store(earning([1, 2]), tmp_path, "b", metrics=[{"global_step": 1, "kl": 0.1}])
+
+    def colour_of_b(chart):
+        scale = chart.to_dict()["concat"][0]["layer"][0]["encoding"]["color"]["scale"]
+        return scale["range"][scale["domain"].index("b")]
+
+    charts = (
+        tj.plot.learning_curve(tmp_path),
+        tj.plot.diagnostics(tmp_path),
+        tj.plot.return_distribution(tmp_path, run="b"),
+    )
+    assert [colour_of_b(chart) for chart in charts] == ["#f58518"] * 3
+
+
+@pytest.mark.parametrize("spacing", [1, 1 / 3])
+def test_states_on_a_lattice_fill_tiles_that_are_centred_on_them(spacing):
+    states = (np.array([[0, 0], [1, 3], [3, 2], [3, 2]]) * spacing).astype(np.float32)
+    [[cells]] = marks(tj.plot.visitation(counting([4]).with_columns(state=states)), "rect")
+    tiles = [[-0.5, 0.5, -0.5, 0.5], [0.5, 1.5, 2.5, 3.5], [2.5, 3.5, 1.5, 2.5]]
+    assert cells.select("x", "x2", "y", "y2").to_numpy() == approx(np.array(tiles) * spacing)
+
+
+def test_the_two_explained_variances_are_side_by_side():
+    run = CARTPOLE / "lam0-s0"
+    logged = tj.metrics(run)["explained_variance"].median()
+    assert {"EV 0.23", f"logged {logged:.2f}, of its targets at λ = 0"} <= set(texts(tj.plot.value_vs_return(run)))
+
+
+def test_diagnostics_draw_whatever_another_loop_logged(tmp_path):
+    metrics = [{"global_step": 5, "train/loss.q[0]": 2, "phase": "warm"}, {"global_step": 9, "alpha": 0.1}]
+    store(earning([0]), tmp_path, "a", metrics=metrics)
+    chart = tj.plot.diagnostics(tmp_path)
+    assert [points.select("global_step", "y").rows() for [points] in marks(chart, "circle")] == [[(5, 2)], [(9, 0.1)]]
+    assert {"train/loss.q[0]", "alpha"} <= set(texts(chart))
+    assert len(marks(tj.plot.diagnostics(tmp_path, metrics="alpha"), "circle")) == 1
+    with pytest.raises(tj.TrajframeError, match="no run logged a number called 'phase'"):
+        tj.plot.diagnostics(tmp_path, metrics=["phase"])

@@ -80,3 +80,15 @@ def test_mistakes_are_named_and_nothing_is_written(tmp_path, out, options, messa
     with pytest.raises(tj.TrajframeError, match=re.escape(message)):
         tj.plot.save(tmp_path, tmp_path / out, **options)
     assert not (tmp_path / out).exists()
+
+
+@pytest.mark.parametrize("chart", ["learning-curve", "diagnostics", "returns", "value", "visitation", "episode"])
+def test_every_chart_takes_a_size_and_makes_a_pdf(tmp_path, chart):
+    metrics = [{"global_step": 1, "kl": 0.1}]
+    store(counting([3, 4]).with_columns(value=1.0), tmp_path, "a", gamma=0.9, metrics=metrics)
+
+    def size(**options):
+        pdf = tj.plot.save(tmp_path / "a", tmp_path / "a.pdf", chart=chart, heading=False, **options).read_bytes()
+        return np.array(re.search(rb"/MediaBox\s*\[0 0 ([\d.]+) ([\d.]+)\]", pdf).groups(), float)
+
+    assert size(width=400, height=350) - size(width=200, height=250) == pytest.approx([200, 100], abs=12)

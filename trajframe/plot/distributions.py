@@ -176,7 +176,8 @@ def value_vs_return(
     columns, size = grid(len(panels), width, height)
     remarks = [
         "Orange: the mean return at each value. For a calibrated critic it follows the dashed diagonal.",
-        "EV: explained variance of these returns, over the whole run, early critics included. Truncated episodes bootstrap from their final value.",
+        "EV: explained variance of these returns, over the whole run, early critics included.",
+        "Truncated episodes bootstrap from their final value.",
     ]
     if any(_logged_explained_variance(found) is not None for found in runs):
         remarks.append(

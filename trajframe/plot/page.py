@@ -1,6 +1,8 @@
 """The report's HTML: one file that holds its data and its scripts, and may load nothing else."""
 
 import json
+import subprocess
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from html import escape
 from importlib.resources import files
@@ -14,14 +16,23 @@ from trajframe.errors import short_number
 _POLICY = "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data: blob:"
 
 
-def page(title: str, sections: Mapping[str, str]) -> str:
+def libraries_from_a_process() -> str | None:
+    """Vega's scripts, or None if that fails. Bundling them takes seconds, and in this process would hold the GIL."""
+    code = "import sys, vl_convert; sys.stdout.buffer.write(vl_convert.javascript_bundle(None).encode())"
+    try:
+        return subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, check=True).stdout.decode()
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+def page(title: str, sections: Mapping[str, str], libraries: str | None = None) -> str:
     """`sections` maps a name to HTML."""
     links = "".join(f'<a href="#s{place}">{escape(name)}</a> ' for place, name in enumerate(sections))
     body = "\n".join(f'<section id="s{place}">{content}</section>' for place, content in enumerate(sections.values()))
     style, script = (
         files(__package__).joinpath(name).read_text(encoding="utf-8") for name in ("report.css", "report.js")
     )
-    libraries = vl_convert.javascript_bundle(None)  # type: ignore[arg-type]
+    libraries = libraries or vl_convert.javascript_bundle(None)  # type: ignore[arg-type]
     return f"""<!doctype html>
 <html lang="en">
 <head>

@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, zip_longest
 from typing import Any, Literal
 
@@ -23,7 +24,15 @@ from trajframe.plot.browser import browser_html, has_pictures
 from trajframe.plot.curves import learning_curve
 from trajframe.plot.distributions import return_distribution, value_vs_return
 from trajframe.plot.metrics import diagnostics
-from trajframe.plot.page import chart_html, frame_html, heading_html, page, remark_html, table_html
+from trajframe.plot.page import (
+    chart_html,
+    frame_html,
+    heading_html,
+    libraries_from_a_process,
+    page,
+    remark_html,
+    table_html,
+)
 from trajframe.plot.states import visitation
 from trajframe.plot.style import Chart, NothingToDraw, Series, gather
 from trajframe.store.parts import Names
@@ -40,6 +49,7 @@ HEADINGS = {
 # How many runs each chart of a report draws. The learning curves and the tables have them all.
 _MOST_RUNS = {"diagnostics": 40, "returns": 24, "value": 12, "visitation": 48}
 _MOST_PANELS = 12
+_FEW_RUNS = 20
 _CURVE_POINTS = 20_000
 _MOST_FINDINGS = 500
 
@@ -79,15 +89,24 @@ class Report:
 
     def html(self) -> str:
         runs = self._series.runs
+        title = f"trajframe report: {runs[0].info.run if len(runs) == 1 else f'{len(runs):,} runs'}"
+        if len(runs) <= _FEW_RUNS:
+            return page(title, self._sections())
+        with ThreadPoolExecutor(1) as beside:
+            libraries = beside.submit(libraries_from_a_process)
+            return page(title, self._sections(), libraries.result())
+
+    def _sections(self) -> dict[str, str]:
         sections = {
             "Runs": _section("Runs", self._runs),
             "Comparison": _section("Comparison", self._comparison, is_quiet=True),
             "Findings": _section("Findings", self._findings, is_quiet=True),
             "Episodes": _section("Episodes", lambda: browser_html(self._series, self.reading)),
         }
-        for name, heading in HEADINGS.items():
-            sections[heading] = _section(heading, lambda name=name: self._chart(name), is_titled=True)  # type: ignore[misc]
-        return page(f"trajframe report: {runs[0].info.run if len(runs) == 1 else f'{len(runs):,} runs'}", sections)
+        charts = {
+            title: _section(title, partial(self._chart, name), is_titled=True) for name, title in HEADINGS.items()
+        }
+        return sections | charts
 
     def _runs(self) -> str:
         table = describe(self.source, run=self.run, env=self.env)
@@ -137,11 +156,13 @@ class Report:
     def _chart(self, name: str) -> str:
         runs, options = self._series.runs, dict(self.size)
         shown = self._spread(_MOST_RUNS.get(name, len(runs)), _MOST_PANELS if name == "visitation" else len(runs))
+        if name == "visitation" and not (
+            shown := [run for run in shown if not has_pictures(run.steps.collect_schema())]
+        ):
+            raise NothingToDraw("the states are images. The episodes above have their frames.")
         if name == "learning-curve":
             options["points"] = max(min(60, _CURVE_POINTS // len(set(self._series.names))), 2)
         chosen = {"run": self.run} if len(shown) == len(runs) else {"run": [run.info.run for run in shown]}
-        if name == "visitation" and all(has_pictures(run.steps.collect_schema()) for run in shown):
-            raise NothingToDraw("the states are images. The episodes above have their frames.")
         # Altair would check each part of a chart against Vega-Lite's schema, which takes longer than all the rest.
         with debug_mode(False):
             chart = draw_chart(

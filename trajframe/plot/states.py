@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from trajframe.analysis.inputs import StepsOrSource
-from trajframe.analysis.reshape import Entry, entries, with_arrays
+from trajframe.analysis.reshape import Entry, count_entries, entries, with_arrays
 from trajframe.errors import TrajframeError, require_whole
 from trajframe.formats.sources import Run
 from trajframe.plot.style import (
@@ -92,7 +92,11 @@ def visitation(
     cells = []
     named = Series.of(source, by, run, env).named()
     for title, members in gather(named, lambda member: env_title(member[0])).items():
-        cells += [(title, *group) for group in _count_visits(members, [x, y], bins)]
+        # Runs of an unknown environment need not have the same states.
+        for alike in gather(
+            members, lambda member: str(count_entries(member[0].steps.collect_schema().get("state")))
+        ).values():
+            cells += [(title, *group) for group in _count_visits(alike, [x, y], bins)]
     if not cells:
         raise NothingToDraw(
             "no run has stored numeric states. To draw other columns, give tj.plot.visitation their names as x and y."
