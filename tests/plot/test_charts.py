@@ -200,9 +200,9 @@ def test_lanes_that_end_together_make_one_point(waves):
 
 
 def test_a_curve_does_not_begin_with_the_short_episodes_that_end_first(tmp_path):
-    lengths = [[100, 500, 500], [200, 500, 500], *[[500, 500]] * 6]
+    lengths = [[100, 500, 500], [200, 500, 500], [500, 50, 500], *[[500, 500]] * 5]
     steps = in_lanes(lengths, [[-1] * len(lane) for lane in lengths])
-    assert tj.learning_curves(steps)["mean_return"][0] == -(100 + 200 + 6 * 500) / 8
+    assert tj.learning_curves(steps)["mean_return"].to_list() == [-(100 + 200 + 6 * 500) / 8, -(50 + 7 * 500) / 8]
     logged = [(800, 1, -100), (1600, 1, -200), (4000, 6, -500), (8000, 8, -400)]
     metrics = [{"global_step": step, "episodes": n, "mean_return": mean} for step, n, mean in logged]
     store(steps.clear(), tmp_path, "a", metrics=metrics, settings={"lanes": 8})

@@ -91,9 +91,8 @@ def _curve(run: Run, points: int) -> pl.DataFrame | None:
     clock, earned, weight = clock[is_finite].astype(np.float64), earned[is_finite], weight[is_finite]
     lanes, first_ends = _first_episodes(run)
     if not episodes["is_sample"][0]:
-        # Until every lane has ended an episode, those that have ended are the short ones. They make one point.
         first_ends = max(first_ends, clock[min(np.searchsorted(weight.cumsum(), lanes), len(clock) - 1)])
-        clock = np.maximum(clock, min(first_ends, clock[-1]))
+        clock = _in_waves(clock, weight, lanes, first_ends)
     starts = _stretches(clock, points, lanes)
     means = (np.add.reduceat(each * weight, starts) / np.add.reduceat(weight, starts) for each in (clock, earned))
     return pl.DataFrame(dict(zip(("global_step", "mean_return"), means, strict=True)))
@@ -107,6 +106,22 @@ def _first_episodes(run: Run) -> tuple[int, float]:
     lanes = stated if isinstance(stated, int) else table.select(count_lanes()).item()
     began, ended, is_complete = (table[name].to_numpy() for name in ("began", "ended", "complete"))
     return lanes, ended[is_complete & (began < began.min() + lanes)].max(initial=0)
+
+
+def _in_waves(clock: Floats, weight: Floats, lanes: int, first_ends: float) -> Floats:
+    """`clock`, with the episodes of lanes that began together moved to when the last of them ended.
+
+    Until then, those that have ended are the short ones. Lanes begin together at the start, and again each time that
+    most of them reach the time limit together.
+    """
+    moved, start, stop = clock.copy(), 0, first_ends
+    while start < len(clock):
+        end = int(np.searchsorted(clock, stop, side="right"))
+        moved[start:end] = clock[max(end - 1, 0)]
+        if weight[np.searchsorted(clock, stop - lanes, side="right") : end].sum() <= max(lanes / 2, 1):
+            break
+        start, stop = end, stop + first_ends
+    return moved
 
 
 def _stretches(clock: Floats, points: int, lanes: int) -> Integers:

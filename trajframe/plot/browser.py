@@ -45,7 +45,7 @@ def browser_html(series: Series, reading: Mapping[str, Any]) -> str:
         labels = {"run": str(run.info.run), "group": series.names[place], "env": run.info.env}
         contents = _contents(run, own)
         for row in own.iter_rows(named=True):
-            facts = {name: row[name] for name in ("rank", "episode", "length", "ending", "why", "clock")}
+            facts = {name: row[name] for name in ("rank", "episode", "length", "ending", "why", "ended")}
             command = _replay_command(run, row["episode"], reading)
             held.append(labels | facts | {"earned": row["earned"], "command": command} | contents[row["episode"]])
     texts = [json.dumps(each, separators=(",", ":"), default=str) for each in sorted(held, key=lambda x: x["rank"])]
@@ -62,7 +62,7 @@ def browser_html(series: Series, reading: Mapping[str, Any]) -> str:
 
 
 def _all_episodes(runs: Sequence[Run]) -> pl.DataFrame:
-    names = ["episode", "length", "episode_return", "ending", "complete", "clock"]
+    names = ["episode", "length", "episode_return", "ending", "complete", "ended"]
     tables = [episodes_of(run)[names] for run in runs]
     place = np.repeat(np.arange(len(runs)), list(map(len, tables)))
     envs = pl.Series("env", [run.info.env for run in runs], pl.String).gather(place)

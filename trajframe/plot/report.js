@@ -10,9 +10,9 @@ for (const data of document.querySelectorAll("script[type='application/json']"))
 
 const COLUMNS = {
   run: "run", group: "group", env: "env", episode: "episode", earned: "return",
-  length: "length", ending: "ending", clock: "at step", why: "held as",
+  length: "length", ending: "ending", ended: "ended at", why: "held as",
 };
-const NUMERIC = new Set(["episode", "earned", "length", "clock"]);
+const NUMERIC = new Set(["episode", "earned", "length", "ended"]);
 const COLOURS = ["#4c78a8", "#f58518", "#54a24b", "#e45756", "#b279a2"];
 const WIDTH = 1000, HEIGHT = 100;
 
@@ -29,9 +29,9 @@ function shape(tag, attributes, ...children) {
   return made;
 }
 
-function written(value) {
+function written(value, digits = 5) {
   if (typeof value !== "number") return value ?? "–";
-  return value.toLocaleString("en-US", Number.isInteger(value) ? {} : { maximumSignificantDigits: 5 });
+  return value.toLocaleString("en-US", Number.isInteger(value) ? {} : { maximumSignificantDigits: digits });
 }
 
 // The last place in the rising `steps` that is not beyond `step`.
@@ -180,7 +180,7 @@ function lineView(lines, steps, x, pointAt) {
     if (lines.length > 1) label.style.color = COLOURS[number];
     return label;
   });
-  const ends = (high > low ? [high, low] : known.slice(0, 1)).map((value) => element("span", {}, written(value)));
+  const ends = (high > low ? [high, low] : known.slice(0, 1)).map((value) => element("span", {}, written(value, 3)));
   return {
     node: element("div", { className: "panel" }, element("div", { className: "names" }, ...labels), chart, element("div", { className: "ends" }, ...ends)),
     moveTo(place, step) {
