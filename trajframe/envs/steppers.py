@@ -16,6 +16,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from trajframe.envs.vectors import AnyVectorEnv, envpool_config
 from trajframe.errors import TrajframeError, argument, import_extra, note, option
 from trajframe.table.spaces import Space
+from trajframe.workers.threads import usable_threads
 
 ENVPOOL = "envpool"
 StepperSource: TypeAlias = str | Callable[..., Any]
@@ -85,7 +86,7 @@ class _KeepsFinalState(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 @dataclass(frozen=True)
 class Envpool:
-    """Makes one of envpool's environments. It has one thread, as blocks of lanes are what runs side by side."""
+    """Makes one of envpool's environments. It has half of the cores, as a rollout has two blocks of lanes."""
 
     id: str
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -97,7 +98,12 @@ class Envpool:
             guess = f" Did you mean {close[0]!r}?" if close else ""
             raise TrajframeError(f"envpool has no environment named {self.id!r}.{guess}")
         # Its lanes take the seeds that follow this one, which must all fit in an int32.
-        arguments = {"num_threads": 1, **self.arguments, "num_envs": lanes, "seed": seed % 2**30}
+        arguments = {
+            "num_threads": max(1, usable_threads() // 2),
+            **self.arguments,
+            "num_envs": lanes,
+            "seed": seed % 2**30,
+        }
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*precision lowered")

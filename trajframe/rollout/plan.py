@@ -12,6 +12,7 @@ from trajframe.table.assembler import MEMORY_BUDGET
 
 SEPARATE_BLOCK_LANES = 8
 VECTOR_BLOCK_LANES = 1024
+ENVPOOL_LANES = 32
 MOST_LANES = 2**20
 MOST_ENVIRONMENTS = 2**16
 # `global_step` and `episode` are Int64.
@@ -32,6 +33,8 @@ class LanePlan:
 
 def usual_lanes(task: Task, *, if_vectorized: int) -> int:
     """A stepper's lanes may each be a process or a simulator, so only an environment's own vectorised form has many."""
+    if task.stepper_kind == ENVPOOL:
+        return ENVPOOL_LANES
     return if_vectorized if task.is_vectorized and task.stepper is None else 2 * SEPARATE_BLOCK_LANES
 
 

@@ -3,12 +3,14 @@
 from dataclasses import dataclass, replace
 
 from trajframe.envs.lanes import SeparateLanes
+from trajframe.envs.steppers import ENVPOOL
 from trajframe.errors import TrajframeError, option
 from trajframe.rollout.actor import Actor
 from trajframe.rollout.block import Block, BlockReport
 from trajframe.rollout.plan import BlockPlan, RolloutPlan
 from trajframe.table.batch import StepBatch
 from trajframe.workers.state import WorkerState
+from trajframe.workers.threads import map_threads, usable_threads
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,20 @@ class RolloutWorker:
         self.latest: list[BlockReport] = []
         self.kept: dict[int, list[StepBatch]] = {}
 
+    def roll(self, ticks: int) -> None:
+        """envpool steps without the GIL, so its blocks run side by side on threads."""
+        failures: list[BaseException] = []
+
+        def roll_one(block: Block) -> BlockReport:
+            # After a failure the other blocks report no ticks, so that the error is not kept waiting.
+            report = block.roll(self.actor, 0 if failures else ticks)
+            failures.extend([report.failure] if report.failure else [])
+            return report
+
+        suits_threads = self.plan.rollout.task.stepper_kind == ENVPOOL and not self.actor.is_foreign
+        self.latest = []
+        self.latest = map_threads(roll_one, self.blocks, usable_threads() if suits_threads else 1)
+
     def require_distinct(self) -> None:
         envs = [env for block in self.blocks if isinstance(block.lanes, SeparateLanes) for env in block.lanes.envs]
         if len({id(env.unwrapped) for env in envs}) < len(envs):
@@ -42,11 +58,9 @@ def roll_blocks(state: WorkerState, plan: WorkerPlan | None, actor: Actor | None
     if plan is not None and actor is not None:
         state.keep(RolloutWorker(plan, actor)).require_distinct()
     worker = state.require(RolloutWorker)
-    worker.actor, worker.latest = actor or worker.actor, []
-    for block in worker.blocks:
-        # After a failure the other blocks report no ticks, so that the error is not kept waiting.
-        has_failed = any(report.failure for report in worker.latest)
-        worker.latest.append(report := block.roll(worker.actor, 0 if has_failed else ticks))
+    worker.actor = actor or worker.actor
+    worker.roll(ticks)
+    for report in worker.latest:
         if worker.plan.rollout.workers_keep_rows and report.batch is not None:
             worker.kept.setdefault(report.block, []).append(report.batch.get())
     return [
