@@ -164,3 +164,34 @@ def test_an_endless_line_is_refused(tmp_path, monkeypatch):
 def test_demonstrations_need_no_reward(tmp_path):
     steps = read_text(tmp_path, "episode,obs_0,action\n0,1,0\n0,2,1\n")
     assert steps["reward"].dtype == pl.Float64 and steps["reward"].null_count() == 2
+
+
+def test_a_hash_begins_a_comment_only_where_it_cannot_be_a_value(tmp_path):
+    assert read_text(tmp_path, "run,r,done\n# 1,1,1\n# a remark\nb,2,1\n")["run"].to_list() == ["# 1", "b"]
+    assert read_text(tmp_path, "r,done\n1,1\n# 5,1\n2,1\n")["reward"].to_list() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("last", "expected"),
+    [("0.5,1,7", (0.5, 7)), ("1,1,caf\xe9", (1, "café")), ("1,1,2.5", (1, 2.5)), ("1,1,", (1, None))],
+)
+def test_the_last_line_may_belie_the_head(tmp_path, monkeypatch, last, expected):
+    monkeypatch.setattr(limits, "CHUNK_BYTES", 2**16)
+    steps = read_text(tmp_path, ("r,done,x\n" + "1,0,3\n" * 30_000 + last).encode("cp1252"))
+    assert steps.select("reward", "x").row(-1) == expected and str(steps["x"][20_000]) in ("3", "3.0")
+
+
+@pytest.mark.parametrize(("last", "message"), [("1,1", "has 2 cells"), ("x,1,3", "r is 'x'"), ("1,1,3,4", "4 cells")])
+def test_a_fault_far_below_the_head_is_refused_by_line(tmp_path, last, message):
+    with pytest.raises(tj.TrajframeError, match=f"line 503:? .*{message}"):
+        read_text(
+            tmp_path, "r,done,x\n" + "1,0,3\n" * 500 + "\n" * (len(last) > 5) + "1,0,3\n" * (len(last) < 6) + last
+        )
+
+
+def test_labels_keep_their_spelling(tmp_path):
+    steps = read_text(tmp_path, "run,episode,r,a\n" + "1e-3,1.1,1,0\n" * 150 + "1e-3,1.10,1,0\n")
+    assert steps.select("run", "source_episode").unique(maintain_order=True).rows() == [
+        ("1e-3", "1.1"),
+        ("1e-3", "1.10"),
+    ]

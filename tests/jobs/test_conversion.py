@@ -171,3 +171,15 @@ def test_a_table_in_memory_is_converted_and_recomputed_as_its_file_is(tmp_path):
         assert steps["returns"].to_list() == [-615, -1233, 3, 2.125, 0.25]
     with pytest.raises(tj.TrajframeError, match="mine"):
         tj.recompute(table.with_columns(gain=1), tmp_path / "b", **options)
+
+
+def test_a_file_of_many_runs_is_parsed_once_even_where_it_outgrows_the_memory(tmp_path, monkeypatch):
+    rows = np.arange(3000)
+    table = pl.DataFrame({"run": rows // 10 % 30, "reward": rows * 1.0, "done": rows % 10 == 9})
+    table.write_csv(tmp_path / "log.csv")
+    parsed, read_csv = [], pl.read_csv
+    monkeypatch.setattr(limits, "CHUNK_BYTES", 2000)
+    monkeypatch.setattr(pl, "read_csv", lambda block, **options: parsed.append(block) or read_csv(block, **options))
+    steps = tj.read(tj.convert(tmp_path / "log.csv", tmp_path / "runs"))
+    assert sum(map(len, parsed)) < (tmp_path / "log.csv").stat().st_size
+    assert_frame_equal(steps.sort("reward").select(pl.col("run").cast(int), "reward", "done"), table)

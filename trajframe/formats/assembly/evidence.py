@@ -62,9 +62,10 @@ class Evidence:
     def __init__(self, unused: Mapping[str, str], rules: Conventions, chosen: ColumnNames, long_rows: str) -> None:
         self._rules, self._long_rows, self._counts = rules, long_rows, Counter[object]()
         suspects = {name: role for name in unused if (role := _looks_like(name))}
-        # Whoever has named a role's column, or none, has settled it. Two columns may make one lane, though.
-        settled = {role for role, name in chosen.items() if role != "lane" or not name}
-        settled |= {"valid"} if "not_done" in settled else set()
+        # Whoever has named a role's column, or none, has settled it. A lane may need a second column, though.
+        settled = {*chosen, *(["valid"] * ("not_done" in chosen))}
+        if "lane" in rules.roles:
+            settled = settled | {"lane"} if rules.stated.table.options.layout else settled - {"lane"}
         self._suspects = {(name, unused[name], role) for name, role in suspects.items() if role not in settled}
 
     def watch(self, steps: pl.DataFrame) -> None:
@@ -119,8 +120,9 @@ class Evidence:
 
 
 def _doubt(name: str, role: str, rows: str, roles: Roles) -> str:
-    keep = f"If not, give {column_option(role, str(roles[role]) if role in roles and role != 'lane' else None)}."
+    keep = f"If not, give {column_option(role, str(roles[role]) if role in roles else None)}."
     if role == "lane":
+        keep = f"If not, name the layout with {option('layout')}." if role in roles else keep
         both = ",".join([*roles[role].columns, name] if role in roles else [name])
         advice = f"If it tells agents or environments apart, give {column_option(role, both)}."
         return f"{name} changes within episodes, on {rows}. {advice} {keep}"

@@ -175,7 +175,8 @@ def _numbers(role: str, column: pl.Series, place: _Locator) -> pl.Series:
 
 def _gathered(role: str, entries: list[pl.Series], place: _Locator) -> pl.Series:
     """The entries as one Array, which is null where all of them are."""
-    frame = pl.DataFrame([entry.alias(str(index)) for index, entry in enumerate(entries)])
+    dtype = common_type({entry.dtype for entry in entries}, role)
+    frame = pl.DataFrame([entry.cast(dtype).alias(str(index)) for index, entry in enumerate(entries)])
     gathered = frame.select(pl.concat_arr(pl.all())).to_series()
     if not any(entry.has_nulls() for entry in entries):
         return gathered
