@@ -1,7 +1,12 @@
+import shlex
+
 import pytest
+import typer
 
 import trajframe as tj
+from trajframe.cli.app import app
 from trajframe.jobs.suite.experiments import load_suite
+from trajframe.jobs.suite.flags import combinations
 
 pytestmark = pytest.mark.filterwarnings("ignore::trajframe.TrajframeNote")
 
@@ -39,6 +44,52 @@ def test_a_suite_outlives_a_failure_skips_what_is_finished_and_uses_no_shell(tmp
     assert not (tmp_path / "ran").exists()
 
 
+def loaded(tmp_path, flags):
+    (tmp_path / "suite.txt").write_text(f"trajframe train {flags}")
+    return load_suite(tmp_path / "suite.txt")
+
+
+def test_a_line_takes_every_flag_of_train():
+    for option in typer.main.get_command(app).commands["train"].params:
+        for flag in (*option.opts, *option.secondary_opts):
+            (flags,) = combinations([flag] if option.is_flag else [flag, "1"])
+            assert [each.keyword for each in flags] == [option.name.removeprefix("as_")]
+
+
+def test_a_line_gives_train_what_the_command_would(tmp_path, cli, monkeypatch):
+    flags = (
+        "--steps 40k --batch-steps 1,024 --group 007 --tag a=1 --tag 'b=two words' --env-arg g=9.5 --hidden 8,8 "
+        """--env-arg "map={'x': 1, 'y': [2, 3]}" --info x --info y --lane-column --no-tuned --workers 2 --lam=1e-1"""
+    )
+    passed = {}
+    monkeypatch.setattr("trajframe.cli.train.train_and_report", lambda _, __, keywords, **___: passed.update(keywords))
+    cli("train", *shlex.split(flags))
+    (experiment,) = loaded(tmp_path, f"--env A-v0 --out elsewhere --json {flags}")
+    assert experiment.options == passed
+    assert (passed["n_steps"], passed["group"], experiment.name) == (40_000, "007", "A-v0-007")
+
+
+def test_sweeps_multiply_and_name_their_runs_and_groups(tmp_path):
+    sweep = loaded(tmp_path, "--env {A-v0,B-v0} --group 'my try' --seed {0,5} --algo {trpo,ppo} --env-arg g={[1,2],3}")
+    assert len({(each.name, each.seed) for each in sweep}) == 16
+    assert len({each.options["group"] for each in sweep}) == 4
+    assert (sweep[-2].name, sweep[-2].env, sweep[-2].seed) == ("B-v0-my_try-algo_ppo-g_1_2", "B-v0", 5)
+    assert sweep[-2].options == {"algo": "ppo", "env_args": {"g": [1, 2]}, "group": "my try algo_ppo g_1_2"}
+    switched = loaded(tmp_path, "--env A-v0 --name a --anneal {true,false} --hidden {8,'8 8'}")
+    assert [(each.name, each.options["anneal"]) for each in switched[1:3]] == [
+        ("a-anneal_true-hidden8_8", True),
+        ("a-anneal_false-hidden8", False),
+    ]
+
+
+def test_a_sweep_trains_a_group_for_each_value_and_resumes(tmp_path):
+    loaded(tmp_path, "--env Pendulum-v1 --steps 0.2k --lam {0,0.9} --group try --tag who=me --env-arg g=5")
+    assert set(tj.run_suite(tmp_path / "suite.txt", tmp_path / "runs")["status"]) == {"finished"}
+    runs = tj.runs(tmp_path / "runs").sort("lam")
+    assert runs["group", "lam"].rows() == [("try lam0", 0), ("try lam0.9", 0.9)]
+    assert set(tj.run_suite(tmp_path / "suite.txt", tmp_path / "runs")["status"]) == {"skipped"}
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     (tmp_path / "clean.txt").write_text(LINES)
@@ -56,6 +107,15 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("python run_pg.py --env=os:A-v0", "cannot import"),
         ("python run_pg.py --gamma=0.9", "no --env"),
         ('"python run_pg.py --env=A-v0', "quotation"),
+        ("trajframe train --env A-v0 --lam 0.9,0.95", "use braces"),
+        ("trajframe train --env A-v0 --lam {0.9, 0.95}", "no spaces"),
+        ("trajframe train --env A-v0 --lam {0.9,2}", "lam must be"),
+        ("trajframe train --env A-v0 --lam {0.9,}", "empty or repeated"),
+        ("trajframe train --env A-v0 --steps 40kk", "whole number"),
+        ("trajframe train --env A-v0 --group", "needs a value"),
+        ("trajframe train --env A-v0 --tag big", "KEY=VALUE"),
+        ("trajframe train --env A-v0 --resume runs/a", "by itself"),
+        ("trajframe train --env A-v0" + " --tag a={0,1,2,3,4,5,6,7,8,9}" * 6, "Sweep fewer"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, line, message):

@@ -1,17 +1,15 @@
 """How a command's options become its function's keywords, and the options that several commands share."""
 
-import ast
 import functools
 import inspect
-import re
 from collections.abc import Callable
-from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
 import typer
 
-from trajframe.errors import TrajframeError, option
+from trajframe.errors import TrajframeError
+from trajframe.jobs.flag_values import pairs, typed_pairs, whole_number
 
 Command: TypeAlias = Callable[..., None]
 
@@ -58,40 +56,10 @@ def passes_on(**options: Option) -> Callable[[Command], Command]:
 
 
 def count(text: str) -> int:
-    """A whole number as people type it: 1000000, 1_000_000, 1,000,000, 1e6, 200k or 1M."""
-    digits = re.sub(r",(?=\d{3}(?!\d))", "", str(text))
-    factor = {"k": 10**3, "m": 10**6}.get(digits[-1:].lower(), 1)
     try:
-        number = Decimal(digits[:-1] if factor > 1 else digits) * factor
-        if abs(number) < 2**63 and number == int(number):
-            return int(number)
-    except ArithmeticError:
-        pass
-    raise typer.BadParameter(f"{text!r} is not a whole number such as 50000, 200k or 1e6.")
-
-
-def _pairs(keyword: str, entries: list[str]) -> dict[str, str]:
-    """Repeated KEY=VALUE options as a dict of text."""
-    parsed = {}
-    for entry in entries:
-        key, equals, value = entry.partition("=")
-        if not key or not equals:
-            raise TrajframeError(f"{option(keyword)} takes KEY=VALUE, not {entry!r}.")
-        parsed[key] = value
-    return parsed
-
-
-def _typed_pairs(keyword: str, entries: list[str]) -> dict[str, object]:
-    """Like `_pairs`, with numbers, true, false, none, lists and tuples read as such."""
-    return {key: _literal(text) for key, text in _pairs(keyword, entries).items()}
-
-
-def _literal(text: str) -> object:
-    words = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf"), "-inf": float("-inf")}
-    try:
-        return words[text.lower()] if text.lower() in words else ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return text
+        return whole_number(text)
+    except TrajframeError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 SourceArgument = Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Folders, files or globs of rollouts.")]
@@ -102,7 +70,7 @@ _JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document
 OUT = Option(Path, "The folder that holds runs.", metavar="DIR")
 SEED = Option(int, "The same seed and arguments give the same result. Default: 0.")
 ENV_ARGS = Option(
-    list[str], "An argument for gymnasium.make; repeatable.", "--env-arg", metavar="KEY=VALUE", convert=_typed_pairs
+    list[str], "An argument for gymnasium.make; repeatable.", "--env-arg", metavar="KEY=VALUE", convert=typed_pairs
 )
 SHARED_DISK = Option(bool, "Workers write their own files into --out.", "--shared-disk")
 
@@ -127,7 +95,7 @@ READING = {
         "Which of a file's columns is which; repeatable.",
         "--column",
         metavar="STANDARD=THEIRS",
-        convert=_pairs,
+        convert=pairs,
     ),
     "time_limit": Option(int, "In a file that does not say: episodes this long were truncated."),
     "layout": Option(str, "One of `convert --list-layouts`. Default: recognised.", metavar="NAME"),
@@ -139,7 +107,7 @@ CHOOSING = {
 LABELS = {
     "name": Option(str, "The run's name. Default: <env>-s<seed>-<random hex>."),
     "group": Option(str, "A label for runs that differ only by seed."),
-    "tags": Option(list[str], "A label for the run; repeatable.", "--tag", metavar="KEY=VALUE", convert=_pairs),
+    "tags": Option(list[str], "A label for the run; repeatable.", "--tag", metavar="KEY=VALUE", convert=pairs),
 }
 WORKERS = {
     "workers": Option(int, "Worker count. Default: the cores, where that pays."),

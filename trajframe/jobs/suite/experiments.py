@@ -1,16 +1,16 @@
 """A suite's experiments: those built in, and those in a file of command lines, which is parsed and never run."""
 
 import codecs
-import difflib
 import re
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from trajframe.errors import TrajframeError
-from trajframe.learn.settings import Settings, given_settings
+from trajframe.jobs.suite.flags import IGNORED, Flag, as_name, combinations, keywords
+from trajframe.learn.settings import given_settings
 from trajframe.store.files import StrPath, check_run_name, user_path
 
 # What the TRPO-GAE gist's command lines say, and what its code does without being told.
@@ -48,17 +48,8 @@ _SCORED_TASKS = """
     Acrobot-v1 Pendulum-v1 MountainCar-v0 InvertedPendulum-v5 InvertedDoublePendulum-v5 Reacher-v5 HalfCheetah-v5
     Hopper-v5 Walker2d-v5 Ant-v5 Swimmer-v5 Humanoid-v5
 """
-_ALIASES = {
-    "n_iter": "n_iterations",
-    "iterations": "n_iterations",
-    "steps": "n_steps",
-    "timesteps_per_batch": "batch_steps",
-    "hid_sizes": "hidden",
-    "timestep_limit": "max_episode_steps",
-}
-# These say where another program should put its output.
-_IGNORED = ("out", "outfile", "metadata", "plot", "video", "use_hdf", "snapshot_every")
-_OWN = ("env", "seed", "name", "max_episode_steps", "agent", "tuned")
+# The keywords of `train` that are not settings.
+_OWN = ("max_episode_steps", "env_args", "tuned", "group", "tags", "workers", "backend", "address", "shared_disk")
 _MOST_BYTES = 2**24
 
 
@@ -86,9 +77,9 @@ def load_suite(name_or_file: StrPath) -> list[Experiment]:
     experiments: dict[tuple[str, int], Experiment] = {}
     for number, line in _lines(path):
         try:
-            experiment = _parse(line)
-            if experiments.setdefault((experiment.name, experiment.seed), experiment) is not experiment:
-                raise TrajframeError(f"{experiment.name} with this seed is there already. Give one a --name.")
+            for experiment in _parse(line):
+                if experiments.setdefault((experiment.name, experiment.seed), experiment) is not experiment:
+                    raise TrajframeError(f"{experiment.name} with this seed is there already. Give one a --name.")
         except (TrajframeError, ValueError) as error:
             raise TrajframeError(f"{path}, line {number}: {error}") from error
     if not experiments:
@@ -116,7 +107,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
             command = ""
 
 
-def _parse(line: str) -> Experiment:
+def _parse(line: str) -> list[Experiment]:
     words = shlex.split(line, comments=True)
     words = shlex.split(words[0]) if len(words) == 1 else words  # the gist quotes each line whole
     start = next((index for index, word in enumerate(words) if word.startswith("--")), len(words))
@@ -124,44 +115,40 @@ def _parse(line: str) -> Experiment:
     is_gist = bool(re.fullmatch(r"(python[\d.]* )?(\S*/)?run_pg\.py", program))
     if not is_gist and not re.fullmatch(r"(python[\d.]* -m )?trajframe train", program):
         raise TrajframeError("expected `python run_pg.py --env=ID …` or `trajframe train --env ID …`.")
-    flags = _flags(words[start:])
-    if not isinstance(env := flags.pop("env", None), str):
+    base = GIST_SETTINGS | {"tuned": False} if is_gist else {}
+    return [_experiment(flags, base) for flags in combinations(words[start:])]
+
+
+def _experiment(flags: tuple[Flag, ...], base: dict[str, Any]) -> Experiment:
+    given = keywords(flags)
+    if not (env := given.pop("env", None)):
         raise TrajframeError("there is no --env.")
     if ":" in env:
         raise TrajframeError(f"a suite file cannot import a module, as {env!r} would. Train that one by itself.")
-    if not str(agent := flags.pop("agent", "TrpoAgent")).endswith("TrpoAgent"):
+    if not (agent := given.pop("agent", "TrpoAgent")).endswith("TrpoAgent"):
         raise TrajframeError(f"the agent {agent} is not TRPO.")
-    name = str(flags.pop("name", "")) or PurePosixPath(str(flags.get("outfile", ""))).stem or env.replace("/", "-")
-    if type(seed := flags.pop("seed", 0)) is not int or seed < 0:
+    if "resume" in given:
+        raise TrajframeError("a suite resumes its unfinished runs by itself. Leave out --resume.")
+    if (seed := given.pop("seed", 0)) < 0:
         raise TrajframeError(f"seed must be a whole number of at least 0, not {seed!r}.")
-    own = {key: flags.pop(key) for key in ("max_episode_steps", "tuned") if key in flags}
+    name = _name(flags, given, env)
+    if "group" in given:
+        given["group"] = " ".join([given["group"], *_labels(flags, "seed", "env", "name", "group")])
+    own = {key: given.pop(key) for key in _OWN if key in given}
     if own.get("max_episode_steps") == 0:  # the gist's way to ask for the environment's own
         del own["max_episode_steps"]
-    settings = given_settings({key: value for key, value in flags.items() if key not in _IGNORED})
-    base = GIST_SETTINGS | {"tuned": False} if is_gist else {}
-    return Experiment(check_run_name(name), env, seed, base | settings | own)
+    settings = given_settings({key: value for key, value in given.items() if key not in ("name", *IGNORED)})
+    return Experiment(name, env, seed, base | settings | own)
 
 
-def _flags(words: list[str]) -> dict[str, Any]:
-    known = [*(entry.name for entry in fields(Settings)), *_ALIASES, *_IGNORED, *_OWN]
-    flags: dict[str, Any] = {}
-    while words:
-        flag, has_value, text = words.pop(0).partition("=")
-        key = flag.removeprefix("--").replace("-", "_")
-        value: Any = not key.startswith("no_")
-        if not flag.startswith("--") or (key := key.removeprefix("no_")) not in known:
-            close = difflib.get_close_matches(key, known, n=1)
-            raise TrajframeError(f"{flag!r} is not an option here." + (f" Did you mean --{close[0]}?" if close else ""))
-        if has_value or (words and not words[0].startswith("--")):
-            value = _number_or_text(text if has_value else words.pop(0))
-        flags[_ALIASES.get(key, key)] = value
-    return flags
+def _name(flags: tuple[Flag, ...], given: dict[str, Any], env: str) -> str:
+    """The name that the line gives, or else its environment and group; then the values that it sweeps."""
+    if named := given.get("name") or PurePosixPath(str(given.get("outfile", ""))).stem:
+        parts = [named, *_labels(flags, "seed", "name")]
+    else:
+        parts = [env.replace("/", "-"), as_name(given.get("group", "")), *_labels(flags, "seed", "env", "group")]
+    return check_run_name("-".join(filter(None, parts)))
 
 
-def _number_or_text(text: str) -> int | float | str:
-    for kind in (int, float):
-        try:
-            return kind(text)
-        except ValueError:
-            pass
-    return text
+def _labels(flags: tuple[Flag, ...], *without: str) -> list[str]:
+    return [flag.label for flag in flags if flag.label and flag.keyword not in without]

@@ -16,6 +16,7 @@ import polars as pl
 from trajframe.envs.registry import find_spec
 from trajframe.errors import TrajframeError, TrajframeNote, counted, note, option, require_whole
 from trajframe.jobs.suite.experiments import Experiment, load_suite
+from trajframe.jobs.suite.flags import MOST_RUNS
 from trajframe.learn.settings import given_settings
 from trajframe.learn.training import train
 from trajframe.nets.checkpoint import LATEST
@@ -26,7 +27,6 @@ from trajframe.workers.pool import Lost
 from trajframe.workers.processes import Processes, require_process_count
 from trajframe.workers.state import WorkerState
 
-MOST_RUNS = 100_000
 # One run's row of the results.
 ResultRow = dict[str, Any]
 RESULTS_SCHEMA = pl.Schema(
@@ -59,10 +59,20 @@ def run_suite(
 ) -> pl.DataFrame:
     """Train each experiment of a built-in suite ("trpo-gae", "tuned") or of a file of command lines, `jobs` at a time.
 
-    `only` chooses by glob, on the experiment's name or environment. `seeds` is a list, or a count from 0. A finished
-    run is skipped, an unfinished one is resumed, and a failure does not stop the rest. Returns a row for each run,
-    whose `status` is "finished", "skipped", "failed", or "planned" for a `dry_run`; `mean_return` is that of the last
-    100 training episodes. `progress(row, done, total)` is called as each ends.
+    A line of the file is `trajframe train` with any of its flags. Braces sweep a setting, as in `--lam {0.9,0.95}`.
+
+    The runs go in `out`. `only` chooses experiments by glob, on their names or environments. `seeds` is a list, or a
+    count from 0. `n_iter`, `batch_steps` and `store_every` override the suite's own. `progress(row, done, total)` is
+    called as each run ends.
+
+    A finished run is skipped, an unfinished one is resumed, and a failure does not stop the rest. The result has a row
+    for each run. Its `status` is "finished", "skipped", "failed", or "planned" for a `dry_run`. Its `mean_return` is
+    that of the last 100 training episodes.
+
+    >>> from pathlib import Path
+    >>> _ = Path("suite.txt").write_text("trajframe train --env CartPole-v1 --steps 40k --lam {0.9,0.95}")
+    >>> tj.run_suite("suite.txt", dry_run=True)["run", "steps"].rows()
+    [('CartPole-v1-lam0.9-s0', 40000), ('CartPole-v1-lam0.95-s0', 40000)]
     """
     if out is None and not dry_run:
         raise TrajframeError(f"give {option('out')}, the folder for the suite's runs.")
@@ -183,7 +193,7 @@ def _result(pool: Processes, experiment: Experiment, out: Path, workers: int | N
 def _train(_: WorkerState, experiment: Experiment, out: Path, workers: int | None) -> ResultRow:
     """On a worker: start the run, or take it up where it stopped."""
     run, iterations = out / _run_name(experiment), []
-    options: dict[str, Any] = experiment.options | {"seed": experiment.seed, "workers": workers}
+    options: dict[str, Any] = {"workers": workers, **experiment.options, "seed": experiment.seed}
     options["progress"] = lambda metrics, _: iterations.append(metrics["iteration"])
     warnings.simplefilter("ignore", TrajframeNote)  # the driver has said them, once for the suite
     find_spec(experiment.env, is_stored=True)
@@ -192,7 +202,8 @@ def _train(_: WorkerState, experiment: Experiment, out: Path, workers: int | Non
             train(experiment.env, resume=run, **options)
         else:
             remove_unstarted(run)
-            train(experiment.env, out=out, name=run.name, group=experiment.name, **options)
+            options.setdefault("group", experiment.name)
+            train(experiment.env, out=out, name=run.name, **options)
     except KeyboardInterrupt:
         return {"status": "failed", "error": "interrupted"}
     metrics = read_metrics(run)
