@@ -53,9 +53,15 @@ def imitate(
 ) -> Path:
     """Train on the `state` and `action` of a table, or of anything that `read` takes, and return the run's folder.
 
-    `n_episodes` keeps only the first demonstrations, and `columns`, `time_limit` and `layout` are `read`'s. Neither
-    method learns from any reward in `source` or from the environment's. Behaviour cloning steps the environment only
-    to show how it is doing. The other arguments are `train`'s.
+    `method` is "bc" for behaviour cloning, or "gail". Neither learns from any reward in `source` or from the
+    environment's. Behaviour cloning steps `env` only to show how it is doing. `n_episodes` keeps only the first
+    demonstrations, and `columns`, `time_limit` and `layout` are `read`'s. The other arguments are `train`'s.
+
+    >>> states = np.random.default_rng(0).normal(size=(200, 4)).astype(np.float32)
+    >>> expert = pl.DataFrame({"state": states, "action": (states[:, 2] > 0).astype(int), "episode": 0})
+    >>> run = tj.imitate(expert, "CartPole-v1", out="runs", n_iterations=1, batch_steps=64)
+    >>> tj.Policy.load(run).act([[0, 0, -1, 0], [0, 0, 1, 0]], deterministic=True).tolist()
+    [0, 1]
     """
     if method not in IMITATION_METHODS or settings.get("algo") not in (None, method):
         raise TrajframeError(f"choose the learner with {' or '.join(option('method', m) for m in IMITATION_METHODS)}.")

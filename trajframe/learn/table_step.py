@@ -50,6 +50,15 @@ def trpo_step(
     A batch whose `logprob` is not this policy's is refused. With `off_policy`, its rows are weighted by their
     probability ratio, up to `ratio_cap`; missing advantages are then V-trace's; and no step is taken if the effective
     sample size is under `min_ess` of the rows. The trust region is always centred on `policy`.
+
+    `max_kl` is the size of the trust region. It and the other keywords mean what they do in `train`.
+
+    >>> from gymnasium.spaces import Box, Discrete
+    >>> policy, states, actions = tj.Policy.new(Box(-1, 1, (2,)), Discrete(2)), np.zeros((2, 2)), np.array([0, 1])
+    >>> batch = {"state": states, "action": actions, "logprob": policy.logprob(states, actions), "advantage": [0, 1]}
+    >>> improved, report = tj.trpo_step(policy, batch, max_kl=0.01)
+    >>> report.outcome, bool(improved.probabilities(states)[0, 1] > 0.5)
+    ('accepted', True)
     """
     settings = Settings(
         max_kl=max_kl,

@@ -72,6 +72,10 @@ def train(
     `collect`.
 
     A setting that is left out, or None, takes a known task's tuned value (unless `tuned=False`), or else its default.
+
+    >>> run = tj.train("CartPole-v1", n_iterations=2, batch_steps=256, out="runs", tuned=False)
+    >>> tj.metrics(run)["iteration"].to_list()
+    [0, 1]
     """
     given = given_settings({"n_steps": n_steps, "stepper": stepper_kind(stepper), **settings}, train)
     if given.get("algo") in IMITATION_METHODS:

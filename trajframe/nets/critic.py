@@ -18,10 +18,17 @@ from trajframe.table.spaces import Space
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Critic(Model):
-    """Never changes: learning makes a new one.
+    """A network that values states. Get one from `Critic.load`, `fit_critic` or `Critic.new`. Learning makes a new one.
+
+    Call it with raw states, a row each, in any form that a `Policy` takes.
 
     The network predicts standardised targets; a head's value is its output·`scale` + `shift`. With a `time_limit` the
     network also reads step / time_limit. `gammas` rise, and are empty if unknown.
+
+    >>> from gymnasium.spaces import Box
+    >>> critic = tj.Critic.new(Box(-1, 1, (2,)), gamma=0.99)
+    >>> critic(np.zeros((3, 2))).tolist()
+    [0.0, 0.0, 0.0]
     """
 
     SECTION = "critic"
@@ -42,7 +49,14 @@ class Critic(Model):
         activation: str = "tanh",
         time_limit: int | None = None,
     ) -> "Critic":
-        """Several values of `gamma` give a head each."""
+        """An untrained critic, whose `hidden` layers have the `activation` "tanh" or "relu".
+
+        Several values of `gamma` give a head each. With a `time_limit` it also reads the step.
+
+        >>> from gymnasium.spaces import Box
+        >>> tj.Critic.new(Box(-1, 1, (2,)), gamma=[0.9, 0.99], hidden=[16])
+        Critic(layers=[2, 16, 2], activation='tanh')
+        """
         given = [] if gamma is None else gamma if isinstance(gamma, Sequence) else [gamma]
         gammas = tuple(sorted(require_between("gamma", each, 0, 1) for each in given))
         time_limit = None if time_limit is None else require_whole("time_limit", time_limit)
@@ -63,7 +77,12 @@ class Critic(Model):
         return np.ascontiguousarray(self.heads(states, step)[:, -1])
 
     def heads(self, states: Any, step: Any = None) -> Floats:
-        """V of each raw state, with a column for each of `gammas`."""
+        """V of each raw state, with a column for each of `gammas`.
+
+        >>> from gymnasium.spaces import Box
+        >>> tj.Critic.new(Box(-1, 1, (2,)), gamma=[0.9, 0.99]).heads(np.zeros((3, 2))).shape
+        (3, 2)
+        """
         count, chunked = self.chunked_inputs(states)
         if self.time_limit is not None and (step is None or np.shape(step) not in ((), (count,))):
             raise TrajframeError("this critic also reads the time. Pass step=, with a step for each state.")

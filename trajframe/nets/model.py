@@ -35,12 +35,23 @@ class Model:
 
     @classmethod
     def load(cls, run_or_file: StrPath, *, iteration: int | None = None) -> Self:
-        """From a checkpoint file, or from a run: its latest, or the one that acted in `iteration`."""
+        """From a checkpoint file, or from a run: its latest, or the one that acted in `iteration`.
+
+        >>> from gymnasium.spaces import Box, Discrete
+        >>> path = tj.Policy.new(Box(-1, 1, (2,)), Discrete(4), hidden=[16]).save("policy.npz")
+        >>> tj.Policy.load(path)
+        Policy(layers=[2, 16, 4], activation='tanh')
+        """
         path = find_checkpoint(run_or_file, iteration)
         return load_checkpoint(path, lambda sections: cls.from_section(sections[cls.SECTION]))
 
     def save(self, path: StrPath) -> Path:
-        """Write a new .npz file, normaliser included."""
+        """Write a new .npz file, normaliser included, and return its path. It replaces no file.
+
+        >>> from gymnasium.spaces import Box
+        >>> tj.Critic.new(Box(-1, 1, (2,))).save("critic.npz").name
+        'critic.npz'
+        """
         return save_checkpoint(path, {self.SECTION: self.to_section()})
 
     def inputs(self, states: SpaceValues) -> Floats:

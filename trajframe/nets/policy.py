@@ -33,7 +33,7 @@ def logprob_drift(stored: Floats, recomputed: Floats) -> float:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Policy(Model):
-    """Never changes: learning makes a new one.
+    """A network that chooses actions. Get one from `Policy.new` or `Policy.load`. Learning makes a new one.
 
     Methods take raw states, a row each: a polars or Arrow column, a NumPy array, or a dict or tuple of arrays.
 
@@ -66,7 +66,15 @@ class Policy(Model):
         initial_std: float = 0.5,
         head_gain: float = 0.01,
     ) -> "Policy":
-        """Close to uniform for discrete actions. For Box actions, `initial_std` is in half-widths of the space."""
+        """An untrained policy, whose `hidden` layers have the `activation` "tanh" or "relu".
+
+        `head_gain` scales the last layer, and a small one makes discrete actions close to uniform. For Box actions,
+        `initial_std` is the standard deviation in half-widths of the space.
+
+        >>> from gymnasium.spaces import Box, Discrete
+        >>> tj.Policy.new(Box(-1, 1, (2,)), Discrete(4), hidden=[16])
+        Policy(layers=[2, 16, 4], activation='tanh')
+        """
         normalizer, head = Normalizer.new(observation_space), head_for(action_space)
         rng = np.random.default_rng([require_whole("seed", seed, least=0), *b"policy"])
         head_gain = require_between("head_gain", head_gain, -1e6, 1e6)
@@ -82,14 +90,28 @@ class Policy(Model):
         deterministic: bool = False,
         mask: Any = None,
     ) -> NDArray[Any]:
-        """An action for each state, sampled or else the likeliest. Box actions are not clipped to their bounds."""
+        """An action for each state: the likeliest if `deterministic`, or else one drawn with `seed`.
+
+        Box actions are not clipped to their bounds.
+
+        >>> from gymnasium.spaces import Box, Discrete
+        >>> policy = tj.Policy.new(Box(-1, 1, (2,)), Discrete(4))
+        >>> policy.act(np.zeros((3, 2)), seed=0, mask=[[False, False, True, False]] * 3).tolist()
+        [2, 2, 2]
+        """
         rng = np.random.default_rng(seed)
         distributions = self._distributions(states, mask)[1]
         drawn = [each.mode() if deterministic else each.sample(rng) for _, each in distributions]
         return self.head.to_actions(np.concatenate(drawn)) if drawn else np.empty((0, *(self.action_space.shape or ())))
 
     def logprob(self, states: Any, actions: Any, *, mask: Any = None) -> Floats:
-        """The log-probability, or log-density, of each action in its state. That of a masked action is −inf."""
+        """The log-probability, or log-density, of each action in its state. That of a masked action is −inf.
+
+        >>> from gymnasium.spaces import Box, Discrete
+        >>> policy = tj.Policy.new(Box(-1, 1, (2,)), Discrete(4))
+        >>> np.exp(policy.logprob(np.zeros((1, 2)), [3])).round(2).tolist()
+        [0.25]
+        """
         count, distributions = self._distributions(states, mask)
         coordinates = self.coordinates(actions)
         if len(coordinates) != count:
@@ -100,7 +122,13 @@ class Policy(Model):
         return logprob
 
     def probabilities(self, states: Any, *, mask: Any = None) -> Floats:
-        """A row for each state, and a column for each discrete choice. A MultiDiscrete's entries lie side by side."""
+        """A row for each state, and a column for each discrete choice. A MultiDiscrete's entries lie side by side.
+
+        >>> from gymnasium.spaces import Box, Discrete
+        >>> policy = tj.Policy.new(Box(-1, 1, (2,)), Discrete(4))
+        >>> policy.probabilities(np.zeros((1, 2))).tolist()
+        [[0.25, 0.25, 0.25, 0.25]]
+        """
         if not isinstance(self.head, CategoricalHead):
             raise TrajframeError(f"actions from {self.action_space} have densities, not probabilities. Use logprob.")
         count, distributions = self._distributions(states, mask)
