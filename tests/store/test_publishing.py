@@ -102,3 +102,23 @@ def test_an_impossible_path_is_the_users_mistake(tmp_path, name):
         tj.read(tmp_path / name)
     with pytest.raises(tj.TrajframeError):
         tj.write(STEPS, tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("verb", "message"),
+    [
+        (lambda: tj.train("CartPole-v1", out="s3://bucket/runs"), "training needs a path on this machine"),
+        (lambda: tj.train(resume="gs://bucket/runs/a"), "needs a path on this machine"),
+        (lambda: tj.collect("CartPole-v1", n_episodes=1, out="https://127.0.0.1/runs"), "cannot write to https"),
+        (lambda: tj.write(random_run([2]), "hf://datasets/lab/rollouts"), "cannot write to hf"),
+        (lambda: tj.convert(random_run([2]), "az://box/a-v0", to="minari"), "Minari dataset needs a path"),
+        (lambda: tj.write(random_run([2]), "ftp://127.0.0.1/runs"), "ftp:// is not supported"),
+        (lambda: tj.read("s3://key:word@bucket/runs"), "^an address cannot hold credentials"),
+    ],
+)
+def test_what_cannot_work_remotely_is_refused_before_any_request(verb, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr("trajframe.store.remote.service")
+    with pytest.raises(tj.TrajframeError, match=message):
+        verb()
+    assert not list(tmp_path.iterdir())

@@ -11,6 +11,7 @@ import trajframe as tj
 from tests.estimators.reference import random_run
 from trajframe.store import reading, writer
 from trajframe.store.files import DamagedFile
+from trajframe.store.nullable_arrays import writable
 from trajframe.store.parts import open_part, stored_runs
 
 
@@ -88,7 +89,9 @@ def test_a_verified_scan_answers_as_polars_does(tmp_path, monkeypatch, query):
     monkeypatch.setattr(reading, "RANGE_BYTES", 2000)
     steps = tj.read(tj.write(random_run([150, 20, 90]), tmp_path / "whole"))
     for number, rows in enumerate((steps[:30], steps[:0], steps[30:])):
-        pq.write_table(rows.to_arrow(), tmp_path / f"{number}.parquet", row_group_size=50, write_page_checksum=True)
+        pq.write_table(
+            writable(rows.to_arrow()), tmp_path / f"{number}.parquet", row_group_size=50, write_page_checksum=True
+        )
     parts = stored_runs(tmp_path / "*.parquet")[0].parts
     assert len(reading.row_ranges(parts[-1])) > 3
     assert_frame_equal(query(reading.scan_parts(parts)[0]).collect(), query(steps.lazy()).collect())

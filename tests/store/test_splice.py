@@ -13,6 +13,7 @@ import trajframe as tj
 from tests.estimators.reference import random_run
 from trajframe.store import splice, thrift
 from trajframe.store.info import Footer
+from trajframe.store.nullable_arrays import writable
 from trajframe.store.parts import open_part, read_part
 from trajframe.store.splice import copy_part
 
@@ -30,20 +31,20 @@ COLUMNS = STEPS.select(value=pl.col("reward") + 1, several=pl.concat_arr("reward
 )
 def test_every_reader_sees_what_a_rewrite_would_give(tmp_path, monkeypatch, options):
     source, path = tmp_path / "source.parquet", tmp_path / "spliced.parquet"
-    pq.write_table(STEPS.to_arrow(), source, **options)
+    pq.write_table(writable(STEPS.to_arrow()), source, **options)
     monkeypatch.delattr(splice, "write_part")
     copy_part(source, path, FOOTER, COLUMNS.to_arrow(), drop=["logprob"])
     expected = STEPS.with_columns(COLUMNS).drop("logprob")
     assert_frame_equal(pl.read_parquet(path), expected)
     assert_frame_equal(pl.DataFrame(read_part(path)), expected)
     assert_frame_equal(pl.scan_parquet(path).filter(episode=1).collect(), expected.filter(episode=1))
-    pq.write_table(expected.to_arrow(), source)
+    pq.write_table(writable(expected.to_arrow()), source)
     assert duckdb.read_parquet(str(path)).fetchall() == duckdb.read_parquet(str(source)).fetchall()
     assert open_part(path).footer == FOOTER
 
 
 def test_a_description_survives_a_round_trip(tmp_path):
-    pq.write_table(STEPS.to_arrow(), tmp_path / "file", row_group_size=50)
+    pq.write_table(writable(STEPS.to_arrow()), tmp_path / "file", row_group_size=50)
     data = (tmp_path / "file").read_bytes()
     description = data[-8 - int.from_bytes(data[-8:-4], "little") : -8]
     assert thrift.encode(thrift.Reader(description).struct()) == description
@@ -51,7 +52,7 @@ def test_a_description_survives_a_round_trip(tmp_path):
 
 def test_damage_is_not_copied(tmp_path):
     source = tmp_path / "source.parquet"
-    pq.write_table(STEPS.to_arrow(), source, write_page_checksum=True)
+    pq.write_table(writable(STEPS.to_arrow()), source, write_page_checksum=True)
     data, start = bytearray(source.read_bytes()), pq.read_metadata(source).row_group(0).column(3).data_page_offset
     data[start + 500] ^= 1
     source.write_bytes(data)
@@ -91,7 +92,7 @@ def test_empty_files_and_other_layouts_are_rewritten(tmp_path, monkeypatch, tabl
 @pytest.mark.parametrize("route", [[], [4, 0], [4, 0, 1, 2], [4, 0, 1, 2, 3], [4, 0, 1, 2, 3, 12]])
 def test_a_file_with_an_unknown_field_is_rewritten(tmp_path, monkeypatch, route):
     source = tmp_path / "source"
-    pq.write_table(STEPS.to_arrow(), source)
+    pq.write_table(writable(STEPS.to_arrow()), source)
     pages, fields = description(source)
     struct = reduce(getitem, route, fields)
     struct[40], struct.kinds[40] = 1234, 6
@@ -101,7 +102,7 @@ def test_a_file_with_an_unknown_field_is_rewritten(tmp_path, monkeypatch, route)
 
 
 def test_a_splice_that_does_not_read_back_is_not_published(tmp_path, monkeypatch):
-    pq.write_table(STEPS.to_arrow(), tmp_path / "source")
+    pq.write_table(writable(STEPS.to_arrow()), tmp_path / "source")
     move = splice._move
 
     def misplace(chunk, stream, file):

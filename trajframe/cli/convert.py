@@ -2,7 +2,6 @@
 
 import textwrap
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -30,7 +29,7 @@ def _list_layouts(is_asked: bool) -> None:
 )
 def command(
     source: SourceArgument,
-    out: Annotated[Path, typer.Option(metavar="PATH", help="A folder of runs; or the file or dataset to export.")],
+    out: Annotated[str, typer.Option(metavar="PATH", help="A folder of runs; or the file or dataset to export.")],
     list_layouts: Annotated[
         bool, typer.Option("--list-layouts", help="List the known layouts.", callback=_list_layouts, is_eager=True)
     ] = False,

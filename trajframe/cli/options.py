@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
 import typer
@@ -63,11 +62,11 @@ def count(text: str) -> int:
 
 
 SourceArgument = Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Folders, files or globs of rollouts.")]
-RequiredOut = Annotated[Path, typer.Option(metavar="DIR", help="The folder that holds runs.")]
+RequiredOut = Annotated[str, typer.Option(metavar="DIR", help="The folder that holds runs.")]
 RequiredEnv = Annotated[str, typer.Option(metavar="ID", help="A Gymnasium id, or module:Id for your own environment.")]
 _JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 
-OUT = Option(Path, "The folder that holds runs.", metavar="DIR")
+OUT = Option(str, "The folder that holds runs.", metavar="DIR")
 SEED = Option(int, "The same seed and arguments give the same result. Default: 0.")
 ENV_ARGS = Option(
     list[str], "An argument for gymnasium.make; repeatable.", "--env-arg", metavar="KEY=VALUE", convert=typed_pairs

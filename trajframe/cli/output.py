@@ -1,6 +1,7 @@
 """Results on stdout, progress on stderr. Commands print through here, so no file's control codes get past."""
 
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -59,7 +60,8 @@ def stopping_politely(advice: str = "") -> Iterator[None]:
             yield
     except KeyboardInterrupt as interrupt:
         stopped = interrupt if isinstance(interrupt, Interrupted) else Interrupted()
-        if isinstance(stopped.kept, Path) and stopped.kept.is_dir():
+        # A run in object storage is not asked for, as that may be what the user gave up waiting on.
+        if isinstance(stopped.kept, os.PathLike) and (not isinstance(stopped.kept, Path) or stopped.kept.is_dir()):
             advice = f"What was collected is in {stopped.kept}"
         print_status(f"Interrupted. {advice}".rstrip())
         sys.exit(128 + stopped.signal_number)

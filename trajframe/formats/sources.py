@@ -17,8 +17,9 @@ from trajframe.formats.names import ColumnNames, Options, role_of
 from trajframe.formats.readers.raw import dataset_folder, may_hold_steps
 from trajframe.formats.spool import Spool
 from trajframe.store.catalog import count_steps, runs_table, scan_runs, union
-from trajframe.store.files import real_path
+from trajframe.store.files import is_within, real_path
 from trajframe.store.info import RunInfo
+from trajframe.store.mirror import within_reach
 from trajframe.store.parts import (
     Names,
     Part,
@@ -27,11 +28,13 @@ from trajframe.store.parts import (
     expand,
     group_runs,
     list_files,
+    located,
     named_paths,
     open_part,
     read_part,
     source_text,
 )
+from trajframe.store.remote import StorageOptions
 from trajframe.table.boundaries import with_keys
 from trajframe.table.schema import KEY
 
@@ -78,6 +81,7 @@ def open_runs(
     options = Options.checked(columns or None, time_limit, layout, None, room)
     # A caller that looks for faults holds stored runs against the time limit too, as they stand.
     has_options = bool(columns or layout or (time_limit and on_error is None))
+    source = within_reach(source, partial(_is_stored, has_options=has_options))
     entries = set(named_paths(source))
     parts, others, is_empty = [], [], True
     for path in list_files(source):
@@ -118,7 +122,6 @@ def runs_from(given: Any, *, run: Names = None, env: Names = None, **reading: An
         return open_runs(given, run=run, env=env, **reading)
     from trajframe.formats.memory import as_steps
 
-    reading.pop("storage_options", None)
     return select_runs(table_runs(as_steps(given, **reading)), run=run, env=env)
 
 
@@ -159,8 +162,10 @@ def _without_strays(others: list[Path], parts: list[Part], source: Source, entri
     """Beside stored runs, a folder's other files are notes, plots and exports. A folder of their own is read."""
     if not parts or not others:
         return others
-    homes = [path for path in expand(source) if path.is_dir() and not any(p.path.is_relative_to(path) for p in parts)]
-    strays = dict.fromkeys(path for path in others if path not in entries and not any(map(path.is_relative_to, homes)))
+    homes = [path for path in expand(source) if path.is_dir() and not any(is_within(p.path, path) for p in parts)]
+    strays = dict.fromkeys(
+        path for path in others if path not in entries and not any(is_within(path, home) for home in homes)
+    )
     if shown := dict.fromkeys(dataset_folder(path) or path for path in strays if path.suffix.lower() != ".json"):
         note(f"passed over {listed(shown, 3)}, beside the stored runs. To read such a file, name it.")
     return [path for path in others if path not in strays]
@@ -269,6 +274,7 @@ def scan(
     columns: ColumnNames | None = None,
     time_limit: int | None = None,
     layout: str | None = None,
+    storage_options: StorageOptions = None,
 ) -> pl.LazyFrame:
     """The steps in a folder, file, glob or list of them, lazily. A lazy scan cannot verify checksums; `tj.read` does.
 
@@ -278,11 +284,14 @@ def scan(
     columns: for other tools' files, the columns that are not recognised, as in {"reward": "gain"}.
     time_limit: for those, the length at which an episode's end is a time-out.
     layout: for those, one of `trajframe convert --list-layouts`. By default it is recognised.
+    storage_options: for a source at s3://, gs://, az://, https:// or hf://, settings such as `endpoint`,
+        `access_key_id` and `secret_access_key`. By default they come from the environment.
 
     >>> _ = tj.collect("Pendulum-v1", n_episodes=2, out="runs")
     >>> tj.scan("runs").select(pl.len()).collect().item()
     400
     """
+    source = located(source, storage_options)
     found = open_runs(source, run=run, env=env, columns=columns, time_limit=time_limit, layout=layout, room=math.inf)
     return _union(found, verify=False)
 
@@ -295,6 +304,7 @@ def read(
     columns: ColumnNames | None = None,
     time_limit: int | None = None,
     layout: str | None = None,
+    storage_options: StorageOptions = None,
 ) -> pl.DataFrame:
     """`scan`, collected, with the checksum of each stored page verified.
 
@@ -302,12 +312,18 @@ def read(
     >>> tj.read("log.csv", columns={"reward": "gain"}).select("episode", "step", "reward").rows()
     [(0, 0, 1.0), (0, 1, 2.0), (1, 0, 5.0)]
     """
+    source = located(source, storage_options)
     found = open_runs(source, run=run, env=env, columns=columns, time_limit=time_limit, layout=layout, room=math.inf)
     return _union(found, verify=True).collect()
 
 
 def runs(
-    source: Source, *, columns: ColumnNames | None = None, time_limit: int | None = None, layout: str | None = None
+    source: Source,
+    *,
+    columns: ColumnNames | None = None,
+    time_limit: int | None = None,
+    layout: str | None = None,
+    storage_options: StorageOptions = None,
 ) -> pl.DataFrame:
     """A row for each run: run, env, seed, group, algo, gamma, lam, steps, status, tags, settings.
 
@@ -315,6 +331,7 @@ def runs(
     >>> tj.runs("runs").select("run", "env", "steps").rows()
     [('first', 'Pendulum-v1', 200)]
     """
+    source = located(source, storage_options)
     return runs_table(
         [
             (run.info, count_steps(run.stored), run.stored.status)

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from trajframe.errors import TrajframeError, option
 from trajframe.formats.names import ColumnNames
 from trajframe.formats.sources import Run, runs_from
-from trajframe.store.files import StrPath, exists, user_path, writing
+from trajframe.store.files import StrPath, exists, local_path, require_writable, user_path, writing
 from trajframe.store.info import RunInfo
-from trajframe.store.parts import Names
+from trajframe.store.parts import Names, located
+from trajframe.store.remote import StorageOptions
 from trajframe.store.writer import new_runs
 
 TARGETS = ("parquet", "csv", "npz", "minari")
@@ -33,6 +34,7 @@ def convert(
     columns: ColumnNames | None = None,
     time_limit: int | None = None,
     layout: str | None = None,
+    storage_options: StorageOptions = None,
     run: Names = None,
     env: Names = None,
     name: str | None = None,
@@ -53,6 +55,7 @@ def convert(
     >>> tj.read(tj.convert(folder, "mine.csv"))["reward"].to_list()
     [1.0, 2.0]
     """
+    source, out = located(source, storage_options), located(out, storage_options)
     return run_conversion(
         source,
         out,
@@ -85,6 +88,7 @@ def run_conversion(
     """`convert`, with an account of what it wrote."""
     path = user_path(out)
     to = _target(path, to)
+    require_writable(local_path(path, "a Minari dataset") if to == "minari" else path)
     if to != "parquet" and (name or group or tags):
         labels = f"{option('name')}, {option('group')} and {option('tags')}"
         raise TrajframeError(f"{labels} label a stored run. Leave them out of an export.")

@@ -20,7 +20,8 @@ from trajframe.nets.features import encode
 from trajframe.nets.heads import head_for
 from trajframe.store.files import StrPath
 from trajframe.store.info import RunInfo
-from trajframe.store.parts import Source, source_text
+from trajframe.store.parts import Source, located, source_text
+from trajframe.store.remote import StorageOptions
 from trajframe.table.boundaries import with_keys
 from trajframe.table.spaces import as_batch
 from trajframe.workers.engines import Engine, Launcher
@@ -37,6 +38,7 @@ def imitate(
     columns: dict[str, str] | None = None,
     time_limit: int | None = None,
     layout: str | None = None,
+    storage_options: StorageOptions = None,
     seed: int | None = None,
     env_args: Mapping[str, Any] | None = None,
     max_episode_steps: int | None = None,
@@ -63,6 +65,7 @@ def imitate(
     >>> tj.Policy.load(run).act([[0, 0, -1, 0], [0, 0, 1, 0]], deterministic=True).tolist()
     [0, 1]
     """
+    source = located(source, storage_options)
     if method not in IMITATION_METHODS or settings.get("algo") not in (None, method):
         raise TrajframeError(f"choose the learner with {' or '.join(option('method', m) for m in IMITATION_METHODS)}.")
     limit = None if n_episodes is None else require_whole("n_episodes", n_episodes)

@@ -26,7 +26,7 @@ from trajframe.learn.settings import (
 from trajframe.nets.checkpoint import Section, find_checkpoint, kept_iterations, load_checkpoint, save_checkpoint
 from trajframe.rollout.columns import ChosenColumns
 from trajframe.rollout.plan import plan_lanes, usual_lanes
-from trajframe.store.files import TRAIN_FOLDER, StrPath, claim_run_folder, locked, user_path
+from trajframe.store.files import TRAIN_FOLDER, StrPath, claim_run_folder, local_path, locked, user_path
 from trajframe.store.info import RunInfo, library_versions
 from trajframe.store.metrics_log import mend_metrics
 from trajframe.store.parts import Position, find_position
@@ -179,7 +179,7 @@ def start_run(
         versions=library_versions(),  # making the environment may have loaded more
     )
     info = named(info, labels.run)
-    folder = claim_run_folder(out, str(info.run))
+    folder = claim_run_folder(local_path(out, "training"), str(info.run))
     with locked(folder):
         if demonstrations is not None:
             save_checkpoint(folder / TRAIN_FOLDER / DEMONSTRATIONS_FILE, {"demonstrations": vars(demonstrations)})
@@ -188,7 +188,7 @@ def start_run(
 
 
 def _checkpoint_to_resume(run: StrPath) -> Path:
-    path = find_checkpoint(run)
+    path = find_checkpoint(local_path(run, "resuming a training run"))
     if path.parent.name != TRAIN_FOLDER or user_path(run).is_file():
         raise TrajframeError(f"{option('resume')} takes a run's folder, and {run} is not one.")
     return path

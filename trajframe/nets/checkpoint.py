@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from trajframe.errors import TrajframeError, phrase, require_whole
 from trajframe.store.files import TRAIN_FOLDER, PathError, StrPath, atomic_file, user_path, writing
 from trajframe.store.info import require_known_format
+from trajframe.store.remote import RemoteError
 from trajframe.table.schema import FORMAT_VERSION
 from trajframe.table.strict_json import jsonable
 
@@ -84,6 +85,8 @@ def load_checkpoint(path: Path, build: Callable[[dict[str, Section]], Loaded]) -
     """`build` of a file's sections. Whatever is missing or malformed is reported as damage to the file."""
     try:
         arrays = _read_arrays(path)
+    except RemoteError:
+        raise
     except Exception as error:  # zipfile, its decompressors and NumPy's header parser each have errors of their own
         raise DamagedCheckpoint(path, error) from error
     try:
@@ -102,7 +105,7 @@ def load_checkpoint(path: Path, build: Callable[[dict[str, Section]], Loaded]) -
 
 def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:
     # Reading a member whole verifies its checksum, which np.load would miss if a damaged header made it stop short.
-    with zipfile.ZipFile(path) as archive:
+    with zipfile.ZipFile(io.BytesIO(path.read_bytes())) as archive:
         return {
             name.removesuffix(".npy"): np.lib.format.read_array(io.BytesIO(archive.read(name)), allow_pickle=False)
             for name in archive.namelist()

@@ -11,6 +11,8 @@ from trajframe.nets.features import count_features, encode
 from trajframe.nets.mlp import MLP
 from trajframe.nets.normalizer import Normalizer
 from trajframe.store.files import StrPath
+from trajframe.store.parts import located
+from trajframe.store.remote import StorageOptions
 from trajframe.table.space_json import space_from_json, space_to_json
 from trajframe.table.spaces import Space, SpaceValues, as_batch, leaves, take
 
@@ -34,7 +36,9 @@ class Model:
         return f"{type(self).__name__}(layers={list(self.network.sizes)}, activation={self.network.activation!r})"
 
     @classmethod
-    def load(cls, run_or_file: StrPath, *, iteration: int | None = None) -> Self:
+    def load(
+        cls, run_or_file: StrPath, *, iteration: int | None = None, storage_options: StorageOptions = None
+    ) -> Self:
         """From a checkpoint file, or from a run: its latest, or the one that acted in `iteration`.
 
         >>> from gymnasium.spaces import Box, Discrete
@@ -42,6 +46,7 @@ class Model:
         >>> tj.Policy.load(path)
         Policy(layers=[2, 16, 4], activation='tanh')
         """
+        run_or_file = located(run_or_file, storage_options)
         path = find_checkpoint(run_or_file, iteration)
         return load_checkpoint(path, lambda sections: cls.from_section(sections[cls.SECTION]))
 

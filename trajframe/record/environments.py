@@ -7,7 +7,6 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 from numpy import ndarray
@@ -44,11 +43,6 @@ class _GymnasiumRecorder(Recorder):
     @property
     def next_state(self) -> Any:
         return copy.deepcopy(unpacked(self._next_state, self._recording.state_space))
-
-    @property
-    def spec(self) -> EnvSpec | None:
-        """The wrapped environment's, so that what is made from it is not recorded too."""
-        return self.env.spec  # type: ignore[no-any-return]
 
 
 class SingleRecorder(_GymnasiumRecorder, gymnasium.Wrapper[Any, Any, Any, Any]):  # type: ignore[misc, override]

@@ -13,7 +13,7 @@ from trajframe.errors import TrajframeError, require_whole
 from trajframe.record.recorder import Recorder, unstarted
 from trajframe.record.recording import ChosenColumns, Recording, closing_at_exit
 from trajframe.record.steps import RecordedStep, as_reward, copier
-from trajframe.store.files import StrPath, claim_run_folder, remove_unstarted, safe_name
+from trajframe.store.files import StrPath, claim_run_folder, release_run_folder, safe_name
 from trajframe.store.info import RunInfo
 from trajframe.store.writer import named
 from trajframe.table import spaces
@@ -173,7 +173,7 @@ class Games:
         self.new_game(None)
         for _, recording in self._recordings:
             recording.close(status)
-        remove_unstarted(self._folder)
+        release_run_folder(self._folder)
 
 
 class _GameRecorder(Recorder):

@@ -15,6 +15,8 @@ from trajframe.errors import TrajframeError, require_between
 from trajframe.record.recording import ChosenColumns, status_after
 from trajframe.store.files import StrPath
 from trajframe.store.info import RunInfo
+from trajframe.store.parts import located
+from trajframe.store.remote import StorageOptions
 
 
 def _wrapper_for(env: object) -> type:
@@ -54,6 +56,7 @@ class Recorder(_OfItsKind):
     reward_column: the reward that they belong to. If the loop learns from scaled rewards, annotate those under a name
         of your own, and give it here.
     autoreset: "next_step", "same_step" or "disabled", for an environment that does not declare when it resets.
+    storage_options: for an `out` in object storage, as in `tj.scan`.
 
     >>> import gymnasium as gym
     >>> with tj.Recorder(gym.make("Pendulum-v1"), "runs") as env:
@@ -82,7 +85,9 @@ class Recorder(_OfItsKind):
         gamma: float | None = None,
         reward_column: str = "reward",
         autoreset: AutoresetMode | str | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
+        out = located(out, storage_options)
         super().__init__(env)  # type: ignore[call-arg]
         if not isinstance(reward_column, str):
             raise TrajframeError(f"reward_column must be the name of a column, not {reward_column!r}.")
@@ -106,6 +111,11 @@ class Recorder(_OfItsKind):
         """The run's folder. Where a game's agents differ in their spaces, it holds a run for each kind of agent."""
         path: Path = self._recording.path
         return path
+
+    @property
+    def spec(self) -> Any:
+        """The wrapped environment's, so that what is made from it is not recorded too."""
+        return self.env.spec
 
     @property
     def next_state(self) -> Any:

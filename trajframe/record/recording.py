@@ -259,6 +259,7 @@ class Recording:
         with self._lock:
             sink, self._sink, self._batch_steps = self._sink, None, 1
         sink.close(status)
+        self.metrics.publish()
         if self._writer.folder.exists():
             self._warn_of_missing_columns()
 

@@ -16,6 +16,8 @@ from trajframe.record.sb3_tap import Tap, has_separate_lanes, innermost, lanes_a
 from trajframe.record.steps import RecordedStep, snapshot
 from trajframe.store.files import StrPath
 from trajframe.store.info import RunInfo
+from trajframe.store.parts import located
+from trajframe.store.remote import StorageOptions
 
 _SETTINGS = ("n_steps", "batch_size", "n_epochs", "learning_rate", "ent_coef", "vf_coef", "target_kl")
 
@@ -29,6 +31,7 @@ def SB3Recorder(
     name: str | None = None,
     group: str | None = None,
     tags: Mapping[str, Any] | None = None,
+    storage_options: StorageOptions = None,
 ) -> Any:
     """A callback for `model.learn` that stores its steps as a new run in the folder `out`, found at `callback.path`.
 
@@ -41,6 +44,7 @@ def SB3Recorder(
     >>> tj.runs("runs").select("algo", "steps").rows()
     [('a2c', 50)]
     """
+    out = located(out, storage_options)
     callbacks = import_extra("stable_baselines3.common.callbacks", extra="sb3", purpose="tj.SB3Recorder")
     callback = type("SB3Recorder", (_Callback, callbacks.BaseCallback), {})()
     labels = RunInfo(run=name, group=group, tags=dict(tags or {}))

@@ -26,6 +26,8 @@ from trajframe.rollout.plan import VECTOR_BLOCK_LANES, LanePlan, RolloutPlan, pl
 from trajframe.rollout.storage import DriverStorage, Storage, open_storage
 from trajframe.store.files import StrPath, claim_run_folder, user_path
 from trajframe.store.info import RunInfo, library_versions
+from trajframe.store.parts import located
+from trajframe.store.remote import StorageOptions
 from trajframe.store.sink import InMemory
 from trajframe.store.writer import named
 from trajframe.table.schema import with_all_columns
@@ -60,7 +62,7 @@ def _returning_steps(run: Callable[Arguments, Collected]) -> "Callable[Arguments
         from trajframe.store.reading import scan_runs, union
 
         kept = run(*args, **kwargs).kept
-        return union(scan_runs(stored_runs(kept), verify=False)) if isinstance(kept, Path) else pl.DataFrame(kept)
+        return pl.DataFrame(kept) if isinstance(kept, pa.Table) else union(scan_runs(stored_runs(kept), verify=False))
 
     steps.__annotations__ = run.__annotations__ | {"return": "pl.DataFrame | pl.LazyFrame"}
     vars(steps)["__signature__"] = inspect.signature(run).replace(return_annotation=steps.__annotations__["return"])
@@ -97,6 +99,7 @@ def collect(
     address: str | None = None,
     shared_disk: bool = False,
     progress: Callable[[int, int], None] | None = None,
+    storage_options: StorageOptions = None,
 ) -> Collected:
     """Roll out whole episodes, and return their steps: a DataFrame or, with `out`, a LazyFrame of the stored run.
 
@@ -123,12 +126,16 @@ def collect(
     lane_column: whether to store each row's lane as `lane`.
     workers, backend, address: how many workers, of the kind "process", "ray" or "mpi", and a Ray cluster's address.
     shared_disk: whether each worker writes its own files.
+    storage_options: for an `out`, `policy` or `critic` in object storage, as in `tj.scan`.
     progress: a function of the steps and episodes so far, called about once a second.
 
     >>> steps = tj.collect("Pendulum-v1", "random", n_episodes=2)
     >>> steps.height, steps["done"].sum()
     (400, 2)
     """
+    out = located(out, storage_options)
+    policy = located(policy, storage_options)
+    critic = located(critic, storage_options)
     if n_steps is not None and n_episodes is not None:
         raise TrajframeError(f"give {option('n_steps')} or {option('n_episodes')}, not both.")
     if shared_disk and out is None:

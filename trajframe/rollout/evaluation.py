@@ -24,6 +24,8 @@ from trajframe.rollout.driver import Round, launch
 from trajframe.rollout.plan import BlockPlan, LanePlan, RolloutPlan
 from trajframe.rollout.storage import DriverStorage
 from trajframe.store.files import TRAIN_FOLDER, StrPath, real_path
+from trajframe.store.parts import located
+from trajframe.store.remote import StorageOptions
 from trajframe.store.sink import InMemory
 from trajframe.workers.engines import Engine, Launcher
 
@@ -44,6 +46,7 @@ def evaluate(
     stepper: StepperSource | None = None,
     autoreset: AutoresetMode | str | None = None,
     video: StrPath | None = None,
+    storage_options: StorageOptions = None,
 ) -> dict[str, Any]:
     """Run a policy for whole episodes, on seeds that training never uses, and summarise their returns.
 
@@ -63,6 +66,7 @@ def evaluate(
     >>> tj.evaluate(balance, "CartPole-v1", n_episodes=4, max_episode_steps=100)["mean_return"]
     100.0
     """
+    policy = located(policy, storage_options)
     episodes, seed = require_whole("n_episodes", n_episodes), require_whole("seed", seed, least=0)
     path = None if video is None else videos.video_path(video)
     actor, stored, checkpoint = find_actor(policy, iteration)

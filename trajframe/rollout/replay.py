@@ -28,7 +28,8 @@ from trajframe.formats.sources import Run, open_runs, select_runs, table_runs
 from trajframe.rollout.stored_episode import StoredEpisode, find_episode
 from trajframe.store.files import StrPath
 from trajframe.store.info import RunInfo
-from trajframe.store.parts import Source
+from trajframe.store.parts import Source, located
+from trajframe.store.remote import StorageOptions
 from trajframe.table import spaces
 from trajframe.table.images import as_pictures
 from trajframe.table.spaces import SpaceValues
@@ -94,6 +95,7 @@ def replay(
     video: StrPath | None = None,
     columns: ColumnNames | None = None,
     layout: str | None = None,
+    storage_options: StorageOptions = None,
     time_limit: int | None = None,
 ) -> Replay:
     """Show a stored episode again, and check each state against the stored one.
@@ -112,6 +114,7 @@ def replay(
     >>> shown.steps, shown.max_state_error
     (200, 0.0)
     """
+    source = located(source, storage_options)
     path = None if video is None else videos.video_path(video)
     if isinstance(source, pl.DataFrame | pl.LazyFrame):
         runs = select_runs(table_runs(source), run=run)

@@ -10,10 +10,11 @@ from trajframe.errors import TrajframeError, phrase
 from trajframe.store.files import METRICS_FILE, TRAIN_FOLDER
 from trajframe.store.info import RunInfo
 from trajframe.store.metrics_log import read_metrics
-from trajframe.store.parts import Source, StoredRun, expand, natural_key, source_text, stored_runs
+from trajframe.store.parts import Source, StoredRun, expand, located, natural_key, source_text, stored_runs
 from trajframe.store.reading import scan_parts as scan_parts
 from trajframe.store.reading import scan_runs as scan_runs
 from trajframe.store.reading import union as union
+from trajframe.store.remote import StorageOptions
 
 RUNS_SCHEMA = pl.Schema(
     {
@@ -65,8 +66,9 @@ def _series(name: str, values: list[object]) -> pl.Series:
         return pl.Series(name, [x if x is None or isinstance(x, str) else json.dumps(x) for x in values], pl.String)
 
 
-def metrics(source: Source) -> pl.DataFrame:
+def metrics(source: Source, *, storage_options: StorageOptions = None) -> pl.DataFrame:
     """What training logged: a row for each run and iteration. Runs that were not trained have no rows."""
+    source = located(source, storage_options)
     names = {run.folder.resolve(): run.name for run in stored_runs(source)}
     # A run in its first seconds has metrics and no Parquet file yet.
     logs = (log for path in expand(source) if path.is_dir() for log in path.rglob(f"{TRAIN_FOLDER}/{METRICS_FILE}"))

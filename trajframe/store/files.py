@@ -5,15 +5,20 @@ import os
 import re
 import secrets
 import sys
+import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import cast
 
 from trajframe.errors import TrajframeError, option, phrase
+from trajframe.store.remote import RemoteError, RemotePath, StorageOptions
 
 TRAIN_FOLDER = "_train"
 METRICS_FILE = "metrics.jsonl"
 _LOCK_FILE = ".lock"
+# Object storage has no empty folders, so this empty object holds a run's name until its first file appears.
+_CLAIM = ".claim"
 
 StrPath = str | os.PathLike[str]
 
@@ -40,10 +45,34 @@ class RunExists(PathError):
         super().__init__(path, f"the run {path} already exists", f"Choose another {option('name')} or {option('out')}")
 
 
-def user_path(path: StrPath) -> Path:
-    """A path as the user gave it, with `~` expanded where it names someone's home, as a shell does."""
+def as_remote(path: object) -> RemotePath | None:
+    return path if isinstance(path, RemotePath) else None
+
+
+def require_writable(path: Path) -> None:
+    """Refuse an address that can only be read."""
+    if remote := as_remote(path):
+        remote.require_writable()
+
+
+def local_path(path: StrPath, purpose: str) -> Path:
+    """`user_path`, for a `purpose` that object storage cannot serve."""
+    if as_remote(found := user_path(path)):
+        raise TrajframeError(
+            f"{purpose} needs a path on this machine, not {found}. Use one, and copy the result there."
+        )
+    return found
+
+
+def user_path(path: StrPath, storage_options: StorageOptions = None) -> Path:
+    """A path as the user gave it, with `~` expanded where it names someone's home, as a shell does.
+
+    For an address such as s3://bucket/runs, a `RemotePath` stands in for the `Path`.
+    """
     if not isinstance(path, str | os.PathLike):
         raise TrajframeError(f"a path is text or a Path, not {type(path).__name__}.")
+    if remote := as_remote(path) or RemotePath.parse(os.fsdecode(path), storage_options):
+        return cast(Path, remote)
     expanded = Path(os.path.expanduser(path))  # noqa: PTH111  (Path.expanduser raises for a file named ~a.csv)
     try:
         expanded.stat()
@@ -57,12 +86,19 @@ def user_path(path: StrPath) -> Path:
 
 def real_path(path: Path) -> Path:
     """`path` with its links followed. Unlike `Path.resolve`, it does not raise where they form a loop."""
-    return Path(os.path.realpath(path))
+    return path if as_remote(path) else Path(os.path.realpath(path))
+
+
+def is_within(path: Path, folder: Path) -> bool:
+    """Unlike `Path.is_relative_to`, this takes a local path beside a remote one."""
+    if as_remote(path) or as_remote(folder):
+        return bool(folder.parts) and path.parts[: len(folder.parts)] == folder.parts
+    return path.is_relative_to(folder)
 
 
 def exists(path: Path) -> bool:
     """Whether the name is taken, be it by a link to nothing."""
-    return os.path.lexists(path)
+    return path.exists() if as_remote(path) else os.path.lexists(path)
 
 
 @contextmanager
@@ -76,12 +112,17 @@ def writing(path: StrPath) -> Iterator[None]:
         other = phrase(python="another place", shell=f"another {option('out')}")
         remedy = f"Free some space, or choose {other}" if full else f"Choose {other}"
         problem = f"cannot write {path}: {cause}"
-        raise PathError(Path(path), problem, f"{remedy}; what was already stored is intact") from error
+        raise PathError(user_path(path), problem, f"{remedy}; what was already stored is intact") from error
 
 
 @contextmanager
 def atomic_file(path: Path, *, replace: bool = False) -> Iterator[Path]:
     """Yield a hidden name to write to. On success that file is synced and becomes `path`; else it is removed."""
+    if as_remote(path):
+        with writing(path), tempfile.TemporaryDirectory(prefix="trajframe-") as scratch:
+            yield (local := Path(scratch, path.name))
+            upload(local, path, replace=replace)
+        return
     # The name must not end in .parquet: a glob reads hidden files too.
     temporary = path.with_name(f".{secrets.token_hex(6)}.tmp")
     try:
@@ -96,6 +137,15 @@ def atomic_file(path: Path, *, replace: bool = False) -> Iterator[Path]:
         with suppress(OSError):
             temporary.unlink()
     sync_folder(path.parent)
+
+
+def upload(local: Path, path: Path, *, replace: bool = False) -> None:
+    """Publish a local file at the remote `path`."""
+    remote = cast(RemotePath, path)
+    if not remote.create(local.read_bytes(), replace=replace):
+        raise PathError(path, f"{path} already exists, and nothing is replaced", f"Choose another {option('out')}")
+    if path.name in (part_name(0), part_name(0, 0, 0)):
+        release_run_folder(path.parent)
 
 
 def sync_folder(folder: Path) -> None:
@@ -126,6 +176,8 @@ def _link(temporary: Path, path: Path) -> None:
 
 def remove_temporaries(run: Path) -> None:
     """Remove what a killed writer left half written. Nothing else may be writing to `run`."""
+    if as_remote(run):
+        return release_run_folder(run)
     for leftover in run.rglob(".*.tmp"):
         with suppress(OSError):
             leftover.unlink()
@@ -152,6 +204,7 @@ def check_run_name(name: str) -> str:
 def free_run_folder(out: StrPath, name: str) -> Path:
     """`out/name`, which must not exist, and must not be inside a run. Only `out` is made."""
     folder = user_path(out) / check_run_name(name)
+    require_writable(folder)
     require_outside_runs(folder)
     if folder.parent.is_file():
         raise PathError(folder.parent, f"{folder.parent} is a file, not a folder", f"Choose another {option('out')}")
@@ -165,6 +218,13 @@ def free_run_folder(out: StrPath, name: str) -> Path:
 def claim_run_folder(out: StrPath, name: str) -> Path:
     """Make the `free_run_folder`. Of several processes that ask at once, one succeeds."""
     folder = free_run_folder(out, name)
+    if remote := as_remote(folder):
+        if not (remote / _CLAIM).create(b""):
+            raise RunExists(folder)
+        if len(remote.files(most=2)) > 1:  # another writer has meanwhile claimed it, published and let go
+            release_run_folder(folder)
+            raise RunExists(folder)
+        return folder
     with writing(folder):
         try:
             folder.mkdir()
@@ -173,8 +233,19 @@ def claim_run_folder(out: StrPath, name: str) -> Path:
     return folder
 
 
+def release_run_folder(folder: Path) -> None:
+    """Undo `claim_run_folder`. A folder that has files stays."""
+    with suppress(OSError, RemoteError):
+        if as_remote(folder):
+            (folder / _CLAIM).unlink()
+        else:
+            folder.rmdir()
+
+
 def require_outside_runs(path: Path) -> None:
-    if run := next(filter(_is_run, real_path(path).parents), None):
+    # Credentials often reach no higher than the folder that they are for.
+    parents = [path.parent] if as_remote(path) else real_path(path).parents
+    if run := next(filter(_is_run, parents), None):
         raise PathError(run, f"{run} is a run, and nothing is written into one", f"Choose another {option('out')}")
 
 
@@ -237,6 +308,7 @@ def file_to_write(out: StrPath, what: str, suffixes: Collection[str]) -> Path:
     path = user_path(out)
     if path.suffix.lower() not in suffixes or path.is_dir():
         raise TrajframeError(f"cannot write {what} to {path}. Name a file that ends in {' or '.join(suffixes)}.")
+    require_writable(path)
     require_outside_runs(path)
     return path
 

@@ -78,7 +78,7 @@ class Footer:
         return json.dumps({"format": FORMAT_VERSION, **self.info.to_json(), **own}, allow_nan=False)
 
     @classmethod
-    def decode(cls, text: str | bytes, path: os.PathLike[str]) -> "Footer":
+    def decode(cls, text: str | bytes, path: Path) -> "Footer":
         try:
             document = json.loads(text)
             require_known_format(document["format"], path)
@@ -87,7 +87,7 @@ class Footer:
                 raise TypeError("env_args, tags, settings and history's entries must be objects")
             return cls(info, document.get("status"), tuple(document.get("split_episodes", ())))
         except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise DamagedFile(Path(path), f"a damaged footer: {error}") from error
+            raise DamagedFile(path, f"a damaged footer: {error}") from error
 
 
 def require_known_format(version: int, path: os.PathLike[str]) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,17 @@ def metrics_path(run: Path) -> Path:
     return run / TRAIN_FOLDER / METRICS_FILE
 
 
-def append_metrics(run: Path, metrics: dict[str, Any]) -> None:
+def metrics_line(metrics: dict[str, Any]) -> str:
     """Numbers that are not finite are written as null, which strict JSON can hold."""
     row = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in metrics.items()}
+    return json.dumps(row) + "\n"
+
+
+def append_metrics(run: Path, metrics: dict[str, Any]) -> None:
     with writing(path := metrics_path(run)):
         path.parent.mkdir(exist_ok=True)
         with path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
+            file.write(metrics_line(metrics))
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
@@ -68,4 +71,4 @@ def copy_metrics(source: Path, run: Path) -> None:
         with writing(run):
             metrics_path(run).parent.mkdir(exist_ok=True)
         with atomic_file(metrics_path(run)) as temporary:
-            shutil.copyfile(metrics_path(source), temporary)
+            temporary.write_bytes(metrics_path(source).read_bytes())

@@ -4,28 +4,42 @@ import glob
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cached_property, partial
+from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trajframe.errors import TrajframeError, phrase
-from trajframe.store.files import DamagedFile, PathError, StrPath, numbered_parts, part_name, real_path, user_path
+from trajframe.store.files import (
+    DamagedFile,
+    PathError,
+    StrPath,
+    as_remote,
+    is_within,
+    numbered_parts,
+    part_name,
+    real_path,
+    user_path,
+)
 from trajframe.store.info import FOOTER_KEY, Footer, RunInfo
 from trajframe.store.metrics_log import read_metrics
+from trajframe.store.nullable_arrays import readable_metadata
 from trajframe.store.pages import ColumnChunk, list_chunks
+from trajframe.store.remote import REQUESTS_AT_ONCE, RemotePath, StorageOptions
 from trajframe.table import arrow
 from trajframe.table.schema import KEY
 from trajframe.workers.threads import map_threads, usable_threads
 
 Source = StrPath | Sequence[StrPath]
 Names = str | Sequence[str] | None
+_Given = TypeVar("_Given")
 
 
 @dataclass(frozen=True)
@@ -88,9 +102,21 @@ def named_paths(source: Source) -> list[Path]:
     entries = [source] if isinstance(source, str | os.PathLike) else source
     if not isinstance(entries, Sequence) or not all(isinstance(entry, str | os.PathLike) for entry in entries):
         raise TrajframeError(f"a source is a folder, a file, a glob or a list of them, not {type(source).__name__}.")
-    if not all(map(os.fspath, entries)):
+    if "" in entries:
         raise TrajframeError("nothing is at ''. Give a folder of runs, a file or a glob.")
     return [user_path(entry) for entry in entries]
+
+
+def located(given: _Given, storage_options: StorageOptions) -> _Given:
+    """`given` with each address in it bound to `storage_options`. Anything else, such as a table, stays as it is."""
+    if storage_options is None:
+        return given
+    if isinstance(given, list | tuple):
+        return cast(_Given, [located(entry, storage_options) for entry in given])
+    if isinstance(given, dict):
+        return cast(_Given, {name: located(entry, storage_options) for name, entry in given.items()})
+    is_path = isinstance(given, str | os.PathLike)
+    return cast(_Given, (is_path and as_remote(user_path(cast(StrPath, given), storage_options))) or given)
 
 
 def source_text(source: Source) -> str:
@@ -102,7 +128,10 @@ def expand(source: Source) -> list[Path]:
     """The files and folders that `source` names, with globs expanded. Each must exist."""
     paths = []
     for path in named_paths(source):
-        found = [path] if path.exists() else [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
+        if remote := as_remote(path):
+            found = cast(list[Path], remote.expand())
+        else:
+            found = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         if not found:
             raise PathError(path, f"nothing is at {str(path)!r}", "Give a folder of runs, a file or a glob")
         paths += sorted(found, key=natural_key)
@@ -122,6 +151,10 @@ def _walk(path: Path, seen: set[Path]) -> Iterator[Path]:
     if not path.is_dir():
         yield path
         return
+    if remote := as_remote(path):
+        shown = [file for file in remote.files() if all(name[0] not in "._" for name in file.parts[len(path.parts) :])]
+        yield from (found for file in sorted(cast(list[Path], shown), key=natural_key) for found in _walk(file, seen))
+        return
     try:
         entries = sorted(path.iterdir(), key=natural_key)
     except OSError as error:
@@ -134,7 +167,7 @@ def _walk(path: Path, seen: set[Path]) -> Iterator[Path]:
 def includes(source: Source, run: Path) -> bool:
     """Whether the folder `run` is in `source` or holds some of it, by whatever links, or would once it has files."""
     real = real_path(run)
-    if any(real.is_relative_to(path) or path.is_relative_to(real) for path in map(real_path, expand(source))):
+    if any(is_within(real, path) or is_within(path, real) for path in map(real_path, expand(source))):
         return True
     globs = [path for path in named_paths(source) if not path.exists()]
     return any(_would_match(real_path(pattern).parts, (real / part_name(0)).parts) for pattern in globs)
@@ -153,6 +186,8 @@ def fingerprint(paths: Sequence[Path]) -> dict[str, int]:
 
 
 def _checksum(path: Path) -> int:
+    if remote := as_remote(path):
+        return zlib.crc32(remote.described().version.encode())
     checksum = 0
     try:
         with path.open("rb") as file:
@@ -175,8 +210,33 @@ def reading(path: Path) -> Iterator[None]:
 @contextmanager
 def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
     """A file whose pages are verified as they are read."""
-    with reading(path), pa.OSFile(str(path)) as stream, pq.ParquetFile(stream, page_checksum_verification=True) as file:
+    with reading(path), _open(path) as stream, pq.ParquetFile(stream, page_checksum_verification=True) as file:
         yield file
+
+
+def _open(path: Path) -> Any:
+    return path.open("rb") if as_remote(path) else pa.OSFile(str(path))
+
+
+@contextmanager
+def _open_for_rows(path: Path) -> Iterator[tuple[pq.ParquetFile, Callable[[Any], Any]]]:
+    """The file, and a function that gives what is read from it its true types."""
+    with open_parquet(path) as file, _open(path) as stream:
+        schema = file.schema_arrow
+        if (metadata := readable_metadata(stream, schema)) is None:
+            yield file, lambda rows: rows
+        else:
+            with pq.ParquetFile(stream, metadata=metadata, page_checksum_verification=True) as with_lists:
+                yield (
+                    with_lists,
+                    lambda rows: rows.cast(pa.schema(map(schema.field, rows.schema.names), schema.metadata)),
+                )
+
+
+def prefetch_footers(paths: Sequence[Path]) -> None:
+    """Fetch the remote Parquet files' footers side by side, which `open_part` would do one after another."""
+    remote = [found for path in paths if (found := as_remote(path)) and path.suffix.lower() == ".parquet"]
+    map_threads(RemotePath.tail, remote, REQUESTS_AT_ONCE)
 
 
 def open_part(path: Path) -> Part:
@@ -192,16 +252,24 @@ def open_part(path: Path) -> Part:
     return Part(path, schema, metadata.num_rows, size, footer)
 
 
-def read_part(path: Path, columns: Sequence[str] | None = None, *, threads: bool = True) -> pa.Table:
-    """A file's rows, with the checksum of each page verified."""
-    with open_parquet(path) as file:
-        return file.read(columns, use_threads=threads)
+def read_part(
+    path: Path, columns: Sequence[str] | None = None, *, rows: range | None = None, threads: bool = True
+) -> pa.Table:
+    """A file's rows, or some of them, with the checksum of each page verified."""
+    with _open_for_rows(path) as (file, typed):
+        if rows is None:
+            return typed(file.read(columns, use_threads=threads))
+        sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
+        starts = [0, *accumulate(sizes)]
+        groups = [group for group in range(len(sizes)) if starts[group] < rows.stop and rows.start < starts[group + 1]]
+        table = typed(file.read_row_groups(groups, columns, use_threads=threads))
+        return table.slice(rows.start - starts[groups[0]], len(rows)) if groups else table
 
 
-def read_batches(path: Path, rows: int) -> Iterator[pa.RecordBatch]:
+def read_batches(path: Path, rows: int, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
     """`read_part`, up to `rows` rows at a time."""
-    with open_parquet(path) as file:
-        yield from file.iter_batches(rows)
+    with _open_for_rows(path) as (file, typed):
+        yield from map(typed, file.iter_batches(rows, columns=columns))
 
 
 class Position(NamedTuple):
@@ -256,5 +324,6 @@ def _runs_in(part: Part) -> list[RunInfo]:
 
 def stored_runs(source: Source) -> list[StoredRun]:
     """The runs among the Parquet steps tables in `source`. There may be none."""
-    parts = (open_part(path) for path in list_files(source) if path.suffix.lower() == ".parquet")
+    prefetch_footers(files := list_files(source))
+    parts = (open_part(path) for path in files if path.suffix.lower() == ".parquet")
     return group_runs(part for part in parts if part.is_steps_table)

@@ -1,29 +1,34 @@
 """A run's files as polars queries that verify what they read.
 
 polars decodes Parquet fastest, but ignores checksums. So the pages of the columns that a query reads are checked here,
-without being decoded, before polars is given the file.
+without being decoded, before polars is given the file. A remote file is read by pyarrow, which verifies as it decodes,
+so that each page is fetched once.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
+from typing import Any
 
 import polars as pl
 import pyarrow as pa
 from polars.io.plugins import register_io_source
 
-from trajframe.errors import option, warn
-from trajframe.store.files import DamagedFile
+from trajframe.errors import TrajframeError, option, warn
+from trajframe.store.files import DamagedFile, as_remote
 from trajframe.store.pages import verify_chunks
-from trajframe.store.parts import Part, StoredRun, reading
+from trajframe.store.parts import Part, StoredRun, read_part, reading
 from trajframe.table.schema import COLUMNS
 from trajframe.workers.threads import map_threads
 
 RANGE_BYTES = 64 * 2**20
 _THREADED_BYTES = 4 * 2**20
 _DECODING_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError)
+# Before version 2, polars hangs if all its threads are in sources that run queries of their own, and it turns a
+# source's error into one of its own.
+_HAS_SOUND_SOURCES = not pl.__version__.startswith("1.")
 
 
 @dataclass(frozen=True)
@@ -42,13 +47,22 @@ class RowRange:
         return _verified_scan([self])
 
     def decode(self, columns: Sequence[str] | None) -> pl.DataFrame:
-        """The rows, unverified."""
+        """The rows, which need to be verified first."""
         with _decoding(self.part):
+            if as_remote(self.part.path) or not _HAS_SOUND_SOURCES:
+                # Counting rows asks for no column, and a table needs one to have a length.
+                names = None if columns is None else list(columns) or self.part.schema.names[:1]
+                table = read_part(self.part.path, names, rows=range(self.offset, self.offset + self.length))
+                if table.num_rows != self.length:
+                    raise DamagedFile(self.part.path, "its counts of rows disagree")
+                return pl.DataFrame(pl.from_arrow(table, rechunk=False))
             rows = _plain_scan([self.part]).slice(self.offset, self.length)
             return (rows if columns is None else rows.select(columns)).collect()
 
     def verify(self, columns: Collection[str] | None = None) -> None:
         """Raise `DamagedFile` unless the pages that hold these rows of `columns`, or of all columns, are sound."""
+        if as_remote(self.part.path):
+            return
         stop = self.offset + self.length
         chunks = [
             chunk
@@ -87,10 +101,10 @@ def scan_parts(parts: Sequence[Part], *, verify: bool = True) -> list[pl.LazyFra
     """A scan for each stretch of files that share a schema.
 
     With `verify`, a query checks the pages of the columns that it reads, and raises `DamagedFile` for any fault.
-    Without it these are polars' own scans, which a user can save or send to another process.
+    Without it, local files get polars' own scans, which a user can save or send to another process.
     """
     stretches = [list(alike) for _, alike in groupby(parts, key=lambda part: part.schema)]
-    if verify:
+    if verify or any(as_remote(part.path) for part in parts):
         return [_verified_scan([rows for part in alike for rows in row_ranges(part)]) for alike in stretches]
     return [_plain_scan(alike) for alike in stretches]
 
@@ -121,7 +135,8 @@ def _plain_scan(parts: Sequence[Part]) -> pl.LazyFrame:
 
 def _verified_scan(ranges: Sequence[RowRange]) -> pl.LazyFrame:
     """A query reads one of `ranges` at a time. Each column of each is verified once, however many queries read it."""
-    schema = _plain_scan([ranges[0].part]).collect_schema()
+    first = ranges[0].part
+    schema = pl.Schema(first.schema) if as_remote(first.path) else _plain_scan([first]).collect_schema()
     verified: list[set[str]] = [set() for _ in ranges]
 
     def read(
@@ -139,7 +154,30 @@ def _verified_scan(ranges: Sequence[RowRange]) -> pl.LazyFrame:
             if not (left := left - wanted.length):
                 return
 
-    return register_io_source(read, schema=schema, is_pure=True)
+    return _source(read, schema)
+
+
+def _source(read: Callable[..., Iterator[pl.DataFrame]], schema: pl.Schema) -> pl.LazyFrame:
+    """A query whose errors keep their types."""
+    if _HAS_SOUND_SOURCES:
+        return register_io_source(read, schema=schema, is_pure=True)
+    failures: list[TrajframeError] = []
+
+    def read_or_keep(columns: list[str] | None, *others: Any) -> Iterator[pl.DataFrame]:
+        try:
+            yield from read(columns, *others)
+        except TrajframeError as error:
+            failures.append(error)
+            yield pl.DataFrame(schema={name: schema[name] for name in columns or schema})
+
+    def pass_on(rows: pl.DataFrame) -> pl.DataFrame:
+        if failures:
+            raise failures.pop()
+        return rows
+
+    pushdown = dict.fromkeys(("predicate_pushdown", "projection_pushdown", "slice_pushdown", "streamable"), True)
+    rows = register_io_source(read_or_keep, schema=schema)
+    return rows.map_batches(pass_on, validate_output_schema=False, **pushdown)  # type: ignore[arg-type]
 
 
 def union(scans: Sequence[tuple[str, pl.LazyFrame]]) -> pl.LazyFrame:

@@ -19,6 +19,10 @@ class Destination(Protocol):
 
     @property
     def is_due(self) -> bool: ...
+    @property
+    def failure(self) -> Exception | None:
+        """What the caller must be told, although later episodes are still taken."""
+
     def add(self, episodes: pa.Table, *, split: tuple[int, ...], resets: Mapping[int, bytes]) -> None: ...
     def close(self, status: str) -> None: ...
 
@@ -26,7 +30,7 @@ class Destination(Protocol):
 class InMemory:
     """A destination that keeps the episodes."""
 
-    is_due = False
+    is_due, failure = False, None
 
     def __init__(self) -> None:
         self.tables: list[pa.Table] = []
@@ -58,7 +62,7 @@ class Sink:
         self._destination, self._assembler, self._store_every = destination, assembler or Assembler(), store_every
         self._tasks: queue.Queue[Callable[[], None] | None] = queue.Queue(maxsize=4)
         self._failure: BaseException | None = None
-        self._has_news = False
+        self._has_news = self._has_told = False
         self._thread = threading.Thread(target=self._work, name="trajframe-sink", daemon=True)
         self._thread.start()
 
@@ -100,6 +104,9 @@ class Sink:
     def _submit(self, task: Callable[[], None]) -> None:
         self._raise_failure()
         self._tasks.put(task)
+        if self._destination.failure is not None and not self._has_told:
+            self._has_told = True
+            raise self._destination.failure
 
     def _raise_failure(self) -> None:
         if self._failure is not None:

@@ -5,6 +5,7 @@ not depend on where they lie, so they are copied as they are, and only the file'
 """
 
 import io
+import tempfile
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trajframe.store import thrift
-from trajframe.store.files import DamagedFile, atomic_file
+from trajframe.store.files import DamagedFile, as_remote, atomic_file
 from trajframe.store.info import FOOTER_KEY, Footer
 from trajframe.store.pages import (
     CHUNK_COLUMN,
@@ -33,8 +34,8 @@ from trajframe.store.pages import (
 )
 from trajframe.store.parts import Part, open_part, read_part
 from trajframe.store.reading import whole
-from trajframe.store.resets import RESETS_KEY, read_resets
-from trajframe.store.writer import PAGE_OPTIONS, write_part
+from trajframe.store.resets import read_resets
+from trajframe.store.writer import parquet_writer, write_part
 
 _MAGIC = b"PAR1"
 # Field numbers from parquet.thrift.
@@ -74,6 +75,9 @@ def copy_part(source_path: Path, path: Path, footer: Footer, columns: pa.Table, 
 
     A file that cannot be spliced, or whose splice does not read back, is decoded and written plainly.
     """
+    if remote := as_remote(source_path):  # one request, where the splice would make one for each column
+        with tempfile.TemporaryDirectory(prefix="trajframe-") as scratch:
+            return copy_part(remote.download(Path(scratch, remote.name)), path, footer, columns, drop)
     source, resets = open_part(source_path), read_resets(source_path)
     empty = with_columns(pa.Table.from_batches([], source.schema), columns[:0], drop)
     with suppress(_CannotSplice), atomic_file(path) as temporary:
@@ -140,12 +144,10 @@ def _read_back(path: Path, rows: int, names: list[str]) -> None:
 
 def _encode(table: pa.Table, group_rows: list[int], resets: bytes | None = None) -> io.BytesIO:
     stream, start = pa.BufferOutputStream(), 0
-    with pq.ParquetWriter(stream, table.schema, use_dictionary=False, write_statistics=False, **PAGE_OPTIONS) as writer:
+    with parquet_writer(stream, table, resets, use_dictionary=False, write_statistics=False) as (writer, table):
         for rows in group_rows:
             writer.write_table(table.slice(start, rows), row_group_size=rows)
             start += rows
-        if resets:
-            writer.add_key_value_metadata({RESETS_KEY: resets})
     return io.BytesIO(stream.getvalue())
 
 

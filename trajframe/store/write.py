@@ -13,7 +13,8 @@ import pyarrow as pa
 from trajframe.errors import TrajframeError, counted, option, warn
 from trajframe.store.files import StrPath
 from trajframe.store.info import RunInfo
-from trajframe.store.parts import source_text, stored_runs
+from trajframe.store.parts import located, source_text, stored_runs
+from trajframe.store.remote import StorageOptions
 from trajframe.store.writer import FILE_BYTES, RunWriter, new_runs
 from trajframe.table.assembler import MEMORY_BUDGET
 from trajframe.table.boundaries import (
@@ -33,7 +34,14 @@ from trajframe.table.spaces import flatten_states
 _PLACE = "__place"
 
 
-def write(steps: Table, out: StrPath, *, name: str | None = None, info: RunInfo | StrPath | None = None) -> Path:
+def write(
+    steps: Table,
+    out: StrPath,
+    *,
+    name: str | None = None,
+    info: RunInfo | StrPath | None = None,
+    storage_options: StorageOptions = None,
+) -> Path:
     """Store `steps` as new runs in the folder `out`. Returns the run's folder, or `out` if there are several runs.
 
     A run is called `name`, else as its `run` column says. Missing keys are worked out, other missing columns are null,
@@ -43,6 +51,7 @@ def write(steps: Table, out: StrPath, *, name: str | None = None, info: RunInfo 
     `info` is the provenance for the footers: a `RunInfo`, or the folder that the rows were read from, whose γ, spaces
     and settings are then kept under a new run id. If that folder holds several runs, they are matched by name.
     """
+    out, info = located(out, storage_options), located(info, storage_options)
     require_table(steps, "write")
     sources = _provenance(info)
     try:

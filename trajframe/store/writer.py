@@ -3,6 +3,7 @@
 import re
 import secrets
 import shutil
+import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -16,16 +17,21 @@ from trajframe.errors import TrajframeError
 from trajframe.store.files import (
     RunExists,
     StrPath,
+    as_remote,
     atomic_file,
     block_parts,
     claim_run_folder,
     free_run_folder,
     new_run_name,
     part_name,
+    release_run_folder,
     sync_folder,
+    upload,
     writing,
 )
 from trajframe.store.info import FOOTER_KEY, Footer, RunInfo
+from trajframe.store.nullable_arrays import metadata_for, writable
+from trajframe.store.remote import RemoteError
 from trajframe.store.resets import RESETS_KEY, encode_resets
 from trajframe.table.schema import with_all_columns
 
@@ -39,6 +45,17 @@ _FEW_VALUES = ("run", "env")
 _COUNTERS = ("episode", "step", "iteration", "global_step")
 
 
+@contextmanager
+def parquet_writer(
+    file: object, table: pa.Table, resets: str | bytes | None, **options: object
+) -> Iterator[tuple[pq.ParquetWriter, pa.Table]]:
+    """A writer for the rows of `table`, and those rows as it must be given them."""
+    rows = writable(table)
+    with pq.ParquetWriter(file, rows.schema, store_schema=False, **options, **PAGE_OPTIONS) as writer:
+        yield writer, rows
+        writer.add_key_value_metadata(metadata_for(table.schema) | ({RESETS_KEY.encode(): resets} if resets else {}))
+
+
 def write_part(path: Path, steps: pa.Table, footer: Footer | None, resets: str | bytes | None = None) -> None:
     """Publish one file, which must not exist. `resets` are its episodes' snapshots, encoded."""
     names = steps.column_names
@@ -47,20 +64,18 @@ def write_part(path: Path, steps: pa.Table, footer: Footer | None, resets: str |
     with (
         atomic_file(path) as temporary,
         pa.OSFile(str(temporary), "wb") as file,
-        pq.ParquetWriter(
+        parquet_writer(
             file,
-            steps.schema,
+            steps,
+            resets,
             # Dictionaries make floats larger.
             use_dictionary=[name for name in _FEW_VALUES if name in names],
             column_encoding=dict.fromkeys(counters, "DELTA_BINARY_PACKED"),
             write_statistics=counters,
             write_batch_size=8192,
-            **PAGE_OPTIONS,
-        ) as writer,
+        ) as (writer, rows),
     ):
-        writer.write_table(steps, row_group_size=max(1, ROW_GROUP_BYTES * steps.num_rows // max(steps.nbytes, 1)))
-        if resets:  # the schema's metadata would be stored twice
-            writer.add_key_value_metadata({RESETS_KEY: resets})
+        writer.write_table(rows, row_group_size=max(1, ROW_GROUP_BYTES * steps.num_rows // max(steps.nbytes, 1)))
 
 
 def named(info: RunInfo, name: str | None) -> RunInfo:
@@ -73,6 +88,9 @@ class RunWriter:
 
     Files are numbered from `first_part`. Where workers share a disk, each `block` of lanes has a series of its own
     under that one number, and its writer goes on after the files that the block already has.
+
+    If object storage fails, that file and the later ones go to a local folder. `failure` then says where, and `close`
+    raises it.
     """
 
     def __init__(self, folder: Path, info: RunInfo, *, first_part: int = 0, block: int | None = None) -> None:
@@ -85,6 +103,7 @@ class RunWriter:
         self._resets: dict[int, bytes] = {}
         self._published_at = time.monotonic()
         self._schema: pa.Schema | None = None
+        self.failure: RemoteError | None = None
 
     @classmethod
     def create(cls, out: StrPath, info: RunInfo, *, name: str | None = None) -> "RunWriter":
@@ -118,20 +137,26 @@ class RunWriter:
     def close(self, status: str | None = "finished") -> None:
         """Write the last file, whose footer says how the run ended. A run that never saw a table is removed."""
         if self._schema is None:
-            with suppress(OSError):
-                self.folder.rmdir()
+            release_run_folder(self.folder)
         else:
             self._write(status)
+        if self.failure is not None:
+            raise self.failure
 
     def _write(self, status: str | None) -> None:
         tables = self._waiting or [pa.Table.from_batches([], self._schema)]
         steps = pa.concat_tables(tables, promote_options="permissive")
-        write_part(
-            self._next_path(),
+        contents = (
             with_all_columns(steps, run=str(self.info.run), env=self.info.env),
             Footer(self.info, status, tuple(sorted(self._split))),
             encode_resets(self._resets) if self._resets else None,
         )
+        try:
+            write_part(self._next_path(), *contents)
+        except RemoteError as error:
+            remote, self.folder = self.folder, Path(tempfile.mkdtemp(prefix=f"trajframe-unsent-{self.folder.name}-"))
+            self.failure = RemoteError(f"{error} The rest of the run is kept in {self.folder}: copy it into {remote}.")
+            write_part(self._next_path(), *contents)
         self._waiting, self._waiting_bytes, self._split, self._resets = [], 0, set(), {}
         self._published += 1
         self._published_at = time.monotonic()
@@ -147,7 +172,9 @@ class _StagedWriter(RunWriter):
 
     def __init__(self, folder: Path, info: RunInfo) -> None:
         super().__init__(folder, info)
-        self.location = folder.with_name(f".{folder.name}.{secrets.token_hex(6)}.tmp")
+        home = Path(tempfile.gettempdir()) if as_remote(folder) else folder.parent
+        self.location = home / f".{folder.name}.{secrets.token_hex(6)}.tmp"
+        self._uploaded: list[Path] = []
 
     def _next_path(self) -> Path:
         if not self._published:
@@ -159,6 +186,8 @@ class _StagedWriter(RunWriter):
     def reveal(self) -> None:
         if not self._published:
             raise TrajframeError(f"{self.info.run} holds no steps.")
+        if as_remote(self.folder):
+            return self._upload()
         with writing(self.folder):
             for name in map(part_name, range(self._published)):
                 (self.location / f"{name}.tmp").rename(self.location / name)
@@ -166,6 +195,24 @@ class _StagedWriter(RunWriter):
             if self.folder.exists():
                 raise RunExists(self.folder)
             self.location = self.location.rename(self.folder)
+
+    def _upload(self) -> None:
+        """Object storage cannot rename a folder. The run is unfinished until its last file is there."""
+        claim_run_folder(self.folder.parent, self.folder.name)
+        try:
+            for name in map(part_name, range(self._published)):
+                upload(self.location / f"{name}.tmp", self.folder / name)
+                self._uploaded.append(self.folder / name)
+        except BaseException:
+            release_run_folder(self.folder)
+            raise
+        shutil.rmtree(self.location, ignore_errors=True)
+
+    def discard(self) -> None:
+        shutil.rmtree(self.location, ignore_errors=True)
+        with suppress(RemoteError):
+            for path in self._uploaded:
+                path.unlink()
 
 
 @contextmanager
@@ -181,9 +228,9 @@ def new_runs(out: StrPath, infos: Sequence[RunInfo]) -> Iterator[list[RunWriter]
             writer.reveal()
     except BaseException:
         for writer in writers:
-            shutil.rmtree(writer.location, ignore_errors=True)
+            writer.discard()
         raise
-    for parent in {writer.folder.parent for writer in writers}:
+    for parent in {writer.folder.parent for writer in writers if not as_remote(writer.folder)}:
         sync_folder(parent)
         names = {writer.folder.name for writer in writers}
         for path in parent.glob(".*.tmp"):

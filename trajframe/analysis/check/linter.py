@@ -25,7 +25,8 @@ from trajframe.rollout.behaviors import PolicySource
 from trajframe.store.files import DamagedFile, StrPath, numbered_parts, part_name
 from trajframe.store.info import RunInfo
 from trajframe.store.metrics_log import metrics_path, read_metrics
-from trajframe.store.parts import Part, Source, StoredRun, read_batches, source_text
+from trajframe.store.parts import Part, Source, StoredRun, located, read_batches, source_text
+from trajframe.store.remote import StorageOptions
 from trajframe.table.boundaries import Table, stretches, with_keys
 from trajframe.table.flags import FLAGS
 from trajframe.table.space_json import space_from_json
@@ -44,6 +45,7 @@ def check(
     time_limit: int | None = None,
     columns: ColumnNames | None = None,
     layout: str | None = None,
+    storage_options: StorageOptions = None,
 ) -> pl.DataFrame:
     """A row for each kind of fault in each run: its severity, count, first place and remedy. Sound runs give no rows.
 
@@ -51,6 +53,7 @@ def check(
     Stored runs know their spaces and time limit. For other tables they come from `env` and `time_limit`, and without
     those the spaces go unchecked. Other tools' files are read as by `tj.scan`, with `columns` and `time_limit`.
     """
+    steps, policy = located(steps, storage_options), located(policy, storage_options)
     check_roles(columns or {})
     limit = None if time_limit is None else require_whole("time_limit", time_limit, most=MOST_STEPS)
     linter = _Linter(limit, _EnvFacts.of_env(env, env_args), None if policy is None else Policies.open(policy))

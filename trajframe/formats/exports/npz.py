@@ -35,7 +35,7 @@ def export_npz(contents: Contents, path: Path) -> None:
     spools: dict[str, _Spool] = {}
     unfit: set[str] = set()
     has_nulls: set[str] = set()
-    with atomic_file(path) as temporary, tempfile.TemporaryFile(dir=path.parent) as scratch:
+    with atomic_file(path) as temporary, tempfile.TemporaryFile(dir=temporary.parent) as scratch:
         for frame in contents.frames():
             for column in _columns(frame):
                 if not _spool_column(column, spools, scratch):

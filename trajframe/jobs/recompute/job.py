@@ -4,6 +4,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,10 +28,11 @@ from trajframe.jobs.recompute.pieces import (
 )
 from trajframe.jobs.recompute.plan import FITTED_CRITIC, RunPlan, plan_run, with_fitted_critic
 from trajframe.jobs.recompute.settings import ESTIMATORS, AdvantageSettings, require_estimator
-from trajframe.store.files import StrPath, check_run_name, part_name, remove_temporaries, user_path
+from trajframe.store.files import StrPath, check_run_name, part_name, remove_temporaries, require_writable, user_path
 from trajframe.store.info import Footer
 from trajframe.store.metrics_log import copy_metrics
-from trajframe.store.parts import Names, Source, fingerprint, includes, list_files
+from trajframe.store.parts import Names, Source, fingerprint, includes, list_files, located
+from trajframe.store.remote import StorageOptions
 from trajframe.workers.engines import Engine, Launcher
 from trajframe.workers.pool import InProcess, Pool, available_cores, map_items
 from trajframe.workers.threads import map_threads, one_blas_thread
@@ -74,6 +76,7 @@ def recompute(
     columns: ColumnNames | None = None,
     time_limit: int | None = None,
     layout: str | None = None,
+    storage_options: StorageOptions = None,
     workers: int | None = None,
     backend: str = "process",
     address: str | None = None,
@@ -95,6 +98,10 @@ def recompute(
 
     `progress(activity, steps done, steps in all)` is called after each file, and `report(summary)` after each run.
     """
+    source = located(source, storage_options)
+    out = located(out, storage_options)
+    critic = located(critic, storage_options)
+    policy = located(policy, storage_options)
     engine = Engine(workers, backend, address)
     discount = None if gamma is None else Discount.of(gamma)
     if discount is not None and discount.column is not None:
@@ -130,10 +137,17 @@ def recompute(
         ]
         if gamma is None:
             _note_default_gamma(runs)
-        _carry_out(plans, launcher, progress or (lambda *_: None), report or (lambda _: None))
+        _carry_out(plans, launcher, progress or (lambda *_: None), partial(_report_in, user_path(out), report))
         return user_path(out)
 
     return engine.run(job)
+
+
+def _report_in(out: Path, report: RunReport | None, summary: dict[str, Any]) -> None:
+    """The workers need absolute paths. The caller is told of them as it wrote `out`."""
+    folder = out / summary["path"].name
+    if report is not None:
+        report(summary | {"path": folder, "fitted_critic": summary["fitted_critic"] and folder / FITTED_CRITIC})
 
 
 def _refuse_idle_options(settings: AdvantageSettings, *, has_policy: bool) -> None:
@@ -171,6 +185,7 @@ def _with_models(settings: AdvantageSettings, critic: "CriticSource | None", pol
 
 def _output_folder(source: Source | None, out: StrPath, run: Run) -> Path:
     folder = user_path(out).absolute() / check_run_name(str(run.info.run))
+    require_writable(folder)
     if source is not None and includes(source, folder):
         raise TrajframeError(
             f"the output {folder} is inside the input, which is never changed. Choose another {option('out')}."

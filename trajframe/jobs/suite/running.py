@@ -20,7 +20,7 @@ from trajframe.jobs.suite.flags import MOST_RUNS
 from trajframe.learn.settings import given_settings
 from trajframe.learn.training import train
 from trajframe.nets.checkpoint import LATEST
-from trajframe.store.files import TRAIN_FOLDER, StrPath, remove_unstarted, user_path
+from trajframe.store.files import TRAIN_FOLDER, StrPath, local_path, remove_unstarted
 from trajframe.store.metrics_log import read_metrics
 from trajframe.workers.interrupts import deferred_interrupts, keeping
 from trajframe.workers.pool import Lost
@@ -88,7 +88,7 @@ def run_suite(
     rows = [_planned(each, todays[each.env]) for each in chosen]
     if out is not None and not dry_run:
         with keeping(lambda: out):
-            _run_all(chosen, rows, user_path(out), jobs, progress)
+            _run_all(chosen, rows, local_path(out, "training"), jobs, progress)
     return pl.DataFrame(rows, RESULTS_SCHEMA)
 
 

@@ -1,0 +1,62 @@
+"""Local copies of remote files that are not stored runs, for the readers of other tools' formats."""
+
+import hashlib
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import cast
+
+from trajframe.errors import counted, note
+from trajframe.store.files import DamagedFile, as_remote, writing
+from trajframe.store.parts import Part, Source, expand, list_files, named_paths, open_part, prefetch_footers
+from trajframe.store.remote import REQUESTS_AT_ONCE, RemotePath
+from trajframe.workers.threads import map_threads
+
+# A dataset's videos and pictures are most of its size, and are never decoded.
+_MEDIA = (".mp4", ".mkv", ".avi", ".webm", ".mov", ".gif", ".png", ".jpg", ".jpeg")
+_NOTABLE_BYTES = 100 * 10**6
+
+
+def within_reach(source: Source, is_stored: Callable[[Part], bool]) -> Source:
+    """`source`, with each remote folder or file replaced by its stored runs' files, or else by a local copy."""
+    if not any(map(as_remote, named := named_paths(source))):
+        return source
+    found: list[Path] = []
+    for path in (each for entry in named for each in (expand(entry) if as_remote(entry) else [entry])):
+        if not as_remote(path):
+            found.append(path)
+            continue
+        prefetch_footers(files := list_files(path))
+        if stored := [file for file in files if _may_be_stored(file, is_stored)]:
+            found += stored
+        else:
+            files = [file for file in files if file == path or file.suffix.lower() not in _MEDIA]
+            found.append(_copy(path, cast(list[RemotePath], files)) if files else path)
+    return found
+
+
+def _may_be_stored(file: Path, is_stored: Callable[[Part], bool]) -> bool:
+    try:
+        return file.suffix.lower() == ".parquet" and is_stored(open_part(file))
+    except DamagedFile:  # for the caller to meet, under its own address
+        return True
+
+
+@cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    """It lasts as long as the process, since a lazy query may read from it."""
+    return tempfile.TemporaryDirectory(prefix="trajframe-copies-")
+
+
+def _copy(path: Path, files: list[RemotePath]) -> Path:
+    """Files that are named one by one keep their places beside each other."""
+    home = path if path.is_dir() else path.parent
+    versions = [file.described() for file in files] if path.is_dir() else []
+    root = Path(_scratch().name, hashlib.sha256(repr((home, versions)).encode()).hexdigest()[:8], home.name)
+    places = {file: root.joinpath(*file.parts[len(home.parts) :]) for file in files}
+    if (size := sum(file.stat().st_size for file in files)) > _NOTABLE_BYTES:
+        note(f"fetching {counted(len(files), 'file')} of {size / 1e6:,.0f} MB from {path} into a temporary folder.")
+    with writing(root):
+        map_threads(lambda file: file.download(places[file]), files, REQUESTS_AT_ONCE)
+    return root if path.is_dir() else root / path.name
