@@ -32,7 +32,9 @@ def _discounts(keyword: str, entries: list[str]) -> float | list[float]:
     rho_max=Option(float, "V-trace's cap on the ratio that weighs a TD error. Default: 1.0."),
     c_max=Option(float, "V-trace's cap on the ratio in the trace. Default: 1.0."),
     reward=Option(
-        str, "The column to use as the reward. Default: the one that the stored values belong to.", metavar="COLUMN"
+        str,
+        "The column to use as the reward. Default: reward. A run whose values belong to another column uses that.",
+        metavar="COLUMN",
     ),
     critic=Option(str, "Value the steps anew; fit learns a critic from each run.", metavar="RUN_OR_FILE|fit"),
     policy=Option(str, "The policy that the V-trace targets are for.", metavar="RUN_OR_FILE"),
