@@ -33,12 +33,16 @@ def cartpole(algo: str, at_least: float) -> None:
 
 
 def hopper(steps: int) -> None:
-    with scratch() as out:
-        own = run_trajframe("train", "--env", "Hopper-v5", "--steps", steps, "--out", out, "--json")
-    print(f"trajframe: {own.seconds:.0f} s, mean {json.loads(own.stdout)['mean_return']:.0f}", flush=True)
+    seconds = {}
+    for stepper, flags in {"Gymnasium": (), "envpool": ("--stepper", "envpool")}.items():
+        with scratch() as out:
+            own = run_trajframe("train", "--env", "Hopper-v5", "--steps", steps, "--out", out, "--json", *flags)
+        seconds[stepper], mean = own.seconds, json.loads(own.stdout)["mean_return"]
+        print(f"trajframe with {stepper}: {own.seconds:.0f} s, mean {mean:.0f}", flush=True)
     peer = run_python("-m", "benchmarks.peers", "trpo", "Hopper-v5", steps)
     print(f"sb3-contrib: {peer.seconds:.0f} s, mean {float(peer.stdout.split()[1]):.0f}")
-    report(f"Hopper for {steps:,} steps", peer.seconds / own.seconds, "×", at_least=3)
+    report(f"Hopper for {steps:,} steps", peer.seconds / seconds["Gymnasium"], "×", at_least=3)
+    report("the same with --stepper envpool", peer.seconds / seconds["envpool"], "×", at_least=10)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""Collecting Hopper with one worker and two, policy and writing included, against bare steps and against SB3."""
+"""Collecting Hopper with one worker and two, policy and writing included, against bare steps, SB3 and envpool."""
 
 import time
 from functools import partial
 
+import envpool
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.env_util import make_vec_env
@@ -27,7 +28,18 @@ def bare_rate(steps: int = 16_000) -> float:
     return steps / (time.perf_counter() - start)
 
 
-def our_rate(workers: int) -> float:
+def envpool_rate(threads: int, lanes: int = 32, ticks: int = 1000) -> float:
+    """Its bare steps, with no policy and nothing stored."""
+    env = envpool.make_gymnasium(ENV, num_envs=lanes, num_threads=threads)
+    env.reset()
+    actions = np.random.default_rng(0).normal(0, 0.5, (ticks, lanes, 3)).clip(-1, 1)
+    start = time.perf_counter()
+    for action in actions:
+        env.step(action)
+    return ticks * lanes / (time.perf_counter() - start)
+
+
+def our_rate(workers: int, stepper: str | None = None) -> float:
     """From the first round's end until the last file is written. Like SB3's, it leaves start-up out."""
     marks = []
     with scratch() as out:
@@ -35,6 +47,7 @@ def our_rate(workers: int) -> float:
             ENV,
             n_steps=STEPS,
             workers=workers,
+            stepper=stepper,
             out=out,
             progress=lambda steps, _: marks.append((time.perf_counter(), steps)),
         )
@@ -50,15 +63,18 @@ def main() -> None:
     with scratch() as out:
         tj.collect(ENV, n_steps=100, out=out)  # compiles the kernels
     measures = {"bare env.step": bare_rate, "one worker": lambda: our_rate(1), "two workers": lambda: our_rate(2)}
+    measures |= {f"bare envpool, {threads} of its threads": partial(envpool_rate, threads) for threads in (1, 2)}
+    measures["collect with envpool"] = lambda: our_rate(1, "envpool")
     for kind, lanes in [(DummyVecEnv, 16), (DummyVecEnv, 64), (SubprocVecEnv, 2), (SubprocVecEnv, 8)]:
         measures[f"SB3, {kind.__name__} × {lanes}"] = partial(peer_rate, kind, lanes)
     rates = in_turns(*measures.values(), rounds=3)
     for name, rate in zip(measures, rates, strict=True):
         report(name, rate, "steps/s")
-    bare, one, two, *peers = rates
+    bare, one, two, _, bare_pool, pooled, *peers = rates
     report("one worker against bare steps", one / bare, "×", at_least=0.85)
     report("two workers against one", two / one, "×", at_least=1.7)
     report("two workers against SB3's best", two / max(peers), "×", at_least=1.7)
+    report("collect with envpool against its bare steps on two threads", pooled / bare_pool, "×")
 
 
 if __name__ == "__main__":

@@ -142,3 +142,10 @@ def test_collectors_that_share_a_folder_each_leave_a_readable_run_however_they_a
     for run in runs.filter(status="interrupted")["run"]:
         clock = tj.read(tmp_path, run=run)["global_step"]
         assert clock.max() + 1 == len(clock)
+
+
+def test_train_says_which_tuned_settings_it_applies(cli):
+    command = ("train", "--env", "Pendulum-v1", "--steps", 64, "--out", "runs")
+    assert "tuned settings for Pendulum-v1: --gamma 0.95, --anneal. " in cli(*command).stderr
+    assert "tuned settings for Pendulum-v1: --anneal. " in cli(*command, "--gamma", 0.9).stderr
+    assert "tuned" not in cli(*command, "--no-tuned").stderr

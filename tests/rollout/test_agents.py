@@ -117,6 +117,14 @@ def test_blocks_may_not_share_a_memory():
         tj.collect(Counter, tj.Agent(remembers_in_its_module), n_episodes=4, lanes=4, block_lanes=2)
 
 
+def test_copies_of_an_agents_own_generator_get_a_warning():
+    own = np.random.default_rng(0)
+    agent = tj.Agent(lambda states, first: own.integers(2, size=len(states)))
+    tj.collect(Counter, agent, n_episodes=4)
+    with pytest.warns(tj.TrajframeWarning, match="draws the same numbers"):
+        tj.collect(Counter, agent, n_episodes=4, block_lanes=2)
+
+
 def test_an_agent_gets_the_info_that_came_with_its_states():
     def agent(states, info):
         return {

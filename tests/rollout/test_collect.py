@@ -225,6 +225,25 @@ def test_an_info_key_that_appears_late_or_changes_shape_is_null_elsewhere(tmp_pa
     assert all(text in str([each.message for each in warnings]) for text in ("changed its shape", "'typo'"))
 
 
+def test_mujoco_gives_its_warning_about_a_model_once_and_not_for_each_lane():
+    mujoco, heard = pytest.importorskip("mujoco"), []
+
+    class Doubtful(Counter):
+        mujoco_renderer = None
+
+        def __init__(self):
+            super().__init__()
+            mujoco.get_mju_user_warning()("this model is deprecated")
+
+    mujoco.set_mju_user_warning(heard.append)
+    try:
+        tj.collect(Doubtful, n_episodes=4)
+        Doubtful()
+    finally:
+        mujoco.set_mju_user_warning(None)
+    assert len(heard) == 2
+
+
 def test_an_endless_environment_gets_a_stated_limit():
     with pytest.warns(tj.TrajframeNote, match="no time limit.*10,000"):
         steps = tj.collect(lambda: Counter(length=-1), "random", n_episodes=1)

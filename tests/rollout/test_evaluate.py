@@ -43,3 +43,8 @@ def test_a_video_shows_the_episode_with_no_display(run, tmp_path, monkeypatch, n
     frames = iio.imread(tmp_path / name, index=None)
     assert frames.shape[1:3] == (400, 600)
     assert (frames[0] != frames[-1]).any()
+
+
+def test_it_names_the_run_that_it_found_in_a_folder(run):
+    assert tj.evaluate(run.parent, n_episodes=1)["run"] == run.name
+    assert tj.evaluate("random", "CartPole-v1", n_episodes=1)["run"] is None

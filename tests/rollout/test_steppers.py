@@ -114,6 +114,22 @@ def test_the_seed_decides_the_rows_and_they_can_be_replayed(mode, tmp_path, monk
     assert_frame_equal(run(), first)
 
 
+@pytest.mark.slow
+def test_ale_pys_vector_environment_warns_that_it_clips_rewards():
+    gym.register_envs(pytest.importorskip("ale_py"))
+    with pytest.warns(tj.TrajframeWarning, match="clips rewards"):
+        steps = tj.collect(
+            "ALE/Pong-v5",
+            "random",
+            stepper=partial(gym.make_vec, "ALE/Pong-v5"),
+            n_episodes=2,
+            lanes=1,
+            max_episode_steps=3,
+            state_info=["lives"],
+        )
+    assert steps["step", "truncated", "lives"].rows() == [(0, False, 0), (1, False, 0), (2, True, 0)] * 2
+
+
 def test_training_with_a_stepper_needs_it_again(tmp_path):
     stepper = synchronous(partial(gym.make, "CartPole-v1"), AutoresetMode.SAME_STEP)
     run = tj.train(stepper=stepper, n_iterations=1, batch_steps=128, out=tmp_path)

@@ -193,6 +193,8 @@ def _plan_lanes(
             "with several lanes or workers, a function of one observation must hold no state: no memory, and no random "
             "generator of its own. Its calls are interleaved, and each worker has a copy. A tj.Agent can have both."
         )
+    if len(plan.blocks) > 1 and ((launcher.size or 1) > 1 or actor.policy.remembers):
+        actor.policy.warn_of_copies()
     return plan
 
 

@@ -1,17 +1,21 @@
 """`Agent`: somebody else's policy, called on batches."""
 
 import inspect
+import io
+import random
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
+import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from gymnasium.vector.utils import batch_space, iterate
 from numpy.typing import NDArray
 
 from trajframe.envs.vectors import copy_batch, host
-from trajframe.errors import TrajframeError, option, require_between
+from trajframe.errors import TrajframeError, option, require_between, warn
 from trajframe.kernels.types import Flags, Floats
 from trajframe.nets.features import choice_indices
 from trajframe.rollout.adapters.base import (
@@ -35,14 +39,18 @@ _ANSWERS = ("action", "logprob", "value")
 class Agent:
     """Your own policy, as a function of a batch of states. It works wherever a policy does.
 
-    The function gets a NumPy array with a row for each lane, or a dict or tuple of them. It returns the actions, or a
-    dict with "action" and perhaps "logprob", "value" and columns of your own, as arrays or tensors. A lane keeps its
-    row from call to call. While a lane is between episodes, its answer is not used.
+    The function gets a NumPy array with a row for each lane of a block, or a dict or tuple of such arrays. It returns
+    the actions, or a dict with "action" and perhaps "logprob", "value" and columns of your own, as arrays or tensors.
+    While a lane is between episodes, its action is not used.
 
-    The function is also given whichever of these keywords it names. `rng` is a seeded NumPy generator: draw from it,
-    and the rows are the same for any number of workers. `first` marks the lanes that begin an episode, so that you can
-    clear their memory. `info` is what came with the states, batched as a vector environment does it. `mask` has the
-    allowed actions, or is None. `deterministic` is true when `evaluate` wants the likeliest actions.
+    The function is also given whichever of these keywords it names:
+
+    - `rng`, a seeded NumPy generator. Draw from it, and the rows are the same for any number of workers.
+    - `first`, which marks the lanes that begin an episode, so that you can clear their memory. An agent that names it
+      has all lanes in one block, so each lane keeps its row from call to call.
+    - `info`, what came with the states, batched as a vector environment does it.
+    - `mask`, the allowed actions, or None.
+    - `deterministic`, which is true when `evaluate` wants the likeliest actions.
 
     function: `function(states)`, as above.
     logprob: `logprob(states, actions)`, which may also name `mask`. It lets `check`, `with_logprobs` and `estimate`
@@ -133,6 +141,13 @@ class AgentBehavior(Behavior):
                 f"the agent's {min(odd)[0]!r} came and went, or changed its shape. Return the same keys on every call."
             )
 
+    def warn_of_copies(self) -> None:
+        if "rng" not in self._keywords and _holds_generator(self.agent):
+            warn(
+                "the agent holds a random generator, and each copy of it, for a worker or a block of lanes, draws the "
+                "same numbers. Give its function the keyword rng, and draw from that."
+            )
+
     def require_logprobs(self) -> None:
         if not self.gives_logprobs:
             raise TrajframeError(
@@ -156,6 +171,22 @@ def named_keywords(function: Callable[..., Any], *, positional: int) -> list[str
     except ValueError:  # a builtin
         return []
     return [name for name in _KEYWORDS if name in parameters[positional:]]
+
+
+def _holds_generator(agent: Agent) -> bool:
+    import cloudpickle
+
+    kinds: set[type] = set()
+
+    class Finder(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, part: object) -> str | None:
+            kinds.add(type(part))
+            # These have generators that an agent seldom draws from.
+            return "skipped" if isinstance(part, gymnasium.Space | gymnasium.Env) else None
+
+    with suppress(Exception):  # whatever copies it will say why it cannot
+        Finder(io.BytesIO()).dump(agent)
+    return not kinds.isdisjoint({np.random.Generator, np.random.RandomState, random.Random})
 
 
 def _with_own_memory(agent: Agent) -> Agent:

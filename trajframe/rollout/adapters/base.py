@@ -115,6 +115,9 @@ class Behavior:
         if not self.gives_logprobs:
             raise TrajframeError(f"{self.name} gives no logprobs of stored actions.")
 
+    def warn_of_copies(self) -> None:
+        """Say so if copies of it, acting side by side, would go wrong."""
+
     def require_no_memory(self) -> None:
         if self.remembers:
             raise TrajframeError(f"{self.name} remembers earlier steps, so it cannot judge stored states one by one.")
