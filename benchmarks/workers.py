@@ -13,7 +13,7 @@ import trajframe as tj
 from benchmarks.collect import sb3_rate
 from benchmarks.harness import in_turns, report, scratch
 
-ENV, STEPS = "Hopper-v5", 64_000
+ENV, STEPS = "Hopper-v5", 128_000
 
 
 def bare_rate(steps: int = 16_000) -> float:

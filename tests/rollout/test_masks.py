@@ -62,7 +62,11 @@ def test_stored_logprobs_follow_from_the_stored_masks(tmp_path):
 
 def test_an_info_called_action_mask_is_not_taken_for_the_mask_of_its_row():
     policy = tj.Policy.new(gym.make(TAXI).observation_space, spaces.Discrete(6))
-    assert tj.check(tj.collect(TAXI, policy, n_episodes=1, info=["action_mask"]), policy=policy).is_empty()
+    with pytest.warns(tj.TrajframeNote, match="action_mask of the next state"):
+        steps = tj.collect(TAXI, policy, n_episodes=1, info=["action_mask"])
+    assert tj.check(steps, policy=policy).is_empty()
+    with pytest.warns(tj.TrajframeWarning, match="not chosen under"):
+        assert tj.check(steps.cast({"action_mask": pl.Array(pl.Boolean, 6)}), policy=policy).is_empty()
 
 
 def test_a_policy_that_ignores_the_mask_gets_a_warning():

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from numpy.typing import NDArray
 
 from trajframe.envs.resets import LaneResets, before_reset
@@ -261,13 +261,15 @@ class VectorLanes(Lanes):
 
     def has_method(self, name: str) -> bool:
         inner = self._env.unwrapped
-        if hasattr(inner, "call"):
+        if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
             return all(inner.call("has_wrapper_attr", name))
         return callable(getattr(inner, name, None))
 
     def call(self, name: str, acting: Flags) -> Sequence[Any]:
         inner = self._env.unwrapped
-        answers = inner.call(name) if hasattr(inner, "call") else host(getattr(inner, name)())
+        answers = (
+            inner.call(name) if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else host(getattr(inner, name)())
+        )
         return [answers[lane] for lane in acting.nonzero()[0].tolist()]
 
     def close(self) -> None:
@@ -284,8 +286,6 @@ class StepperLanes(VectorLanes):
     _reset_info: Any
 
     def __init__(self, task: Task, seeds: Sequence[int]) -> None:
-        assert task.stepper is not None
-        self._keeps_time = task.stepper.own_limit != task.time_limit
         self._snapshots: LaneResets | None = None
         self._suspicions: int | None = 0
         super().__init__(task, seeds)
@@ -321,7 +321,7 @@ class StepperLanes(VectorLanes):
         self.fresh, self._ended = lanes, self._none
 
     def step(self, actions: SpaceValues, valid: Flags, given: Any = None) -> StepResult:
-        if self._keeps_time and self._overdue.any() and not valid.any():
+        if self._overdue.any() and not valid.any():
             self._reset_all(None)
             return self._state, np.zeros(self._count), self._none, self._none
         before, was_resetting = self._state, self._resetting
@@ -334,11 +334,10 @@ class StepperLanes(VectorLanes):
             states = self._with_finals(finals)
             if self._suspicions is not None:
                 self._doubt_finals(before, states)
-        if self._keeps_time:
-            self._length += ~was_resetting
-            truncated = truncated | (self._length == self._task.time_limit)
-            self._length[self._ended] = 0
-            self._overdue = self._length >= self._task.time_limit
+        self._length += ~was_resetting
+        truncated = truncated | (self._length == self._task.time_limit)
+        self._length[self._ended] = 0
+        self._overdue = self._length >= self._task.time_limit
         return states, reward, terminated, truncated
 
     def _agree(self, one: SpaceValues, other: SpaceValues, lanes: Flags) -> bool:

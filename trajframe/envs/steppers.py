@@ -26,12 +26,11 @@ StepperSource: TypeAlias = str | Callable[..., Any]
 class Stepper:
     """`function(lanes)` makes the vector environment, and is also given a `seed` if it names one.
 
-    `mode` is None if it must be learnt from the first episode's end. `own_limit` is the time limit that it keeps.
+    `mode` is None if it must be learnt from the first episode's end.
     """
 
     function: Callable[..., Any]
     mode: AutoresetMode | None = None
-    own_limit: int | None = None
 
     @property
     def kind(self) -> str:

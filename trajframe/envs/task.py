@@ -180,8 +180,9 @@ def _stepped_task(
     source = None if args else _single_source(env, is_stored)
     with closing(_make_stepped(stepper, 2, 0)) as probe:
         remedy = f"Say which with {option('autoreset')}."
-        stepper = replace(
-            stepper, mode=VectorReader(probe, mode, remedy=remedy).mode, own_limit=vector_time_limit(probe)
+        stepper, own_limit = (
+            replace(stepper, mode=VectorReader(probe, mode, remedy=remedy).mode),
+            vector_time_limit(probe),
         )
         name = source.id if isinstance(source, EnvSpec) else env if isinstance(env, str) else vector_name(probe)
         warn_of_clipped_rewards(probe)
@@ -194,9 +195,9 @@ def _stepped_task(
     if not all(isinstance(leaf, NUMERIC) for leaf, _ in leaves(action_space)):
         raise TrajframeError(f"a stepper cannot be given actions from {action_space}. Leave out {option('stepper')}.")
     arrow_type(observation_space)
-    if limit is None and stepper.own_limit is None and isinstance(source, EnvSpec):
+    if limit is None and own_limit is None and isinstance(source, EnvSpec):
         limit = source.max_episode_steps
-    limit = _time_limit(name, limit, stepper.own_limit, can_lift=False)
+    limit = _time_limit(name, limit, own_limit, can_lift=False)
     task = Task(name, source, args, limit, observation_space, action_space, is_vectorized=True, stepper=stepper)
     return replace(task, uses_mujoco=stepper.kind != ENVPOOL and "gymnasium.envs.mujoco" in sys.modules)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError, argument, warn
@@ -153,7 +153,7 @@ def vector_time_limit(env: AnyVectorEnv) -> int | None:
     inner = env.unwrapped
     if config := envpool_config(env):
         return None if config["max_episode_steps"] == _ENVPOOL_UNLIMITED else int(config["max_episode_steps"])
-    if hasattr(inner, "call"):
+    if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
         # Only plain values are asked for: a lane in another process dies on a missing attribute.
         has_limit = all(inner.call("has_wrapper_attr", "_max_episode_steps"))
         return max(inner.call("_max_episode_steps")) if has_limit else None

@@ -40,10 +40,12 @@ def draw_choices(
 
 
 @kernel
-def are_finite(reward: Floats, states: Floats) -> bool:
+def are_finite(reward: Floats, states: Floats, next_states: Floats) -> bool:
     is_finite = True
     for number in reward:
         is_finite &= number - number == 0
     for number in states.flat:
+        is_finite &= number - number == 0
+    for number in next_states.flat:
         is_finite &= number - number == 0
     return is_finite

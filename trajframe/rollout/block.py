@@ -59,10 +59,8 @@ class Block:
         self.task, self.plan, self._columns = task, plan, columns
         self._infos, self._state_infos = columns.infos()
         self._taken_names = set(columns.names)
-        self._has_plain_states = isinstance(task.observation_space, Box) and task.observation_space.dtype in (
-            np.float32,
-            np.float64,
-        )
+        states = task.observation_space
+        self._has_plain_states = isinstance(states, Box) and states.dtype in (np.float32, np.float64)
         count = len(plan.lanes)
         self._rng = np.random.default_rng(plan.seed)
         *lane_seeds, sampler_seed = self._rng.integers(2**31, size=count + 1).tolist()
@@ -126,11 +124,11 @@ class Block:
             infos = lanes.state_infos(keys)
             picked = [self._state_infos.pick(infos[lane]) for lane in valid.nonzero()[0].tolist()]
         now = Situation(state, acting, self._rng, actor.deterministic, masks, lanes.fresh, None, lanes.observations)
-        decision = self._ask_stranger(now) if policy.is_foreign else policy.decide(now)
+        decision = self._checked_decision(now) if policy.is_foreign else policy.decide(now)
         return Tick(state, valid, decision, masks, lanes.resets, picked)
 
-    def _ask_stranger(self, now: Situation) -> Decision:
-        """The decision of somebody else's code, checked."""
+    def _checked_decision(self, now: Situation) -> Decision:
+        """That of a policy which runs somebody else's code."""
         policy = self._policy
         now.infos = self.lanes.state_infos() if policy.reads_infos else None
         decision = policy.decide(now)
@@ -182,11 +180,7 @@ class Block:
         # `state` was checked as the last tick's `next_state`, unless a reset has replaced it.
         batches = (tick.next_state,) if tick.state is self._checked else (tick.state, tick.next_state)
         self._checked = tick.next_state
-        if (
-            self._has_plain_states
-            and are_finite(tick.reward, batches[0])
-            and (len(batches) == 1 or are_finite(tick.reward, batches[1]))
-        ):
+        if self._has_plain_states and are_finite(tick.reward, batches[0], batches[-1]):
             return
         if not np.isfinite(tick.reward).all():
             raise self._not_finite("reward", tick.reward)

@@ -7,6 +7,7 @@ from typing import Any
 from trajframe.envs.infos import InfoColumns, info_columns
 from trajframe.envs.masks import MaskSource, find_mask
 from trajframe.envs.task import Task
+from trajframe.errors import argument, note, option
 from trajframe.nets.masks import MASK_COLUMN
 from trajframe.table.schema import LANE_COLUMN
 
@@ -31,8 +32,13 @@ class ChosenColumns:
         lane_column: bool = False,
     ) -> "ChosenColumns":
         """From the user's arguments, which are checked."""
-        keys = (each.keys for each in info_columns(info, state_info))
-        return cls(next(keys), next(keys), find_mask(task, action_mask), bool(lane_column))
+        of_step, of_state = info_columns(info, state_info)
+        if MASK_COLUMN in of_step.keys and action_mask is None:
+            note(
+                f"{argument('info')} stores the {MASK_COLUMN} of the next state. For that of each row's own, use "
+                f"{option('action_mask')} or {option('state_info')}."
+            )
+        return cls(of_step.keys, of_state.keys, find_mask(task, action_mask), bool(lane_column))
 
     def infos(self) -> tuple[InfoColumns, InfoColumns]:
         """New builders for the columns of `info` and of `state_info`."""

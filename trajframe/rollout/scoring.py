@@ -2,20 +2,21 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from trajframe.errors import TrajframeError
+from trajframe.errors import TrajframeError, warn
 from trajframe.kernels.types import Flags, Floats
-from trajframe.nets.masks import MASK_COLUMN, as_masks, count_choices
+from trajframe.nets.masks import MASK_COLUMN, are_allowed, as_masks, count_choices
 from trajframe.rollout.adapters.agent import named_keywords
 from trajframe.rollout.adapters.base import Behavior, one_each
 from trajframe.rollout.adapters.simple import FunctionBehavior
 from trajframe.rollout.behaviors import PolicySource, as_behavior
 from trajframe.table import arrow
-from trajframe.table.spaces import Space
+from trajframe.table.spaces import Space, as_batch
 
 
 class _Parts(dict[str, Any]):
@@ -76,11 +77,7 @@ def has_masks(schema: pl.Schema, *, is_expected: bool) -> bool:
     for a policy that `is_expected` to have masks.
     """
     dtype = schema.get(MASK_COLUMN, pl.Null)
-    return (
-        dtype != pl.Null
-        if is_expected
-        else dtype in (pl.Array, pl.List) and getattr(dtype, "inner", None) == pl.Boolean
-    )
+    return dtype != pl.Null if is_expected else getattr(dtype, "inner", None) == pl.Boolean
 
 
 def stored_masks(space: Space, column: pl.Series) -> Flags:
@@ -99,5 +96,17 @@ def score(behavior: Behavior, rows: pl.DataFrame, mask: str | None) -> Floats:
     """The logprob of each row's action in its state. `mask` names the column of the masks."""
     masks: pl.Series | Flags | None = None
     if mask is not None and rows[mask].null_count() < rows.height:
-        masks = rows[mask] if behavior.action_space is None else stored_masks(behavior.action_space, rows[mask])
+        if (space := behavior.action_space) is None:
+            masks = rows[mask]
+        elif mask != MASK_COLUMN or behavior.action_mask is not None or _were_obeyed(space, rows):
+            masks = stored_masks(space, rows[mask])
     return behavior.logprob(rows["state"], rows["action"], masks)
+
+
+def _were_obeyed(space: Space, rows: pl.DataFrame) -> bool:
+    """Whether the actions kept to `action_mask`. They need not have if it is a step's info, or was ignored."""
+    with suppress(TrajframeError):
+        if are_allowed(space, as_batch(space, rows["action"], "action"), stored_masks(space, rows[MASK_COLUMN])).all():
+            return True
+    warn(f"some stored actions were not chosen under the {MASK_COLUMN} of their rows, so it is not applied.")
+    return False
