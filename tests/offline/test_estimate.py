@@ -118,6 +118,39 @@ def test_an_action_that_the_data_never_took_is_not_reliable():
     assert not found["reliable"].any() and len(caught) == 2
 
 
+def test_an_action_beyond_all_the_stored_ones_is_not_reliable():
+    steps = simulate(200, 8, np.array([[[1.0, 0.0]] * 4]))
+    with pytest.warns(tj.TrajframeWarning, match="acts where the data never did"):
+        assert not estimates(steps)["reliable"].any()
+
+
+def test_plain_functions_serve_as_policies():
+    steps, always = simulate(300, 0), np.array([[0.0, 1.0]] * 4)
+    assert tj.estimate(steps, agent(TARGET).logprob, gamma=GAMMA, method=METHODS).equals(estimates(steps))
+    assert (
+        tj.estimate(steps, lambda _: 1, gamma=GAMMA)["estimate"][0]
+        == estimates(steps, always, method="fqe")["estimate"][0]
+    )
+
+
+def test_a_table_that_cannot_tell_its_time_limit_says_so_where_it_matters():
+    steps = pl.DataFrame({"state": 0, "action": [0, 1] * 50, "reward": 1.0, "done": [False, True] * 50})
+    with pytest.warns(tj.TrajframeNote, match="would outlast the stored ones"):
+        assert tj.estimate(steps, lambda _: 0, gamma=0.9)["estimate"][0] == approx(10)
+    assert tj.estimate(steps, lambda _: 0, gamma=1, horizon=7)["estimate"][0] == approx(7)
+    assert tj.estimate(steps, lambda _: 1, gamma=0.9)["estimate"][0] == approx(1)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("default")
+def test_a_stable_baselines3_model_is_estimated_from_another_policys_steps():
+    model = pytest.importorskip("stable_baselines3").PPO("MlpPolicy", "CartPole-v1", seed=0, device="cpu")
+    own = tj.collect("CartPole-v1", model, n_episodes=1000)
+    truth = (own["reward"] * 0.99 ** own["step"]).sum() / 1000
+    found = tj.estimate(tj.collect("CartPole-v1", n_steps=20_000), model, gamma=0.99, method=METHODS, updates=500)
+    assert found["estimate"].to_list() == approx([truth] * 4, rel=0.07)
+
+
 def drift(episodes, length, *, mean=0.0, std=0.5, seed=0):
     """x′ = 0.8·x + the clipped action, and the reward is x. Actions are normal, whatever the state."""
     rng = np.random.default_rng(seed)

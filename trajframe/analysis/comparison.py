@@ -15,6 +15,7 @@ import polars as pl
 from trajframe.analysis.bootstrap import Resampled, Strata, can_vary, improvement, trimmed_mean
 from trajframe.analysis.inputs import MOST_STEPS, StepsOrSource, name_of_check, opened, runs_of
 from trajframe.analysis.progress import Label, label_keys, labels, last_return, last_shares, progress, read_episodes
+from trajframe.analysis.summary import LATEST_EPISODES
 from trajframe.analysis.tables import WRITERS
 from trajframe.errors import (
     TrajframeError,
@@ -131,7 +132,7 @@ def compare(
 
 def _scored(runs: Sequence[Run], at_step: int | None, last: int, *, by_episode: bool) -> tuple[list[Run], list[Floats]]:
     """The runs that have scores, and those scores: one, or one for each episode."""
-    kept, scores, unscored, short, learning = [], [], [], [], []
+    kept, scores, unscored, short, learning, trimmed = [], [], [], [], [], []
     read_episodes(runs)
     for run in runs:
         episodes = progress(run, stored_only=by_episode)
@@ -145,6 +146,8 @@ def _scored(runs: Sequence[Run], at_step: int | None, last: int, *, by_episode: 
         scores.append(returns[shares > 0] if by_episode else score[:1])
         if not math.isfinite(score[0]):
             raise TrajframeError(f"the returns of {run.info.run} are not finite. {name_of_check()} finds the place.")
+        if by_episode and last == LATEST_EPISODES and not shares.all():
+            trimmed.append(run)
         # The last episode seldom ends on the run's last step.
         if at_step is not None and (episodes["ended"] < 0.9 * at_step).all():
             short.append(run)
@@ -157,6 +160,8 @@ def _scored(runs: Sequence[Run], at_step: int | None, last: int, *, by_episode: 
         warn(f"left out {_listed(unscored)}, which completed no episode{when}.")
     if short:
         warn(f"{_listed(short)} stopped before step {at_step:,}, so the score there is the last one reached.")
+    if trimmed:
+        note(f"only the last {last} episodes of {_listed(trimmed)} count. For more, pass a larger {argument('last')}.")
     if learning:
         example, mean, end = max(learning, key=lambda each: abs(each[2] - each[1]))
         warn(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from trajframe.errors import TrajframeError, argument, counted, option, require_between, require_whole, warn
+from trajframe.errors import TrajframeError, argument, counted, note, option, require_between, require_whole, warn
 from trajframe.formats.names import ColumnNames
 from trajframe.formats.sources import runs_from, select_runs, table_runs
 from trajframe.kernels.types import Integers
@@ -76,8 +76,8 @@ def estimate(
     return) and `reliable`. A row that is not reliable also gets a warning that says why.
 
     source: a table, or folders and files. Its episodes may differ in length, and come from many policies.
-    policy: a `Policy`, a trained run, a checkpoint, "random", an `Agent` or a Stable-Baselines3 model. Give several as
-        a list, or as a dict by name.
+    policy: a `Policy`, a trained run, a checkpoint, "random", an `Agent` or a Stable-Baselines3 model; or a function,
+        as `tj.collect` or `tj.with_logprobs` takes it. Give several as a list, or as a dict by name.
     gamma: the discount. By default it is the one that the runs record, or else 0.99.
     method: one or several of "fqe" (fitted Q evaluation), "is" (per-decision importance sampling), "wis" (its weighted
         form) and "dr" (doubly robust). All but "fqe" need `logprob`.
@@ -110,7 +110,7 @@ def estimate(
     targets = [Target.of(name, each, steps, deterministic=deterministic, seed=seed) for name, each in policies.items()]
     _require_ratios(targets, methods)
 
-    judge = _Judge(steps, States(steps.states, targets[0].observation_space), updates, seed)
+    judge = _Judge(steps, States(steps.states, targets[0].observation_space), updates, seed, horizon is None)
     behavior = float(behavior_returns(steps).mean()) if steps.is_complete.any() else None
     rows: list[tuple[Any, ...]] = []
     total, tell = len(targets) * len(methods), progress or (lambda _: None)
@@ -118,7 +118,7 @@ def estimate(
     with one_blas_thread(), np.errstate(all="ignore"):
         while targets:
             target = targets.pop(0)  # and with it goes what it has cached
-            weights = None if target.why_no_ratios() else Weights.of(steps, target.log_ratios())
+            weights = None if target.why_no_ratios() else Weights.of(steps, target.log_ratios)
             ess = None if weights is None else weights.effective_episodes
             doubted: dict[str, list[str]] = {}
             for name in methods:
@@ -155,6 +155,7 @@ class _Judge:
     states: States
     updates: int | None
     seed: int
+    is_horizon_assumed: bool
 
     def measure(self, method: str, target: Target, weights: Weights | None) -> tuple[Measured, str | None]:
         if method == "fqe":
@@ -172,6 +173,11 @@ class _Judge:
 
     def _fitted(self, target: Target) -> tuple[Measured, str | None]:
         fit, remedy = fitted_value(target, self.states, self.updates), "Collect steps from a policy nearer to it"
+        if fit.outlasts_data and self.is_horizon_assumed:
+            note(
+                f"the episodes of {target.name} would outlast the stored ones, and the steps do not tell a time limit, "
+                f"so none is assumed. If there is one, pass {option('horizon')}, or a stored run's folder."
+            )
         if fit.unseen is not None and fit.unseen > MOST_UNSEEN:
             doubt = f"in about {fit.unseen:.0%} of its episodes it acts where the data never did. {remedy}"
         elif fit.unseen is None and (share := unsupported_share(target, *self._neighborhoods)) > MOST_UNSUPPORTED:

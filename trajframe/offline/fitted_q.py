@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
@@ -25,15 +26,20 @@ from trajframe.workers.threads import map_threads, usable_threads
 NETWORKS = 3
 FOLDS = 20
 MOST_ROUNDS = 100_000
+_FEW_OUTPUTS = 6
 
 
 @dataclass(frozen=True)
 class Fit:
-    """`unseen` is how much of the policy's play lies where the data have none, if a table can tell."""
+    """`unseen` is how much of the policy's play lies where the data have none, if a table can tell.
+
+    It `outlasts_data` if, with no horizon, much of the value comes after the end of the longest stored episode.
+    """
 
     measured: Measured
     has_diverged: bool
     unseen: float | None
+    outlasts_data: bool
 
 
 def fitted_value(target: Target, states: States, updates: int | None) -> Fit:
@@ -42,9 +48,11 @@ def fitted_value(target: Target, states: States, updates: int | None) -> Fit:
     Its error adds those of the first states, of the transitions (a jackknife over episodes) and of the training.
     """
     steps, everything = target.steps, np.ones(len(target.steps), np.bool_)
-    folds = min(FOLDS, len(steps.last_rows))
+    # A network's sums for one fold grow with the square of its outputs.
+    is_wide = not states.are_few(target) and target.taken.weights.shape[1] > _FEW_OUTPUTS
+    folds = min(FOLDS // 4 if is_wide else FOLDS, len(steps.last_rows))
     make = partial(_q_function, target, states, everything, steps.episode % folds, updates)
-    functions = map_threads(make, range(1 if states.are_few(target) else NETWORKS), usable_threads())
+    functions = map_threads(make, range(1 if states.are_few(target) else NETWORKS), _threads(target, states))
 
     def first_values(q: TableQ | NetworkQ, without: int | None = None) -> Floats:
         parameters, has_settled = deque(_rounds(q.backup(without), steps), maxlen=1)[0]
@@ -53,7 +61,7 @@ def fitted_value(target: Target, states: States, updates: int | None) -> Fit:
     low, high = steps.value_range
     values = [first_values(q) for q in functions]
     means = np.array([each.mean() for each in values])
-    # The middle one, counting a fit that blew up as the farthest from the others.
+    # A fit that blew up is NaN, which sorts last and is passed over.
     ranked = np.argsort(means)
     middle = ranked[max(int(np.count_nonzero(~np.isnan(means))) - 1, 0) // 2]
     slack = (high - low) / 2 + 0.01 * max(abs(low), abs(high))
@@ -62,12 +70,14 @@ def fitted_value(target: Target, states: States, updates: int | None) -> Fit:
     errors = [mean_of(np.clip(values[middle], low, high))]
     if folds > 1:
         left_out = np.clip([first_values(functions[middle], fold).mean() for fold in range(folds)], low, high)
-        errors.append(mean_of(left_out * (folds - 1)))
+        errors.append(mean_of(np.nan_to_num(left_out, nan=high) * (folds - 1)))
     if len(functions) > 1:
         errors.append(mean_of(np.clip(np.nan_to_num(means, nan=high), low, high)))
     table = functions[0]
     unseen = _unseen_share(table, steps) if isinstance(table, TableQ) else None
-    return Fit(with_errors(float(np.clip(means[middle], low, high)), *errors), has_diverged, unseen)
+    measured = with_errors(float(np.clip(means[middle], low, high)), *errors)
+    outlasts = steps.horizon == math.inf and _outlasts_data(functions[middle], steps, means[middle])
+    return Fit(measured, has_diverged, unseen, outlasts)
 
 
 def cross_fitted(target: Target, states: States, updates: int | None) -> tuple[Floats, Floats]:
@@ -89,8 +99,16 @@ def cross_fitted(target: Target, states: States, updates: int | None) -> tuple[F
             start = int(stop)
 
     if len(steps.last_rows) > 1:
-        map_threads(fill, range(2), usable_threads())
+        map_threads(fill, range(2), _threads(target, states))
     return q, v
+
+
+def _threads(target: Target, states: States) -> int:
+    """The policy is asked everything here, as a user's model may not allow calls from several threads."""
+    if states.are_few(target):
+        return 1
+    _ = target.chosen, target.taken, target.emphasis, states.inputs
+    return usable_threads()
 
 
 def _q_function(
@@ -113,6 +131,11 @@ def _rounds(backup: Backup, steps: Transitions) -> Iterator[tuple[Floats, bool]]
         if is_last or not change < 1e30:
             return
         parameters = following
+
+
+def _outlasts_data(q: TableQ | NetworkQ, steps: Transitions, value: float) -> bool:
+    parameters, _ = deque(islice(_rounds(q.backup(None), steps), int(steps.step.max()) + 1), maxlen=1)[0]
+    return bool(abs(q.expected(parameters, steps.first_rows).mean() - value) > 0.05 * abs(value))
 
 
 def _unseen_share(table: TableQ, steps: Transitions) -> float:

@@ -26,7 +26,7 @@ UPDATES = 8000
 BATCH_ROWS = 256
 UPDATES_A_ROUND = 20
 LEARNING_RATE = 3e-3
-RIDGE = 1e-6
+RIDGE = 1e-7
 # States that recur this often on average are taken for categories, whatever their type.
 _LEAST_VISITS = 20
 
@@ -152,8 +152,9 @@ class NetworkQ:
         low, high = min(rewards) / (1 - gamma), max(rewards) / (1 - gamma)
         least_scale = 0.1 * float(np.abs(steps.reward).mean()) or 1.0
         scale, shift = least_scale, 0.0
+        pool = np.repeat(rows, self._target.emphasis[rows])
         for number in range(rounds):
-            drawn, choice = rng.choice(rows, UPDATES_A_ROUND * BATCH_ROWS), chosen[number % len(chosen)]
+            drawn, choice = rng.choice(pool, UPDATES_A_ROUND * BATCH_ROWS), chosen[number % len(chosen)]
             after = steps.successor[drawn]
             following = self._inputs(choice, after)
             outputs = np.concatenate([network(following[part]) for part in chunks(len(drawn))])
@@ -179,7 +180,7 @@ class NetworkQ:
         return units
 
     def _moments(self, rows: Integers) -> list[Floats]:
-        """For each output, sums over its steps: φφᵀ and φ·r; and over those with an outcome, φφᵀ and φ·E_π φ′ᵀ."""
+        """For each output, weighted sums over its steps: φφᵀ and φ·r; where the outcome is known, φφᵀ and φ·E_π φ′ᵀ."""
         steps, taken, chosen = self._target.steps, self._target.taken, self._target.chosen
         outputs, width = self._shape
         sums: list[Floats] = [np.zeros((outputs, width, columns)) for columns in (width, 1, width, outputs * width)]
@@ -188,10 +189,11 @@ class NetworkQ:
             for part in (own[each] for each in chunks(len(own))):
                 units, after = self._units(taken, part), steps.successor[part]
                 following = sum(each.weights[after, :, None] * self._units(each, after)[:, None] for each in chosen)
-                known = units * steps.has_outcome[part, None]
+                weighted = units * self._target.emphasis[part, None]
+                known = weighted * steps.has_outcome[part, None]
                 goes_on = known * (after >= 0)[:, None] / len(chosen)
-                sums[0][output] += units.T @ units
-                sums[1][output] += units.T @ steps.reward[part, None]
+                sums[0][output] += weighted.T @ units
+                sums[1][output] += weighted.T @ steps.reward[part, None]
                 sums[2][output] += known.T @ units
                 sums[3][output] += goes_on.T @ np.reshape(following, (len(part), -1))
         return sums

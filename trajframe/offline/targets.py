@@ -19,8 +19,12 @@ from trajframe.nets.features import choices
 from trajframe.nets.heads import CategoricalHead, GaussianHead, head_for
 from trajframe.offline.spaces import space_of
 from trajframe.offline.transitions import Transitions
+from trajframe.rollout.adapters.agent import AgentBehavior
 from trajframe.rollout.adapters.base import Behavior, is_alike
+from trajframe.rollout.adapters.simple import FunctionBehavior
 from trajframe.rollout.behaviors import as_behavior, is_stored
+from trajframe.rollout.scoring import as_scorer
+from trajframe.store.files import user_path
 from trajframe.table.space_json import space_from_json
 from trajframe.table.spaces import Space, SpaceValues, as_batch, concatenate
 
@@ -28,6 +32,8 @@ from trajframe.table.spaces import Space, SpaceValues, as_batch, concatenate
 MOST_LISTED, MOST_OUTPUTS = 256, 20
 DRAWS = 4
 _BATCH_ROWS = 16_384
+_TRACE_STEPS, _MOST_LOG_RATIO = 10, 2
+_MEAN_EMPHASIS, _MOST_EMPHASIS = 4, 120
 
 
 def named_policies(given: Any, *, checkpoints: bool) -> dict[str, Any]:
@@ -54,7 +60,7 @@ def _name(policy: Any, position: int) -> str:
 
 
 def _checkpoints(name: str, policy: Any) -> list[tuple[str, Any]]:
-    if not is_stored(policy) or os.path.isfile(os.path.expanduser(policy)):  # noqa: PTH111, PTH113
+    if not is_stored(policy) or user_path(policy).is_file():
         return [(name, policy)]
     latest = find_checkpoint(policy)
     kept = [latest.with_name(checkpoint_name(iteration)) for iteration in kept_iterations(latest.parent)]
@@ -92,7 +98,7 @@ class Target:
             None if described is None else space_from_json(described)
             for described in (steps.info.observation_space, steps.info.action_space)
         ]
-        behavior = as_behavior(policy, stored[1])
+        behavior = _behavior(policy, stored[1])
         behavior.require_no_memory()
         own = [behavior.observation_space, behavior.action_space]
         for ours, theirs in zip(own, stored, strict=True):
@@ -104,7 +110,8 @@ class Target:
         if state_space is None:
             state_space = _space_of(steps.states)
         if action_space is None:
-            behavior = as_behavior(policy, action_space := _space_of(steps.actions))
+            action_space = _action_space(behavior, steps)
+            behavior = _behavior(policy, action_space)
         return cls(name, behavior, steps, state_space, action_space, deterministic, seed)
 
     @cached_property
@@ -155,16 +162,27 @@ class Target:
             parts = self._batches(len(self.steps.states))
             return concatenate([self.behavior.sample(x, rng, mask, self.deterministic) for _, x, mask in parts])
 
-        draws = [as_batch(self.action_space, draw(), "action") for _ in range(1 if self.deterministic else DRAWS)]
+        try:
+            draws = [as_batch(self.action_space, draw(), "action") for _ in range(1 if self.deterministic else DRAWS)]
+        except NotImplementedError as error:
+            raise TrajframeError(f"{self.name} gives only logprobs, and actions are needed. Use a tj.Agent.") from error
         if not all(np.isfinite(actions).all() for actions in draws):
             raise TrajframeError(f"{self.name} gave an action that is not finite. Is a state NaN? See tj.check.")
         return [self.head.from_actions(actions) for actions in draws]
+
+    def _inputs(self, coordinates: Any) -> Floats:
+        """Bounded actions run from −1 to 1 already. Others are brought to about that size."""
+        stored = self.head.as_inputs(self._coordinates)
+        if not np.isfinite(stored).all():
+            raise TrajframeError("a stored action is NaN or infinite. Filter out its episode.")
+        size = np.maximum(np.sqrt(np.square(stored).mean(axis=0)), 1)
+        return np.asarray(self.head.as_inputs(coordinates) / size, np.float32)
 
     @cached_property
     def taken(self) -> Choice:
         """The stored action of each step."""
         if self.action_count > MOST_OUTPUTS:
-            return Choice(self.head.as_inputs(self._coordinates), np.ones((len(self.steps), 1), np.float32))
+            return Choice(self._inputs(self._coordinates), np.ones((len(self.steps), 1), np.float32))
         one_hot = np.eye(int(self.action_count), dtype=np.float32)[self.taken_numbers]
         return Choice(one_hot[:, :0], one_hot)
 
@@ -172,7 +190,7 @@ class Target:
     def chosen(self) -> list[Choice]:
         """The policy's own choice in each of the states: the mean of these."""
         if self.action_count > MOST_OUTPUTS:
-            return [Choice(self.head.as_inputs(drawn), np.ones((len(drawn), 1), np.float32)) for drawn in self._draws]
+            return [Choice(self._inputs(drawn), np.ones((len(drawn), 1), np.float32)) for drawn in self._draws]
         return [Choice(self.probabilities[:, :0], self.probabilities)]
 
     def why_no_ratios(self) -> str | None:
@@ -189,6 +207,7 @@ class Target:
             return f"the logprobs of {self.name}, which gives only actions"
         return None
 
+    @cached_property
     def log_ratios(self) -> Floats:
         """log π − log μ of each stored action."""
         assert self.steps.logprob is not None
@@ -196,6 +215,27 @@ class Target:
             is_own = (self._draws[0][: len(self.steps)] == self._coordinates).all(axis=1)
             return np.asarray(np.where(is_own, 0, -np.inf) - self.steps.logprob)
         return np.asarray(self._logprob(self.steps.actions) - self.steps.logprob)
+
+    @cached_property
+    def emphasis(self) -> Integers:
+        """How many times each step counts in a network's fit: more if it and those before it are like the policy's.
+
+        A fit's errors matter where the policy goes, which may be a small part of the data. The counts depend on nothing
+        that follows an action, so they do not bias what is learnt of it.
+        """
+        if not self.why_no_ratios():
+            ratio = np.exp(np.minimum(self.log_ratios, _MOST_LOG_RATIO))
+        elif self.action_count <= MOST_OUTPUTS:
+            ratio = self.probabilities[np.arange(len(self.steps)), self.taken_numbers]
+            ratio = ratio / (ratio.mean() or 1)
+        else:
+            return np.ones(len(self.steps), np.int64)
+        trace = np.zeros(len(ratio))
+        for _ in range(_TRACE_STEPS):
+            trace = ratio * (1 + np.where(self.steps.step > 0, np.roll(trace, 1), 0))
+        return np.asarray(
+            1 + np.minimum(_MEAN_EMPHASIS * trace / (trace.mean() or 1), _MOST_EMPHASIS).round(), np.int64
+        )
 
     def _logprob(self, actions: Any) -> Floats:
         parts = self._batches(len(actions))
@@ -208,6 +248,24 @@ class Target:
         states, masks = self.steps.states, self.steps.masks
         spans = [slice(start, min(start + _BATCH_ROWS, count)) for start in range(0, count, _BATCH_ROWS)]
         return [(rows, states[rows], None if masks is None else masks[rows]) for rows in spans]
+
+
+def _behavior(policy: Any, action_space: Space | None) -> Behavior:
+    """A function of states and actions is taken to give their logprobs, as in `tj.with_logprobs`."""
+    behavior = as_behavior(policy, action_space)
+    is_scorer = isinstance(behavior, FunctionBehavior) and as_scorer(policy).gives_logprobs
+    return as_scorer(policy) if is_scorer else behavior
+
+
+def _action_space(behavior: Behavior, steps: Transitions) -> Space:
+    """One that holds the stored actions and, if they are whole numbers, the policy's own too."""
+    actions = steps.actions
+    if actions.dtype.is_integer() and isinstance(behavior, AgentBehavior | FunctionBehavior):
+        rng = np.random.default_rng(0)
+        rows = rng.permutation(len(steps))[:_BATCH_ROWS]
+        own = behavior.sample(steps.states[rows], rng, None if steps.masks is None else steps.masks[rows])
+        actions = pl.concat([actions.cast(pl.Int64), pl.Series(np.ravel(own)).cast(pl.Int64, strict=False)])
+    return _space_of(actions)
 
 
 def _space_of(column: pl.Series) -> Space:
