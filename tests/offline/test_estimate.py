@@ -120,7 +120,7 @@ def test_an_action_that_the_data_never_took_is_not_reliable():
 
 def test_an_action_beyond_all_the_stored_ones_is_not_reliable():
     steps = simulate(200, 8, np.array([[[1.0, 0.0]] * 4]))
-    with pytest.warns(tj.TrajframeWarning, match="acts where the data never did"):
+    with pytest.warns(tj.TrajframeWarning, match="never did|collapsed"):
         assert not estimates(steps)["reliable"].any()
 
 

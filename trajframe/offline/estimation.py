@@ -199,8 +199,8 @@ class _Judge:
             )
         if (mean := weights.stray_mean()) is not None:
             return (
-                f"the weights average {mean:.2g} and not 1. Either it acts where the data never did, or logprob is not "
-                "the acting policy's"
+                f"the weights average {mean:.2g} and not 1. Either it acts where the data never did or seldom did, or "
+                "logprob is not the acting policy's"
             )
         if self.steps.share_cut_short > MOST_CUT_SHORT:
             return (

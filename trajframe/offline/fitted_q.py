@@ -67,12 +67,16 @@ def fitted_value(target: Target, states: States, updates: int | None) -> Fit:
     slack = (high - low) / 2 + 0.01 * max(abs(low), abs(high))
     has_diverged = not (math.isfinite(means[middle]) and low - slack <= means[middle] <= high + slack)
 
-    errors = [mean_of(np.clip(values[middle], low, high))]
+    def tamed(numbers: Floats) -> Floats:
+        """Held to a wider range than the estimate is, so that fits which all overshoot do not seem to agree."""
+        return np.clip(np.nan_to_num(numbers, nan=high), low - slack, high + slack)
+
+    errors = [mean_of(tamed(values[middle]))]
     if folds > 1:
-        left_out = np.clip([first_values(functions[middle], fold).mean() for fold in range(folds)], low, high)
-        errors.append(mean_of(np.nan_to_num(left_out, nan=high) * (folds - 1)))
+        left_out = np.array([first_values(functions[middle], fold).mean() for fold in range(folds)])
+        errors.append(mean_of(tamed(left_out) * (folds - 1)))
     if len(functions) > 1:
-        errors.append(mean_of(np.clip(np.nan_to_num(means, nan=high), low, high)))
+        errors.append(mean_of(tamed(means)))
     table = functions[0]
     unseen = _unseen_share(table, steps) if isinstance(table, TableQ) else None
     measured = with_errors(float(np.clip(means[middle], low, high)), *errors)

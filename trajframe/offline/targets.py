@@ -147,7 +147,7 @@ class Target:
                 table[np.arange(count), self._numbers(drawn)] += 1 / len(self._draws)
             return table
         for number, coordinates in enumerate(np.ndindex(self._counts)):
-            table[:, number] = np.exp(self._logprob(self.head.to_actions(np.tile(coordinates, (count, 1)))))
+            table[:, number] = np.exp(self._logprob(pl.Series(self.head.to_actions(np.tile(coordinates, (count, 1))))))
         totals = table.sum(axis=1, keepdims=True)
         if not (np.abs(totals - 1) < 0.01).all():
             worst = totals.flat[np.argmax(np.abs(totals - 1))]
@@ -237,7 +237,7 @@ class Target:
             1 + np.minimum(_MEAN_EMPHASIS * trace / (trace.mean() or 1), _MOST_EMPHASIS).round(), np.int64
         )
 
-    def _logprob(self, actions: Any) -> Floats:
+    def _logprob(self, actions: pl.Series) -> Floats:
         parts = self._batches(len(actions))
         logprob = np.concatenate([self.behavior.logprob(x, actions[rows], mask) for rows, x, mask in parts])
         if not (logprob < np.inf).all():
