@@ -77,7 +77,13 @@ def test_a_disagreement_names_the_options_that_settle_it(columns, right):
     "columns",
     [
         {"end_effector_closed": [1, 0, 0, 1, 0], "success": [0, 1, 1, 0, 0], "agent": list("aaabb")},
-        {"time_at_end": [0.5, 1, 0, 2, 1], "action_mask": np.eye(5)[:, :2], "valid": [1] * 5, "reset": ENDS},
+        {
+            "env_step": range(5),
+            "time_at_end": [0.5, 1, 0, 2, 1],
+            "action_mask": np.eye(5)[:, :2],
+            "valid": [1] * 5,
+            "reset": ENDS,
+        },
     ],
 )
 def test_columns_that_only_sound_alike_give_no_warning(columns):
@@ -135,3 +141,8 @@ def test_a_file_without_a_header_has_its_columns_named_by_position(tmp_path, sep
         read_text(tmp_path, text)
     steps = read_text(tmp_path, text, columns={"state": state, "reward": 2, "done": "3"})
     assert steps.select("state", "reward", "done").rows() == [([0.5, 1], 2, False), ([1.5, 2], 3, True)]
+
+
+def test_masks_with_several_zeros_in_a_row_are_not_taken_for_ends():
+    with pytest.raises(tj.TrajframeError, match="nothing says where episodes end"):
+        tj.as_steps(table(masks=[1, 1, 1, 0, 0]))

@@ -347,3 +347,33 @@ def test_a_layout_that_does_not_fit_says_what_it_needs(layout):
     for table in ({"reward": [1, 2], "done": [0, 1]}, pl.DataFrame({"reward": [1, 2], "done": [0, 1]})):
         with pytest.raises(tj.TrajframeError, match=f"not in the {layout} layout"):
             tj.as_steps(table, layout=layout)
+
+
+def test_sequences_sorted_by_length_show_their_time_axis_by_their_flags():
+    order = np.argsort(LENGTHS)[::-1]
+    across = {name: values[order] for name, values in (BATCH | FLAGS | {"mask": VALID}).items()}
+    assert shape_of(tj.as_steps(across)) == [SHAPE[number] for number in order]
+    stairs = np.tri(3, dtype=bool)[::-1].repeat([1, 1, 2], axis=1)
+    down = {"reward": stairs * 1.0, "terminated": stairs & ~np.vstack([stairs[1:], [False] * 4]), "mask": stairs}
+    steps = tj.as_steps(down, columns={"valid": "mask"}, autoreset="same_step")
+    assert sorted(length for length, _ in shape_of(steps)) == [1, 1, 2, 3]
+
+
+def test_images_whose_channels_match_the_action_are_steps():
+    images, actions = np.zeros((6, 3, 4, 4)), np.full((6, 3), 0.5)
+    assert len(tj.as_steps({"obs": images, "action": actions}, time_limit=6)) == 6
+    records = [{"obs": images[row], "action": actions[row], "done": row == 5} for row in range(6)]
+    assert len(tj.as_steps(records)) == 6
+
+
+def test_rlds_episodes_with_their_steps_nested():
+    rows = pl.DataFrame(time_steps(lags=False))
+    episodes = [{"steps": part.to_dicts()} for part in (rows[:4], rows[4:10], rows[10:])]
+    check(episodes, "rlds", has_finals=True)
+
+
+def test_a_table_of_nothing_but_fillers_is_refused():
+    with pytest.raises(tj.TrajframeError, match="only padding"):
+        tj.as_steps({"reward": [1], "done": [1], "ok": [0]}, columns={"valid": "ok"})
+    with pytest.raises(tj.TrajframeError, match="holds no steps"):
+        tj.as_steps({"reward": [0], "is_first": [1], "is_last": [1]}, layout="rlds")

@@ -122,3 +122,9 @@ def test_hdf5_that_points_elsewhere_or_claims_too_much_is_refused(tmp_path):
         file.create_dataset("rewards", (10**11,), "f4", chunks=(1000,))
     with pytest.raises(tj.TrajframeError, match="times its own size"):
         tj.read(tmp_path / "b.h5")
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int32, np.float32])
+def test_a_whole_scalar_action_is_int64_whatever_it_was_saved_as(tmp_path, dtype):
+    steps = read_npz(tmp_path, actions=np.array([0, 1], dtype), rewards=[1, 1], done=[0, 1])
+    assert steps["action"].dtype == pl.Int64

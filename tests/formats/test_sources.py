@@ -241,3 +241,18 @@ def test_advice_is_in_the_callers_language_and_free_of_control_codes(tmp_path, c
     shell = cli("describe", tmp_path / "log.csv", status=2).stderr
     assert "--column done=NAME" in shell and "--time-limit" in shell and "--" not in caught.value.remedy
     assert "\x1b" not in shell + str(caught.value)
+
+
+def test_an_option_for_the_steps_does_not_make_a_side_file_fatal(tmp_path):
+    (tmp_path / "log.csv").write_text(CLEAN.replace("reward", "gain"))
+    (tmp_path / "episodes.jsonl").write_text('{"episode_index": 0, "length": 3}')
+    assert tj.read(tmp_path, columns={"reward": "gain"})["reward"].equals(EXPECTED["reward"])
+    (tmp_path / "other.csv").write_text(CLEAN)
+    with pytest.raises(tj.TrajframeError, match=r"other\.csv has no column 'gain'"):
+        tj.read(tmp_path, columns={"reward": "gain"})
+
+
+def test_parquet_whose_arrays_are_mostly_null(tmp_path):
+    ends = pl.when("done").then(pl.col("state"))
+    EXPECTED.select(obs="state", rew="reward", done="done", final_obs=ends).write_parquet(tmp_path / "a.parquet")
+    assert tj.read(tmp_path / "a.parquet")["final_state"].to_list() == [None, None, [0, 1], None, [0.75, 4.5]]

@@ -22,7 +22,7 @@ from trajframe.formats.readers.columnar import from_arrow
 from trajframe.formats.readers.objects import from_pandas, from_polars, from_values, named_arrays, on_host
 from trajframe.formats.readers.raw import Raw, numbered
 from trajframe.formats.readers.records import Arrays, are_episodes, episode_frames
-from trajframe.formats.spool import Spool
+from trajframe.formats.spool import Spool, joined
 
 _ORIGIN = "the table"
 
@@ -51,7 +51,7 @@ def as_steps(
     """
     raw = _raw(table, Options.checked(columns, time_limit, layout, autoreset))
     steps = Assembly([match_table(*arranged(raw, Spool(math.inf)))], name=run, origin=_ORIGIN)
-    return pl.concat([pl.DataFrame(batch) for batch in steps.batches()], how="diagonal_relaxed")
+    return joined(steps.batches(), _ORIGIN)
 
 
 def _raw(table: Any, options: Options) -> Raw:
@@ -107,7 +107,7 @@ def _are_steps(records: list[Mapping[Any, Any]], options: Options) -> bool:
 
 
 def _episode(number: int, record: Mapping[Any, Any], options: Options) -> Arrays:
-    arrays = named_arrays(record)
+    arrays = {name.removeprefix("steps/"): array for name, array in named_arrays(record).items()}  # RLDS nests them
     if arrays.keys() >= {"acts", "terminal"}:  # imitation's, which is true at a time limit too
         arrays["done"] = arrays.pop("terminal")
     return arrays if options.has("episode", arrays) else arrays | {"episode": np.array(number)}

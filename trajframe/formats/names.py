@@ -22,7 +22,7 @@ from trajframe.table.schema import COLUMNS
 USUAL_NAMES = {
     "run": "",
     "episode": "episodes episode_id episode_index episode_idx episode_number episode_num episode_no eps_id ep ep_id "
-    "ep_idx traj_id traj_ids trajectory trajectory_id traj_idx rollout_id",
+    "ep_idx traj_id traj_ids collector/traj_ids trajectory trajectory_id traj_idx rollout_id",
     "step": "steps timestep timesteps step_id step_index step_idx step_number step_num episode_step ep_step "
     "transition_number frame_index t",
     "state": "states obs observation observations ob state_feature state_features s o",

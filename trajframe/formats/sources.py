@@ -15,7 +15,7 @@ from trajframe.errors import TrajframeError, note, option, phrase
 from trajframe.formats.errors import OnError, RepeatedRun, listed, reporting
 from trajframe.formats.names import ColumnNames, Options, role_of
 from trajframe.formats.readers.raw import dataset_folder, may_hold_steps
-from trajframe.formats.spool import Spool
+from trajframe.formats.spool import Spool, joined
 from trajframe.store.catalog import count_steps, runs_table, scan_runs, union
 from trajframe.store.files import is_within, real_path
 from trajframe.store.info import RunInfo
@@ -250,9 +250,7 @@ def _runs_of(imported: "ImportedRuns") -> list[Run]:
         return (load().to_arrow() for load in pieces()[run]) if imported.infos[1:] else imported.batches()
 
     def steps(run: str | None) -> pl.LazyFrame:
-        if not (frames := [pl.DataFrame(batch) for batch in batches(run)]):
-            raise TrajframeError(f"{run} holds no steps.")
-        return pl.concat(frames, how="diagonal_relaxed", rechunk=False).lazy()
+        return joined(batches(run), run).lazy()
 
     return [
         Run(info, None, partial(batches, info.run), partial(steps, info.run), imported.path) for info in imported.infos

@@ -7,9 +7,17 @@ from functools import cached_property, partial
 from typing import IO
 
 import polars as pl
+import pyarrow as pa
 
+from trajframe.errors import TrajframeError
 from trajframe.formats import limits
 from trajframe.store.files import writing
+
+
+def joined(batches: Iterable[pa.Table], origin: object) -> pl.DataFrame:
+    if not (frames := [pl.DataFrame(batch) for batch in batches]):
+        raise TrajframeError(f"{origin} holds no steps.")
+    return pl.concat(frames, how="diagonal_relaxed", rechunk=False)
 
 
 class Spool:

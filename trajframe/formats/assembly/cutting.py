@@ -139,9 +139,7 @@ def _spans(rows: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
 
 def _changes(keys: list[str]) -> pl.Expr:
     """Where a stretch of rows of one stream begins. Grouping and joining those is far quicker than doing so by row."""
-    return pl.any_horizontal(
-        pl.int_range(pl.len()) == 0, *(pl.col(key).ne_missing(pl.col(key).shift()) for key in keys)
-    )
+    return pl.any_horizontal(pl.col(keys).ne_missing(pl.col(keys).shift()))
 
 
 def _ids_restart(in_files: pl.DataFrame, keys: list[str], markers: Collection[str]) -> bool:
@@ -235,9 +233,8 @@ def _jumps(rows: pl.DataFrame, marks: pl.DataFrame, rules: Conventions) -> pl.Se
     """Where a next state is not the state on the stream's next row."""
     with rules.comparing_states():
         state, following = rows.select("state", role_column("next_state"))[marks["row"]]
-        jumps = following.cast(state.dtype).ne_missing(state.shift(-1)) & ~marks["opens_stream"].shift(-1).fill_null(
-            True
-        )
+        jumps = following.cast(state.dtype).ne_missing(state.shift(-1))
+    jumps &= ~marks["opens_stream"].shift(-1, fill_value=True)
     if jumps.sum() > max(1, 0.5 * len(jumps)) and not rules.time_limit:
         raise SourceError(
             f"{rules.origin}: nothing says where episodes end, and {rules.roles['next_state']} is seldom the next "

@@ -11,6 +11,7 @@ from trajframe.formats.assembly.cutting import BEGINS, IS_LAST, Conventions
 from trajframe.formats.errors import column_option
 from trajframe.formats.names import MARKER_ROLES, ColumnNames, RoleColumns, Roles
 from trajframe.formats.readers.column_types import TypedTable, as_flags
+from trajframe.formats.readers.records import runs_over_time
 
 # How the name of a column ends if it looks like each role. The first that fits counts.
 _ENDINGS = {
@@ -20,14 +21,15 @@ _ENDINGS = {
     "start": r"first|starts?|started|begins?|init|initial|new|resets?",
     "valid": r"valids?|validity|mask|filled",
     "padding": r"pad|padded|padding",
-    "lane": r"agent|player|actor|robot|worker|env|environment|lane|seed|rank|process",
 }
-_AFTERTHOUGHTS = r"( (of|episode|ep|trajectory|traj|step|state|flags?|buf|id|idx|index|name|num|number|no))*"
+_AFTERTHOUGHTS = r"( (of|episode|ep|trajectory|traj|step|state|flags?|buf))*"
+_LANE = r"\b(agent|player|actor|robot|worker|env|environment|lane|seed|rank)( (id|idx|index|name|num|number|no))?$"
 
 
 def _looks_like(name: str) -> str | None:
     words = re.sub(r"[\W_]+", " ", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name[-200:])).lower().strip()
-    return next((role for role, end in _ENDINGS.items() if re.search(rf"\b({end}){_AFTERTHOUGHTS}$", words)), None)
+    found = (role for role, ending in _ENDINGS.items() if re.search(rf"\b({ending}){_AFTERTHOUGHTS}$", words))
+    return next(found, "lane" if re.search(_LANE, words) else None)
 
 
 def sole_markers(table: TypedTable, roles: Roles, chosen: ColumnNames) -> Roles:
@@ -39,21 +41,26 @@ def sole_markers(table: TypedTable, roles: Roles, chosen: ColumnNames) -> Roles:
     for name in table.schema:
         if (role := _looks_like(name)) in MARKER_ROLES and role not in (*chosen, *roles, *found) and name not in used:
             flags = pl.concat(as_flags(table.column(chunk, name)) for chunk in table.chunks())
-            if not flags.has_nulls() and (flags != (role == "not_done")).any() and (role != "start" or flags[0]):
+            is_padding = "mask" in name and (~flags & ~flags.shift()).any()
+            fits = flags[0] if role == "start" else (flags != (role == "not_done")).any() and not is_padding
+            if fits and not flags.has_nulls():
                 found[str(role)] = RoleColumns((name,))
     best = next((role for role in ("done", "not_done", "start") if role in found), None)
     return {role: match for role, match in found.items() if role in (best, "truncated")}
 
 
 def holds_episodes(table: TypedTable, roles: Roles) -> str:
-    """What shows that each row's state and action are as long as an episode, or nothing."""
+    """What shows that each row's state and action are as long as an episode, and what to do about it; or nothing."""
     names = [roles[role].columns[0] for role in ("state", "action") if role in roles]
     cells = [table.column(chunk[:1], name) for chunk in [next(table.chunks())] for name in names]
     if len(cells) < 2 or not all(isinstance(cell.dtype, pl.Array | pl.List) and cell[0] is not None for cell in cells):
         return ""
     states, actions = (cell[0] for cell in cells)
-    fits = len(states) - len(actions) in (0, 1) and len(actions) > (1 if states.dtype.is_nested() else 32)
-    return f"each row's {names[0]} and {names[1]} are {len(actions):,} long, as if it held an episode" * fits
+    inner = getattr(states.dtype, "shape", (0,) * states.dtype.is_nested())
+    return runs_over_time((len(states), *inner), len(actions)) * (
+        f"each row's {names[0]} and {names[1]} are {len(actions):,} long, as if it held an episode. If so, give "
+        f"{option('layout', 'episodes')}; if it is one step, {option('layout', 'generic')}"
+    )
 
 
 class Evidence:
@@ -103,7 +110,7 @@ class Evidence:
             if counts[name, "set"] and (rows := counted(counts[name, "faults"], "row")) != "0 rows":
                 yield _doubt(name, role, rows, roles)
         if self._long_rows and not counts[2] + counts["longer"]:
-            yield f"{self._long_rows}. If so, give {option('layout', 'episodes')}, else {option('layout', 'generic')}."
+            yield f"{self._long_rows}."
         flags = [role for role in MARKER_ROLES if role in roles]
         is_stuck = counts["stuck"] and counts[2] <= counts["longer"] > 0 and counts[1] > 3 * counts[2]
         if (

@@ -14,16 +14,7 @@ from trajframe.formats.assembly.evidence import Evidence, holds_episodes, sole_m
 from trajframe.formats.assembly.roles import RoleParser, role_column
 from trajframe.formats.errors import BadCell, NotSteps, Origin, SourceError, column_option, listed
 from trajframe.formats.layouts.base import Rows
-from trajframe.formats.names import (
-    MARKER_ROLES,
-    ROLES,
-    ColumnNames,
-    RoleColumns,
-    Roles,
-    match_columns,
-    riding_name,
-    role_of,
-)
+from trajframe.formats.names import MARKER_ROLES, ROLES, ColumnNames, Roles, match_columns, riding_name, role_of
 from trajframe.formats.readers.column_types import TypedTable, find_types
 from trajframe.formats.readers.raw import LINE
 from trajframe.store.info import RunInfo
@@ -58,25 +49,15 @@ def match_table(layout: str, rows: Rows) -> MatchedTable:
     stems = {*names, *(name[:end] for name in names for end, mark in enumerate(name) if mark in "/.")}
     free = stems - set(options.given_names())
     chosen = {role: name for role, name in rows.roles.items() if name is None or name in free} | dict(options.columns)
+    numeric = [name for name in names if found.schema[name].is_numeric()]
     try:
-        roles = match_columns(
-            names, chosen, origin, numeric=[name for name in names if found.schema[name].is_numeric()]
-        )
+        roles = match_columns(names, chosen, origin, numeric=numeric)
     except SourceError as error:  # the options were not meant for a folder's side files
         is_aside = {"reward", "action"}.isdisjoint(map(role_of, names)) and free >= stems
         raise NotSteps(error.problem, error.remedy) if is_aside else error from None
-    if (
-        "step" not in chosen
-        and str(roles.get("step")) == "t"
-        and found.schema["t"].is_float()
-        and not found.is_whole("t")
-    ):
+    if "step" not in chosen and str(roles.get("step")) == "t" and "t" in numeric and not found.is_whole("t"):
         del roles["step"]  # seconds
-    if (
-        "reward" not in roles
-        and "action" not in rows.roles
-        and not any(roles.keys() >= set(enough) for enough in (("state", "action"), KEY))
-    ):
+    if not any(roles.keys() >= set(enough) for enough in (["reward"], ["state", "action"], KEY)) and rows.home is None:
         raise NotSteps(
             f"{origin} has no column of rewards that trajframe knows by name",
             f"Name it with {column_option('reward')}; those with values are: {listed(names)}.",
@@ -99,6 +80,8 @@ class Assembly:
         is_own = all(str(roles.get(name)) == name for name in (*KEY, *FLAGS))
         is_counted = is_own or first.rows.is_buffer
         keys = [role for role in ("run", "env", "lane", *MARKER_ROLES) if role in roles]
+        if next(self._chunks(keys, {}), None) is None:
+            raise NotSteps(f"{origin} has only padding")
         self._streams = streams = find_streams(self._chunks(keys, {}), self._parser.meanings(), first.rows, is_counted)
         clock = roles.pop("step") if streams.is_clock else None
         if clock and not roles.keys() & {"global_step", "lane"}:
@@ -121,21 +104,17 @@ class Assembly:
         self._riders = {name: riding_name(name, self._parser.schema) for name in self._parser.riders()}
         if pickled := dict.fromkeys(name for table in tables for name in table.types.pickled):
             note(f"{origin}: skipped {listed(pickled)}, as pickled content is never loaded.")
-        if (
-            (said := list(self._reading(clock)))[1:]
-            or first.layout != "generic"
-            or not (is_own or isinstance(origin, str))
-        ):
+        is_plain = first.layout == "generic" and (is_own or isinstance(origin, str))
+        if (said := list(self._reading(clock)))[1:] or not is_plain:
             note(f"{origin}: {' '.join(said)}")
 
     def _require_markers(self, origin: Origin) -> None:
         roles, time_limit = self._parser.roles, self._tables[0].rows.table.options.time_limit
-        if self._long_rows and roles.keys().isdisjoint(MARKER_ROLES):
-            remedy = f"If so, give {option('layout', 'episodes')}; if it is one step, {option('layout', 'generic')}."
-            raise SourceError(f"{origin}: {self._long_rows}", remedy)
-        if not (
-            roles.keys() & MARKER_ROLES or roles.keys() >= {"state", "next_state"} or time_limit or self._tables[1:]
-        ):
+        if roles.keys() & MARKER_ROLES:
+            return
+        if self._long_rows and not (time_limit and "reward" in roles):
+            raise SourceError(f"{origin}: {self._long_rows}")
+        if not (roles.keys() >= {"state", "next_state"} or time_limit or self._tables[1:]):
             raise SourceError(
                 f"{origin}: nothing says where episodes end",
                 f"Name a column with {column_option('done')} (or as not_done, episode, start or step), or give their "
@@ -182,7 +161,7 @@ class Assembly:
         numbered.update(dict(runs.value_counts().rows()))
         return steps.with_columns(episode=numbers.gather(steps[BEGINS].cum_sum() - 1))
 
-    def _reading(self, clock: RoleColumns | None) -> Iterator[str]:
+    def _reading(self, clock: object) -> Iterator[str]:
         """What the user is to be told of how the columns were read, as sentences."""
         rules, has, files = self._rules, self._parser.roles.keys(), len(self._tables)
         yield f"read in the {self._tables[0].layout} layout."

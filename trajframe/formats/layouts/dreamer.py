@@ -9,7 +9,9 @@ from trajframe.formats.readers.raw import Raw
 
 
 def recognises(raw: Raw) -> bool:
-    return has_marks(raw) and bool(raw.options.layout or {end for end, _ in filled(raw)} == {"last"})
+    if raw.options.layout or not has_marks(raw):
+        return has_marks(raw)
+    return (raw.has("is_last") or raw.has("discount")) and {end for end, _ in filled(raw)} == {"last"}
 
 
 def arrange(raw: Raw) -> Rows:

@@ -15,38 +15,38 @@ from trajframe.formats.layouts.base import Rows, flat
 from trajframe.formats.readers.raw import Raw
 from trajframe.table.flags import FLAGS
 
-_ROLES = {"state": "observation.state", "action": "action", "step": "frame_index"} | {
-    role: f"next.{role}" for role in ("reward", *FLAGS)
-}
+_ROLES = {"state": "observation.state", "step": "frame_index"} | {role: f"next.{role}" for role in ("reward", *FLAGS)}
 
 
 def dataset_root(path: Path) -> Path | None:
-    """The dataset that this file is part of: of its frames, its metadata or its videos."""
-    inner = (folder for folder in path.parents[:4] if folder.name in ("data", "meta"))
-    return next(
-        (f.parent for f in inner if any((f.parent / "meta").glob("tasks.*")) and (f.parent / "data").is_dir()), None
-    )
+    """The dataset whose frames or metadata this file holds."""
+    for root in (folder.parent for folder in path.parents[:4] if folder.name in ("data", "meta")):
+        if (root / "data").is_dir() and ((root / "meta/info.json").is_file() or _task_file(root)):
+            return root
+    return None
 
 
 def recognises(raw: Raw) -> bool:
-    is_likely = raw.options.layout or dataset_root(Path(raw.origin)) or raw.has("task_index") or raw.has("next.reward")
+    is_likely = raw.options.layout or raw.has("task_index") or raw.has("next.reward") or dataset_root(Path(raw.origin))
     return raw.has("episode_index", "frame_index") and bool(is_likely)
 
 
 def arrange(raw: Raw) -> Rows:
     table, root = replace(flat(raw), kept=("index",)), dataset_root(Path(raw.origin))
-    if root and raw.has("task_index") and not raw.has("task") and (chunks := table.chunks):
-        file = min((root / "meta").glob("tasks.*"))
-        task = pl.col("task_index").replace_strict(
-            _tasks(file, file.stat().st_mtime_ns), default=None, return_dtype=pl.String
-        )
-        table = replace(table, chunks=lambda: (chunk.with_columns(task=task) for chunk in chunks()))
+    if root and (file := _task_file(root)) and raw.has("task_index") and not raw.has("task") and (read := table.chunks):
+        tasks = _tasks(file, file.stat().st_mtime_ns)
+        task = pl.col("task_index").replace_strict(tasks["task_index"], tasks["task"], default=None)
+        table = replace(table, chunks=lambda: (chunk.with_columns(task=task) for chunk in read()))
     return Rows(table, _ROLES, whole_episodes=True, home=root)
 
 
+def _task_file(root: Path) -> Path | None:
+    return next((file for file in (root / "meta/tasks.parquet", root / "meta/tasks.jsonl") if file.is_file()), None)
+
+
 @lru_cache(maxsize=1)
-def _tasks(file: Path, modified: int) -> dict[int, str]:
+def _tasks(file: Path, modified: int) -> pl.DataFrame:
     """In v3 the text is a pandas index, which may have no name."""
     with reading(file, "LeRobot's tasks", pl.exceptions.PolarsError):
         tasks = (pl.read_parquet if file.suffix == ".parquet" else pl.read_ndjson)(io.BytesIO(file.read_bytes()))
-        return dict(tasks.select("task_index", pl.selectors.string().pipe(pl.coalesce)).iter_rows())
+        return tasks.select("task_index", task=pl.coalesce(pl.selectors.string()))

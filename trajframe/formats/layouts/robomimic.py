@@ -29,9 +29,7 @@ def arrange(raw: Raw) -> Rows:
 
     def episodes(arrays: NamedArrays) -> Iterator[tuple[int, Arrays]]:
         for index, ((number, group), members) in enumerate(sorted(groups.items())):
-            own = {
-                name: arrays[path][:] if raw.shapes[path] else np.array(arrays[path]) for name, path in members.items()
-            }
+            own = {name: np.array(arrays[path]) for name, path in members.items()}
             flags = {name: np.array(group.removeprefix("data/") in demos) for name, demos in splits.items()}
             yield number if is_numbered else index, own | flags
 

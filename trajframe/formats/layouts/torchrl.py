@@ -3,8 +3,6 @@ The reward, the flags and the next state are under next; the flags outside it de
 dropped. Rows where collector/mask is false are padding. collector/traj_ids and next/done end episodes.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from trajframe.formats.layouts.base import Rows, by_sequence, flat
@@ -18,20 +16,16 @@ def recognises(raw: Raw) -> bool:
 
 def arrange(raw: Raw) -> Rows:
     mark = "/" if raw.has("next/done") else "."
-    state = raw.by_role().get("state", "pixels").partition(mark)[0]
-    mask = next((name for name in (f"collector{mark}mask", "mask") if raw.has(name)), None)
+    state, shape = raw.by_role().get("state", "pixels").partition(mark)[0], raw.shapes[f"next{mark}done"]
+    batch = shape[:-1] if shape[-1] == 1 else shape
+    mask = next((name for name in (f"collector{mark}mask", "mask") if raw.shapes.get(name) in (batch, shape)), None)
     under_next = {role: role for role in ("reward", *FLAGS)} | {"next_state": state, "next_value": "state_value"}
     roles = {role: f"next{mark}{name}" for role, name in under_next.items()}
-    roles |= {"state": state, "episode": f"collector{mark}traj_ids", "step": "step_count", "logprob": "sample_log_prob"}
-    known, shape = (*FLAGS, f"next{mark}step_count"), raw.shapes[roles["done"]]
-    if len(batch := shape[:-1] if shape[-1] == 1 else shape) != 2:
+    roles |= {"state": state, "step": "step_count", "logprob": "sample_log_prob"}
+    known = (*FLAGS, f"next{mark}step_count")
+    if len(batch) != 2:
         return Rows(flat(raw, known), {**roles, "valid": mask})
     valid = raw.whole(mask).reshape(batch).astype(bool) if mask else np.ones(batch, bool)
-    key = "episode" if raw.has(roles["episode"]) else "lane"
-    raw = replace(
-        raw,
-        options=replace(
-            raw.options, columns={r: n for r, n in roles.items() if raw.has(n)} | dict(raw.options.columns)
-        ),
+    return Rows(
+        by_sequence(raw, valid, "episode" if "episode" in raw.by_role() else "lane", (*known, str(mask))), roles
     )
-    return Rows(by_sequence(raw, valid, key, (*known, str(mask))), roles)

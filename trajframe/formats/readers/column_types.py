@@ -180,13 +180,11 @@ def find_types(table: Raw) -> TypedTable:
         if spelt and role in LABEL_ROLES and (role == "run" or not found.is_whole(name)):
             found.schema[name] = pl.String()  # 1.1 and 1.10 are two labels
         is_index = _INDEX_NAMES.fullmatch(name) and found.schema[name].is_numeric() and not table.infos
-        found.blank |= set() if kinds else {name}
-        if (
-            name in found.pickled
-            or (is_index and name not in wanted)
-            or (not kinds and (role or _UNNAMED.fullmatch(name)))
-        ):
+        is_idle = not kinds and (role or _UNNAMED.fullmatch(name))
+        if name in found.pickled or (is_index and name not in wanted) or is_idle:
             del found.schema[name]
+        elif not kinds:
+            found.blank.add(name)
     return found
 
 

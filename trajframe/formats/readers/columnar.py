@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -13,15 +14,18 @@ from trajframe.formats import limits
 from trajframe.formats.errors import Origin, reading
 from trajframe.formats.names import Options
 from trajframe.formats.readers.raw import Raw, numbered
+from trajframe.store.nullable_arrays import readable_metadata
 from trajframe.table import arrow
 
 
 def read_columnar(path: Path, options: Options) -> Raw:
     with closing(record_batches(path)) as batches:
         pickled = tuple(field.name for batch in islice(batches, 1) for field in batch.schema if _is_pickled(field))
-    return Raw(
-        path, options, chunks=lambda: numbered(from_arrow(b, path) for b in record_batches(path)), skipped=pickled
-    )
+
+    def chunks() -> Iterator[pl.DataFrame]:
+        return numbered(from_arrow(batch, path) for batch in record_batches(path))
+
+    return Raw(path, options, chunks=chunks, skipped=pickled)
 
 
 def record_batches(path: Path) -> Generator[pa.RecordBatch]:
@@ -39,14 +43,17 @@ def record_batches(path: Path) -> Generator[pa.RecordBatch]:
 
 
 def _parquet_batches(stream: pa.NativeFile, path: Path) -> Iterator[pa.RecordBatch]:
-    file = pq.ParquetFile(stream, arrow_extensions_enabled=False, page_checksum_verification=True)
+    opened = partial(pq.ParquetFile, stream, arrow_extensions_enabled=False, page_checksum_verification=True)
+    schema = opened().schema_arrow
+    file = opened(metadata=(with_lists := readable_metadata(stream, schema)))
     for index in range(file.num_row_groups):
         group = file.metadata.row_group(index)
         # Encoding may have made the stored size far smaller than the values.
         entries = sum(group.column(column).num_values for column in range(group.num_columns))
         row_bytes = max(group.total_byte_size, 4 * entries) // max(group.num_rows, 1) + 1
         limits.check_row(row_bytes, f"a row of {path}")
-        yield from file.iter_batches(max(1, limits.CHUNK_BYTES // row_bytes), row_groups=[index])
+        for batch in file.iter_batches(max(1, limits.CHUNK_BYTES // row_bytes), row_groups=[index]):
+            yield batch if with_lists is None else batch.cast(schema)
 
 
 def from_arrow(table: pa.Table | pa.RecordBatch, origin: Origin) -> pl.DataFrame:

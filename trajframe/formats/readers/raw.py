@@ -47,10 +47,13 @@ NamedArrays: TypeAlias = Mapping[str, Sliceable]
 class Raw:
     """The columns of a file or of an object in memory, and the caller's `options` for reading them.
 
-    A table gives `chunks`, whose LINE counts in `unit`, and named arrays are had from `open`; either may be called
-    several times. A table's columns have one axis in `shapes`. `skipped` names the pickled ones, which are left out.
-    One that `continues` may hold the rest of an episode from the file before it. In one that `is_unrolled`, lists
-    of steps have become rows. One with `infos`, the provenance of its runs by name, has exactly the right types.
+    chunks, open: a table's rows, or else named arrays. Either may be called several times.
+    shapes: of every array. A table's columns have one axis, whose length is not known.
+    unit: what LINE counts.
+    continues: whether it may hold the rest of an episode from the file before it.
+    is_unrolled: whether lists of steps have already become rows.
+    skipped, kept: the pickled columns, which are left out; and those that stay though they only number the rows.
+    infos: the provenance of its runs by name. Where that is known, the types are already the right ones.
     """
 
     origin: Origin

@@ -104,6 +104,11 @@ def _joined(episodes: list[tuple[Arrays, Arrays]], exact: bool) -> pl.DataFrame:
     return pl.concat([steps, closing], how="diagonal_relaxed")[order]
 
 
+def runs_over_time(state: tuple[int, ...], actions: int) -> bool:
+    """Whether a state's shape suggests a sequence. A vector or an image's channels may match an action by chance."""
+    return bool(state) and state[0] - actions in (0, 1) and actions > {1: 32, 2: 1}.get(len(state), 8)
+
+
 def are_episodes(records: Sequence[Mapping[Any, Any]], options: Options, where: object) -> bool:
     """Whether records that have no rewards to tell it by hold an episode each, and not a step."""
     if options.layout in ("episodes", "generic"):
@@ -119,13 +124,13 @@ def are_episodes(records: Sequence[Mapping[Any, Any]], options: Options, where: 
         if "step" in roles or not action or state[:1] not in ((), (action[0],), (action[0] + 1,)):
             return False
         lengths.add(action[0])
-        ended.append(any(mark.any() for mark in marks))
+        ended.append(any(mark.dtype.kind in "biuf" and mark.any() for mark in marks))
         ids += [str(arrays[roles["episode"]])] if "episode" in roles else []
     if len(lengths) != 1 or len(set(ids)) < len(ids):
         return len(lengths) > 1
-    if (seldom_ends := 0 < np.mean(ended) < 0.5) and len(state) > 1:
+    if (seldom_ends := 0 < np.mean(ended) < 0.5) and runs_over_time(state, action[0]):
         raise SourceError(
             f"{where}: each record may be an episode of {action[0]:,} steps, or one step with a state of shape {state}",
             f"Say which, with {option('layout', 'episodes')} or {option('layout', 'generic')}.",
         )
-    return not seldom_ends and (len(state) > 1 or roles["action"].endswith("s") or action[0] > 32)
+    return not seldom_ends and (runs_over_time(state, action[0]) or roles["action"].endswith("s"))
