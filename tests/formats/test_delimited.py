@@ -189,6 +189,13 @@ def test_a_fault_far_below_the_head_is_refused_by_line(tmp_path, last, message):
         )
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_unicode_is_never_taken_for_windows_1252(tmp_path, encoding):
+    for lines, note in ((0, "Ã¤±×\x7f¿"), (20_000, "né 猫 🙂")):
+        text = "r,done,note\n" + "1,0,abc\n" * lines + f"1,1,{note}\n"
+        assert read_text(tmp_path, text.encode(encoding))["note"][-1] == note
+
+
 def test_labels_keep_their_spelling(tmp_path):
     steps = read_text(tmp_path, "run,episode,r,a\n" + "1e-3,1.1,1,0\n" * 150 + "1e-3,1.10,1,0\n")
     assert steps.select("run", "source_episode").unique(maintain_order=True).rows() == [

@@ -103,11 +103,12 @@ def _from_items(items: list[Any], options: Options) -> pl.DataFrame:
 def _are_steps(records: list[Mapping[Any, Any]], options: Options) -> bool:
     if rewards := [record[name] for record in records if (name := options.by_role(record).get("reward"))]:
         return options.layout != "episodes" and all(np.ndim(on_host(reward)) == 0 for reward in rewards)
-    return not are_episodes(records, options, _ORIGIN)
+    is_rlds = any(isinstance(record.get("steps"), list | Mapping) for record in records)
+    return not (is_rlds or are_episodes(records, options, _ORIGIN))
 
 
 def _episode(number: int, record: Mapping[Any, Any], options: Options) -> Arrays:
-    arrays = {name.removeprefix("steps/"): array for name, array in named_arrays(record).items()}  # RLDS nests them
+    arrays = {name.removeprefix("steps/"): array for name, array in named_arrays(record).items()}
     if arrays.keys() >= {"acts", "terminal"}:  # imitation's, which is true at a time limit too
         arrays["done"] = arrays.pop("terminal")
     return arrays if options.has("episode", arrays) else arrays | {"episode": np.array(number)}

@@ -55,7 +55,6 @@ def convert(
     >>> tj.read(tj.convert(folder, "mine.csv"))["reward"].to_list()
     [1.0, 2.0]
     """
-    source, out = located(source, storage_options), located(out, storage_options)
     return run_conversion(
         source,
         out,
@@ -68,6 +67,7 @@ def convert(
         name=name,
         group=group,
         tags=tags,
+        storage_options=storage_options,
     ).path
 
 
@@ -84,9 +84,10 @@ def run_conversion(
     layout: str | None,
     run: Names,
     env: Names,
+    storage_options: StorageOptions,
 ) -> Conversion:
     """`convert`, with an account of what it wrote."""
-    path = user_path(out)
+    source, path = located(source, storage_options), user_path(located(out, storage_options))
     to = _target(path, to)
     require_writable(local_path(path, "a Minari dataset") if to == "minari" else path)
     if to != "parquet" and (name or group or tags):

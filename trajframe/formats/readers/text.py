@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,12 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-import chardet
+from charset_normalizer import from_bytes
 
 from trajframe.formats import limits
 from trajframe.formats.errors import reading
 
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# Judging text by its looks takes some valid UTF-8 for Windows-1252.
+_WHATEVER_IT_LOOKS_LIKE: dict[str, Any] = {"steps": 1, "chunk_size": 8, "threshold": 99, "language_threshold": 99}
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,14 @@ def open_text(path: Path) -> Iterator[Text]:
     with reading(path, "text", zlib.error), (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
         # Plain ASCII says nothing of the encoding, so the sample is the first block that has anything else.
         sample = next((block for block in Text(path, file).blocks(2**17) if not block.isascii() or 0 in block), b"")
-        encoding = chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+        encoding = _encoding(sample)
         file.seek(0)
         yield Text(path, file if encoding == "utf-8" else io.TextIOWrapper(file, encoding, newline=""))
+
+
+def _encoding(sample: bytes) -> str:
+    """Unicode or Windows-1252. The sample may stop within a character of UTF-16 or UTF-32, which zeros complete."""
+    unicode, whole = json.detect_encoding(sample), sample + bytes(-len(sample) % 4)
+    choices = [unicode.removesuffix("-sig"), "cp1252"]
+    best = from_bytes(whole, cp_isolation=choices, **_WHATEVER_IT_LOOKS_LIKE).best()
+    return "cp1252" if best and best.encoding == "cp1252" else unicode
