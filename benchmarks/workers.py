@@ -40,7 +40,7 @@ def envpool_rate(threads: int, lanes: int = 32, ticks: int = 1000) -> float:
 
 
 def our_rate(workers: int, stepper: str | None = None) -> float:
-    """From the first round's end until the last file is written. Like SB3's, it leaves start-up out."""
+    """From the first round's end to the last one's. Like SB3's, it leaves out starting and ending the workers."""
     marks = []
     with scratch() as out:
         tj.collect(
@@ -51,8 +51,7 @@ def our_rate(workers: int, stepper: str | None = None) -> float:
             out=out,
             progress=lambda steps, _: marks.append((time.perf_counter(), steps)),
         )
-        end = time.perf_counter()
-    return (marks[-1][1] - marks[0][1]) / (end - marks[0][0])
+    return (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
 
 
 def peer_rate(kind: type, lanes: int) -> float:

@@ -185,6 +185,11 @@ def test_an_unfit_answer_is_refused(answer, message):
         tj.collect("CartPole-v1", tj.Agent(lambda _: answer), n_episodes=2, lane_column=True)
 
 
+def test_a_misspelt_keyword_is_refused_at_once():
+    with pytest.raises(tj.TrajframeError, match=r"any of first, .* but not 'firsts'"):
+        tj.Agent(lambda states, firsts, scale=1, **more: states)
+
+
 def test_a_column_that_comes_and_goes_is_refused():
     agent = tj.Agent(lambda states: {"action": [0], "value": [1] if states[0, 0] else None})
     with pytest.raises(tj.TrajframeError, match="'value' came and went"):

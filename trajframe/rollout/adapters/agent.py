@@ -78,6 +78,13 @@ class Agent:
                     f"an Agent takes a function of a batch of states, not {type(function).__name__}. "
                     "A Policy or a Stable-Baselines3 model needs no Agent around it."
                 )
+        keywords = named_keywords(self.function, positional=1)
+        if missing := [
+            name for name, each in _parameters(self.function)[1:] if _is_needed(each) and name not in keywords
+        ]:
+            raise TrajframeError(
+                f"an Agent's function is given the states and any of {', '.join(_KEYWORDS)}, but not {missing[0]!r}."
+            )
         if self.gamma is not None:
             require_between("gamma", self.gamma, 0, 1)
 
@@ -165,12 +172,22 @@ class AgentBehavior(Behavior):
 
 
 def named_keywords(function: Callable[..., Any], *, positional: int) -> list[str]:
+    return [name for name, _ in _parameters(function)[positional:] if name in _KEYWORDS]
+
+
+def _parameters(function: Callable[..., Any]) -> list[tuple[str, inspect.Parameter]]:
     try:
         # A torch module's own signature is (*args, **kwargs).
-        parameters = list(inspect.signature(getattr(function, "forward", function)).parameters)
+        return list(inspect.signature(getattr(function, "forward", function)).parameters.items())
     except ValueError:  # a builtin
         return []
-    return [name for name in _KEYWORDS if name in parameters[positional:]]
+
+
+def _is_needed(parameter: inspect.Parameter) -> bool:
+    return parameter.default is parameter.empty and parameter.kind not in (
+        parameter.VAR_POSITIONAL,
+        parameter.VAR_KEYWORD,
+    )
 
 
 def _holds_generator(agent: Agent) -> bool:
