@@ -49,3 +49,17 @@ def test_a_cache_that_cannot_be_written_is_done_without(load, tmp_path):
     index.unlink()
     index.mkdir()
     assert load() == (0x1234568, False)
+
+
+def test_a_kernel_is_compiled_again_when_one_that_it_calls_has_changed(tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "cache"))
+    (tmp_path / "calling.py").write_text(SOURCE.replace("def add", "def outer").replace("x + 0x1234567", "add(x)"))
+
+    def call(source):
+        (tmp_path / "adding.py").write_text(source)
+        callee = runpy.run_path(str(tmp_path / "adding.py"), run_name=__name__)
+        outer = runpy.run_path(str(tmp_path / "calling.py"), {"add": callee["add"]}, run_name=__name__)["outer"]
+        return outer(1), bool(outer.stats.cache_hits)
+
+    assert [call(SOURCE), call(SOURCE)] == [(0x1234568, False), (0x1234568, True)]
+    assert call(SOURCE.replace("0x1234567", "2")) == (3, False)

@@ -4,10 +4,12 @@ import pickle
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.caching import CompileResultCacheImpl, FunctionCache
+from numba.core.dispatcher import Dispatcher
 from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
@@ -36,6 +38,13 @@ def _compile(function: Function, **options: object) -> Function:
     return cast(Function, compiled)
 
 
+def _files_called(function: Callable[..., Any]) -> set[str]:
+    """The source files of the kernels that `function` calls, directly or through others."""
+    named = (function.__globals__.get(name) for name in function.__code__.co_names)
+    callees = [each.py_func for each in named if isinstance(each, Dispatcher)]
+    return {file for callee in callees for file in (callee.__code__.co_filename, *_files_called(callee))}
+
+
 class _ChecksummedCode(CompileResultCacheImpl):  # type: ignore[misc]
     """numba would run damaged machine code, which may crash or compute something else."""
 
@@ -54,6 +63,11 @@ class _ExpendableCache(FunctionCache):  # type: ignore[misc]
     """What cannot be loaded is compiled again, and what cannot be saved is not. A damaged pickle can raise anything."""
 
     _impl_class = _ChecksummedCode
+
+    def _index_key(self, signature: object, codegen: object) -> tuple[object, ...]:
+        """numba watches only a kernel's own file, although the cached code includes the kernels that it calls."""
+        files = sorted(_files_called(self._py_func) - {self._py_func.__code__.co_filename})
+        return *super()._index_key(signature, codegen), *(zlib.crc32(Path(file).read_bytes()) for file in files)
 
     def load_overload(self, signature: object, context: object) -> object:
         try:
