@@ -88,8 +88,8 @@ def test_it_runs_lazily_in_groups_and_on_no_rows():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda steps: steps[:-1], "1 episode is cut off"),
-        (lambda steps: steps[1:], "first steps of 1 episode are missing"),
+        (lambda steps: steps[:-1], "last steps of 1 episode are missing"),
+        (lambda steps: steps[1:], "first or last steps of 1 episode are missing"),
         (lambda steps: steps.with_columns(prompt=pl.Series(list("abaa"))), "changes within 1 episode"),
     ],
 )

@@ -53,9 +53,9 @@ def cut_off(count: int) -> None:
     )
 
 
-def begins_late(count: int) -> None:
+def totals_partial(count: int) -> None:
     warn(
-        f"the first steps of {counted(count, 'episode')} are missing, so the totals are partial. "
+        f"the first or last steps of {counted(count, 'episode')} are missing, so the totals are partial. "
         "Compute on whole episodes, and filter or group the rows afterwards."
     )
 

@@ -104,8 +104,8 @@ def _against_group(totals: Floats, groups: Numbers, method: str, eps: float) -> 
 
 def _doubt_partial_totals(inputs: Inputs) -> None:
     index = inputs.index
-    inputs.doubt(doubts.cut_off, cut_off_rows(inputs))
+    inputs.doubt(doubts.totals_partial, cut_off_rows(inputs))
     if "step" in inputs.boundaries:
         first_steps = inputs.boundaries["step"].gather(index.source_rows(index.first_rows)).to_numpy()
         # Other people's tables may count their steps from 1.
-        inputs.doubt(doubts.begins_late, index.last_rows[first_steps > min(first_steps.min(), 1)])
+        inputs.doubt(doubts.totals_partial, index.last_rows[first_steps > min(first_steps.min(), 1)])

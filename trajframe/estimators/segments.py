@@ -292,4 +292,4 @@ def _at(inputs: Inputs, argument: str, rows: Integers, discount: Discount) -> Fl
 
 
 def _as_column(out: Floats, discount: Discount) -> pl.Series:
-    return pl.Series(arrow.from_numpy(out if discount.is_list else out[:, 0]))
+    return pl.Series(arrow.from_numpy(out) if discount.is_list else out[:, 0])
