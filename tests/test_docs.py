@@ -3,42 +3,48 @@
 import re
 import shlex
 import shutil
+import warnings
 from dataclasses import fields
 
 import pytest
 
+import trajframe as tj
 from tests.running import ROOT
 from trajframe.learn.settings import Settings
 
 PAGES = [ROOT / "README.md", ROOT / "data" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"(<!-- not run -->\n+)?^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+# A block fails on a warning of ours, unless a comment above it, <!-- warns: some words -->, expects that one.
+BLOCK = re.compile(r"(?:<!-- (not run|warns: [^\n]*?) -->\n+)?^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
-def examples(page):
-    """Python blocks, and the `trajframe` commands of shell blocks."""
-    for skipped, language, text in BLOCK.findall(page.read_text(encoding="utf-8")):
-        if skipped:
-            continue
-        if language == "python":
-            yield text
-        else:
-            commands = re.findall(r"(?:^|&& )trajframe (.*)", text.replace("\\\n", " "), re.MULTILINE)
-            yield from (shlex.split(command, comments=True) for command in commands)
+def blocks(page):
+    """Each block that is run: its language, its text, and the words of the warning that it should give."""
+    found = BLOCK.findall(page.read_text(encoding="utf-8"))
+    return [(language, text, remark.removeprefix("warns: ")) for remark, language, text in found if remark != "not run"]
 
 
-@pytest.mark.filterwarnings("ignore::trajframe.TrajframeNote", "ignore::trajframe.TrajframeWarning")
+def commands(text):
+    lines = re.findall(r"(?:^|&& )trajframe (.*)", text.replace("\\\n", " "), re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if page.parent.name != "data" and any(examples(page))], ids=lambda page: page.name
+    "page", [page for page in PAGES if page.parent.name != "data" and blocks(page)], ids=lambda page: page.name
 )
-def test_the_examples_run(page, cli, tmp_path, monkeypatch):
+def test_the_examples_run_with_no_unexpected_warning(page, cli, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "data", tmp_path / "data")
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "example"}
-    for example in examples(page):
-        if isinstance(example, str):
-            exec(compile(example, str(page), "exec"), namespace)
+    for language, text, expected in blocks(page):
+        if language == "python":
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                exec(compile(text, str(page), "exec"), namespace)
+            given = [str(each.message) for each in caught if each.category is tj.TrajframeWarning]
         else:
-            assert cli(*example).stdout
+            results = [cli(*command) for command in commands(text)]
+            assert all(result.stdout for result in results)
+            given = [line for result in results for line in result.stderr.splitlines() if line.startswith("warning:")]
+        assert bool(given) == bool(expected) and all(expected in warning for warning in given), (text, given)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -130,3 +130,13 @@ def test_a_graphs_nodes_may_be_of_any_space(tmp_path):
         assert [node["name"] for node in stored["nodes"]] == list(state.nodes["name"])
         assert [node["place"] for node in stored["nodes"]] == state.nodes["place"].tolist()
         assert [edge["1"] for edge in stored["edges"]] == state.edges[1].tolist()
+
+
+def test_a_reused_array_keeps_its_final_state_through_a_reset_in_the_same_step(tmp_path):
+    class Reusing(Counter):
+        def step(self, action):
+            rest = super().step(action)[1:]
+            return self.count, *rest
+
+    run_vector(tj.Recorder(SyncVectorEnv([Reusing], autoreset_mode=AutoresetMode.SAME_STEP), tmp_path), None, 6)
+    assert tj.read(tmp_path)["final_state"].drop_nulls().to_list() == [[3], [3]]

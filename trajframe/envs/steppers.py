@@ -1,6 +1,5 @@
 """Somebody else's vector environment as the way to step a task's lanes: a function's, or envpool's."""
 
-import copy
 import difflib
 import inspect
 import warnings
@@ -8,12 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-import gymnasium
 import numpy as np
 from gymnasium.spaces import Box
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 
-from trajframe.envs.vectors import AnyVectorEnv, envpool_config
+from trajframe.envs.vectors import AnyVectorEnv, envpool_config, keep_final_states
 from trajframe.errors import TrajframeError, argument, import_extra, note, option
 from trajframe.table.spaces import Space
 from trajframe.workers.threads import usable_threads
@@ -50,8 +48,7 @@ class Stepper:
             raise TrajframeError(f"the stepper returned a {type(env).__name__}. It must return a Gymnasium VectorEnv.")
         if env.num_envs != lanes:
             raise TrajframeError(f"the stepper was asked for {lanes:,} lanes, and made {env.num_envs:,}.")
-        if isinstance(inner := env.unwrapped, SyncVectorEnv) and inner.autoreset_mode == AutoresetMode.SAME_STEP:
-            inner.envs[:] = map(_KeepsFinalState, inner.envs)
+        keep_final_states(env)
         return env
 
     def note_fixed_seeds(self, env: AnyVectorEnv) -> None:
@@ -67,20 +64,6 @@ class Stepper:
         if self.kind == ENVPOOL and isinstance(space, Box) and space.dtype == np.float64:
             return Box(space.low.astype(np.float32), space.high.astype(np.float32))
         return space
-
-
-class _KeepsFinalState(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Gymnasium's same-step reset would overwrite the final state of an environment that reuses its array."""
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        return (
-            copy.deepcopy(observation) if terminated or truncated else observation,
-            reward,
-            terminated,
-            truncated,
-            info,
-        )
 
 
 @dataclass(frozen=True)

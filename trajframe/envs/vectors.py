@@ -1,6 +1,8 @@
 """How to read a vector environment: when it resets, and where it puts each lane's final state and info."""
 
-from collections.abc import Iterable, Mapping
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -111,6 +113,18 @@ class VectorReader:
                 f"{', '.join(lost)}. Next-step autoreset keeps them."
             )
         return {key: value for key, value in own.items() if key not in self._reset_keys} | dict(final or {})
+
+
+def keep_final_states(env: AnyVectorEnv) -> None:
+    """Gymnasium's same-step reset would overwrite the final state of an environment that reuses its array."""
+    if isinstance(inner := env.unwrapped, SyncVectorEnv) and inner.autoreset_mode == AutoresetMode.SAME_STEP:
+        for lane in inner.envs:
+            vars(lane)["step"] = partial(_step_with_own_final_state, lane.step)
+
+
+def _step_with_own_final_state(step: Callable[[Any], Any], action: Any) -> tuple[Any, ...]:
+    observation, reward, terminated, truncated, info = step(action)
+    return copy.deepcopy(observation) if terminated or truncated else observation, reward, terminated, truncated, info
 
 
 def _final_state(info: Any, lane: int) -> Any:

@@ -18,6 +18,7 @@ from trajframe.envs.vectors import (
     VectorReader,
     final_state_in,
     host,
+    keep_final_states,
     vector_time_limit,
     warn_of_clipped_rewards,
 )
@@ -120,6 +121,7 @@ class VectorRecorder(_GymnasiumRecorder, VectorWrapper):  # type: ignore[overrid
         remedy = 'Say which with autoreset="next_step", "same_step" or "disabled".'
         self._reader = VectorReader(env, mode, remedy=remedy)
         warn_of_clipped_rewards(env)
+        keep_final_states(env)
         self._has_separate_lanes = isinstance(inner := env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         first_lane = inner.call("__str__")[0] if self._has_separate_lanes else f"<{type(inner).__name__} instance>"
         info = self._provenance(labels, f"{env!r}{first_lane}", vector_time_limit(env))
