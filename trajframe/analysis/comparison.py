@@ -32,7 +32,8 @@ from trajframe.formats.names import ColumnNames
 from trajframe.formats.sources import Run
 from trajframe.kernels.types import Floats
 from trajframe.store.files import StrPath, file_to_write, replace_file
-from trajframe.store.parts import Names
+from trajframe.store.parts import Names, located
+from trajframe.store.remote import StorageOptions
 
 Labels: TypeAlias = tuple[Label, ...]
 Scales: TypeAlias = Mapping[str, tuple[float, float]] | Literal["range"] | None
@@ -67,6 +68,7 @@ def compare(
     columns: ColumnNames | None = None,
     time_limit: int | None = None,
     layout: str | None = None,
+    storage_options: StorageOptions = None,
 ) -> pl.DataFrame:
     """A row for each group of runs: the mean and IQM of its scores, and the probability of beating a `baseline`.
 
@@ -88,6 +90,7 @@ def compare(
     >>> tj.compare(steps, unit="episode").select("group", "episodes", "mean", "mean_low", "mean_high").rows()
     [('a', 3, 2.0, 1.0, 3.0), ('b', 3, 4.0, 3.0, 5.0)]
     """
+    source, out = located(source, storage_options), located(out, storage_options)
     if unit not in ("run", "episode"):
         raise TrajframeError(f"{argument('unit')} is 'run' or 'episode', not {unit!r}.")
     results = {name: kind for name, kind in _RESULTS.items() if unit == "episode" or name not in _OF_EPISODES}

@@ -13,7 +13,8 @@ from trajframe.formats.errors import listed
 from trajframe.formats.names import ColumnNames
 from trajframe.formats.sources import Run
 from trajframe.kernels.types import Floats, Integers
-from trajframe.store.parts import Names
+from trajframe.store.parts import Names, located
+from trajframe.store.remote import StorageOptions
 
 BANDS = {"range": "lowest to highest run", "ci": "95% bootstrap interval of the mean"}
 _NUMBERS = pl.Schema({**dict.fromkeys(("global_step", "mean_return", "low", "high"), pl.Float64()), "runs": pl.Int64()})
@@ -31,6 +32,7 @@ def learning_curves(
     columns: ColumnNames | None = None,
     time_limit: int | None = None,
     layout: str | None = None,
+    storage_options: StorageOptions = None,
 ) -> pl.DataFrame:
     """The numbers behind `tj.plot.learning_curve`: a row for each environment, group and point.
 
@@ -47,6 +49,7 @@ def learning_curves(
     >>> tj.learning_curves(steps, points=2).select("global_step", "mean_return").rows()
     [(1.5, 2.0), (3.5, 6.0)]
     """
+    source = located(source, storage_options)
     points, keys = require_curve_options(band, points), [key for key in label_keys(by) if key != "env"]
     if taken := [key for key in keys if key in _NUMBERS]:
         raise TrajframeError(f"cannot group by {taken[0]!r}, which names a column of the result. Rename the key.")

@@ -9,7 +9,8 @@ from trajframe.analysis.statistics import iqm
 from trajframe.errors import counted, phrase, warn
 from trajframe.formats.names import ColumnNames
 from trajframe.formats.sources import Run
-from trajframe.store.parts import Names
+from trajframe.store.parts import Names, located
+from trajframe.store.remote import StorageOptions
 from trajframe.table.boundaries import Table, episode_name, is_broken
 
 LATEST_EPISODES = 100
@@ -24,6 +25,7 @@ def describe(
     columns: ColumnNames | None = None,
     time_limit: int | None = None,
     layout: str | None = None,
+    storage_options: StorageOptions = None,
 ) -> pl.DataFrame:
     """A row for each run of a table or a source: its environment, steps, episodes, endings and returns.
 
@@ -35,6 +37,7 @@ def describe(
     >>> tj.describe(steps).select("steps", "episodes", "incomplete", "mean_return").row(0)
     (4, 3, 1, 3.5)
     """
+    steps = located(steps, storage_options)
     steps = opened(steps, columns, time_limit, layout)
     if isinstance(steps, Table) and run is None and env is None:
         summary = _of_table(steps.lazy())

@@ -21,7 +21,8 @@ from trajframe.offline.targets import Target, named_policies
 from trajframe.offline.transitions import Transitions, read_transitions
 from trajframe.offline.weighting import Weights, behavior_returns
 from trajframe.rollout.behaviors import PolicySource
-from trajframe.store.parts import Names, Source
+from trajframe.store.parts import Names, Source, located
+from trajframe.store.remote import StorageOptions
 from trajframe.table.boundaries import Table
 from trajframe.workers.threads import one_blas_thread
 
@@ -67,6 +68,7 @@ def estimate(
     columns: ColumnNames | None = None,
     time_limit: int | None = None,
     layout: str | None = None,
+    storage_options: StorageOptions = None,
     progress: Callable[[Progress], None] | None = None,
 ) -> pl.DataFrame:
     """The discounted return that each policy would get in an episode, from the steps in `source` alone.
@@ -96,6 +98,7 @@ def estimate(
     >>> tj.estimate(steps, {"right": go_right}, gamma=0.9).select("policy", pl.col("estimate").round(3)).rows()
     [('right', 0.9)]
     """
+    source, policy = located(source, storage_options), located(policy, storage_options)
     methods = _methods(method)
     if not 0 < require_between("confidence", confidence, 0, 1) < 1:
         raise TrajframeError(f"{argument('confidence')} must be above 0 and below 1, as 0.95 is.")

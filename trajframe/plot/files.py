@@ -12,7 +12,8 @@ from trajframe.formats.names import ColumnNames
 from trajframe.plot.page import chart_html, page
 from trajframe.plot.reports import HEADINGS, Report, draw_chart
 from trajframe.store.files import StrPath, file_to_write, replace_file
-from trajframe.store.parts import Names
+from trajframe.store.parts import Names, located
+from trajframe.store.remote import StorageOptions
 
 _PAGES, _IMAGES = (".html", ".htm"), (".png", ".svg", ".pdf")
 
@@ -34,6 +35,7 @@ def save(
     columns: ColumnNames | None = None,
     time_limit: int | None = None,
     layout: str | None = None,
+    storage_options: StorageOptions = None,
 ) -> Path:
     """Write one `chart` as .png, .svg, .pdf or .html, or without `chart` the report as .html. Return the file's path.
 
@@ -48,6 +50,7 @@ def save(
     >>> tj.plot.save(steps, "returns.pdf", chart="returns", width=240, height=120, heading=False).name
     'returns.pdf'
     """
+    source, out = located(source, storage_options), located(out, storage_options)
     path, source = file_to_write(out, "a chart", (*_IMAGES, *_PAGES)), opened(source, columns, time_limit, layout)
     kind, size = path.suffix.lower(), {"width": width, "height": height}
     if chart is None and kind in _PAGES:
@@ -88,6 +91,7 @@ def report(
     columns: ColumnNames | None = None,
     time_limit: int | None = None,
     layout: str | None = None,
+    storage_options: StorageOptions = None,
 ) -> Path:
     """Write one HTML file that opens offline, and return its path. An existing file is replaced.
 
@@ -104,6 +108,7 @@ def report(
     >>> tj.plot.report("runs", "report.html").name
     'report.html'
     """
+    source, out = located(source, storage_options), located(out, storage_options)
     return save(
         source,
         file_to_write(out, "a report", _PAGES),

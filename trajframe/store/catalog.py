@@ -67,7 +67,12 @@ def _series(name: str, values: list[object]) -> pl.Series:
 
 
 def metrics(source: Source, *, storage_options: StorageOptions = None) -> pl.DataFrame:
-    """What training logged: a row for each run and iteration. Runs that were not trained have no rows."""
+    """What training or a recorder logged: a row for each run and iteration. Other runs have no rows.
+
+    >>> run = tj.train("CartPole-v1", n_steps=400, batch_steps=200, lanes=2, out="runs")
+    >>> tj.metrics(run)["iteration"].to_list()
+    [0, 1]
+    """
     source = located(source, storage_options)
     names = {run.folder.resolve(): run.name for run in stored_runs(source)}
     # A run in its first seconds has metrics and no Parquet file yet.

@@ -50,6 +50,11 @@ def write(
 
     `info` is the provenance for the footers: a `RunInfo`, or the folder that the rows were read from, whose γ, spaces
     and settings are then kept under a new run id. If that folder holds several runs, they are matched by name.
+
+    >>> steps = pl.DataFrame({"reward": [1.0, 2.0, 3.0], "done": [False, True, True]})
+    >>> run = tj.write(steps, "runs", name="mine", info=tj.RunInfo(gamma=0.9))
+    >>> tj.read(run).select("run", "episode", "step").rows()
+    [('mine', 0, 0), ('mine', 0, 1), ('mine', 1, 0)]
     """
     out, info = located(out, storage_options), located(info, storage_options)
     require_table(steps, "write")

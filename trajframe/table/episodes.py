@@ -15,6 +15,10 @@ def episodes(steps: Frame, **aggregations: pl.Expr) -> Frame:
     is null. An episode is complete if the table holds each step once, from 0 to its only `done` row: filter on that
     before averaging returns. Each of `aggregations` adds or replaces a column, and sees its episode's rows in step
     order.
+
+    >>> steps = pl.DataFrame({"reward": [1.0, 2.0, 5.0], "done": [False, True, False]})
+    >>> tj.episodes(steps).select("length", "episode_return", "complete").rows()
+    [(2, 3.0, True), (1, 5.0, False)]
     """
     require_table(steps, "episodes")
     for name, aggregation in aggregations.items():

@@ -52,6 +52,12 @@ def check(
     With `policy`, the logprobs are recomputed; a training run's own folder checks each iteration with a checkpoint.
     Stored runs know their spaces and time limit. For other tables they come from `env` and `time_limit`, and without
     those the spaces go unchecked. Other tools' files are read as by `tj.scan`, with `columns` and `time_limit`.
+
+    >>> steps = tj.collect("Pendulum-v1", n_episodes=1)
+    >>> tj.check(steps).is_empty()
+    True
+    >>> tj.check(steps.filter(pl.col("step") != 3)).select("severity", "finding").rows()
+    [('error', 'hole')]
     """
     steps, policy = located(steps, storage_options), located(policy, storage_options)
     check_roles(columns or {})

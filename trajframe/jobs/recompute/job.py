@@ -97,6 +97,11 @@ def recompute(
     made, such as another estimator's, are left out.
 
     `progress(activity, steps done, steps in all)` is called after each file, and `report(summary)` after each run.
+
+    >>> _ = tj.write(pl.DataFrame({"reward": [1.0, 1.0], "done": [False, True]}), "runs")
+    >>> out = tj.recompute("runs", "more", gamma=0.5, estimator="returns")
+    >>> tj.read(out)["returns"].to_list()
+    [1.5, 1.0]
     """
     source = located(source, storage_options)
     out = located(out, storage_options)
