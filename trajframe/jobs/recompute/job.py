@@ -85,18 +85,18 @@ def recompute(
 ) -> Path:
     """Copy each run in `source` to the folder `out` with `advantage`, `returns` and `lambda_returns`. Returns `out`.
 
-    `source` may also be a table in memory, of any kind that `tj.as_steps` takes.
+    Memory does not grow with a run's size, and after an interruption the same call finishes the job. Columns that
+    other settings made, such as another estimator's, are left out.
 
-    `gamma` and `lam` default to each run's own, else 0.99 and 0.95. `reward` defaults to the column that the run's
-    stored values belong to, where those are used. `estimator` is "gae", "td_error", "nstep",
-    "vtrace" (the default with a `policy`) or "returns". `critic` is a `Critic`, a trained run or checkpoint, or "fit"
-    `gamma` and `lam` default to each run's own, else 0.99 and 0.95. `estimator` is "gae", "td_error", "nstep",
-    "vtrace" (the default with a `policy`) or "returns". `critic` is anything that `with_values` takes, or "fit"
-    to fit one to each run and save it there. `normalize` standardises `advantage` over each whole run. Memory does not
-    grow with a run's size, and after an interruption the same call finishes the job. Columns that other settings
-    made, such as another estimator's, are left out.
-
-    `progress(activity, steps done, steps in all)` is called after each file, and `report(summary)` after each run.
+    source: as in `tj.scan`, or a table in memory of any kind that `tj.as_steps` takes.
+    gamma, lam: by default each run's own, else 0.99 and 0.95.
+    estimator: "gae", "td_error", "nstep" with `n`, "vtrace" with `rho_max` and `c_max`, or "returns". It is "gae" by
+        default, and "vtrace" with a `policy`.
+    reward: the column of rewards. Where the stored values are used, the default is the column that they belong to.
+    critic: anything that `with_values` takes, or "fit" to fit one to each run, from `seed`, and save it there.
+    normalize: whether to standardise `advantage` over each whole run.
+    progress, report: `progress(activity, steps done, steps in all)` is called after each file, and `report(summary)`
+        after each run.
 
     >>> _ = tj.write(pl.DataFrame({"reward": [1.0, 1.0], "done": [False, True]}), "runs")
     >>> out = tj.recompute("runs", "more", gamma=0.5, estimator="returns")
