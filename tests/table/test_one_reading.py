@@ -212,7 +212,11 @@ def test_the_sampling_verbs(table):
 
     with messages() as said:
         windows = tj.windows(table, 2)["id"].to_list()
-    assert len(said) == ("repeated_key" in faults_in(episodes))
+    repeats = "repeated_key" in faults_in(episodes)
+    left_out = sum(own.isdisjoint(first for first, _ in windows) for own in ids.values())
+    assert says(said, "repeats") == repeats
+    assert says(said, f"left out {left_out} of {len(episodes)} ") == bool(left_out)
+    assert len(said) == repeats + bool(left_out)
     pairs = [pair for rows in episodes.values() for pair in pairwise(rows)]
     expected = [(a["id"], b["id"]) for a, b in pairs if b["step"] == a["step"] + 1 and not a["ends"]]
-    assert said or Counter(map(tuple, windows)) == Counter(expected)
+    assert repeats or Counter(map(tuple, windows)) == Counter(expected)
