@@ -194,6 +194,14 @@ def test_box_actions_far_from_the_data_are_not_reliable():
     assert not found["reliable"][0]
 
 
+def test_a_fit_that_would_blow_up_still_gives_a_number():
+    doubling = pl.DataFrame({"state": np.linspace(0.1, 1, 200)[:, None], "action": 0, "truncated": True})
+    steps = doubling.with_columns(final_state=pl.col("state") * 2, reward=pl.col("state").arr.first())
+    with pytest.warns(tj.TrajframeWarning, match="the fit diverged"):
+        found = tj.estimate(steps, lambda _: 0, gamma=0.99, horizon=500, updates=20)
+    assert 0 < found["estimate"][0] < 100
+
+
 def test_an_endless_task_is_summed_to_its_time_limit_or_for_ever():
     steps = drift(20, 10).with_columns(reward=1)
     for horizon, total in [(None, (1 - 0.9**10) / 0.1), (math.inf, 10)]:
@@ -236,6 +244,8 @@ def test_bad_input_is_refused(change, options, message):
 def test_steps_of_another_task_are_refused():
     with pytest.raises(tj.TrajframeError, match="several environments"):
         tj.estimate(ROOT / "data", RUN)
+    with pytest.raises(tj.TrajframeError, match="random policy needs the action space"):
+        tj.estimate(drift(2, 2), "random", gamma=0.9)
     with pytest.raises(tj.TrajframeError, match="was made for"):
         tj.estimate(ROOT / "data" / "pendulum", RUN)
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from trajframe.kernels.types import Flags, Floats, Integers
 from trajframe.offline.intervals import Measured, mean_of, with_errors
-from trajframe.offline.q_functions import Backup, NetworkQ, States, TableQ
+from trajframe.offline.q_functions import RIDGES, Backup, NetworkQ, States, TableQ
 from trajframe.offline.targets import Target
 from trajframe.offline.transitions import Transitions
 from trajframe.workers.threads import map_threads, usable_threads
@@ -59,13 +59,24 @@ def fitted_value(target: Target, states: States, updates: int | None) -> Fit:
         return q.expected(parameters, steps.first_rows) if has_settled else np.full(len(steps.first_rows), np.nan)
 
     low, high = steps.value_range
-    values = [first_values(q) for q in functions]
-    means = np.array([each.mean() for each in values])
-    # A fit that blew up is NaN, which sorts last and is passed over.
-    ranked = np.argsort(means)
-    middle = ranked[max(int(np.count_nonzero(~np.isnan(means))) - 1, 0) // 2]
     slack = (high - low) / 2 + 0.01 * max(abs(low), abs(high))
-    has_diverged = not (math.isfinite(means[middle]) and low - slack <= means[middle] <= high + slack)
+
+    def stable_values(q: TableQ | NetworkQ) -> tuple[Floats, bool]:
+        """The first values, and whether they came without much restraint."""
+        for ridge in RIDGES:
+            if isinstance(q, NetworkQ):
+                q.ridge = ridge
+            found = first_values(q)
+            if low - slack <= found.mean() <= high + slack:
+                return found, ridge <= RIDGES[1]
+            if isinstance(q, TableQ):
+                break
+        return found, False
+
+    values, are_stable = zip(*map(stable_values, functions), strict=True)
+    means = np.array([each.mean() for each in values])
+    middle = int(np.argsort(means)[len(means) // 2])
+    has_diverged = sum(are_stable) <= len(functions) / 2
 
     def tamed(numbers: Floats) -> Floats:
         """Held to a wider range than the estimate is, so that fits which all overshoot do not seem to agree."""

@@ -26,7 +26,8 @@ UPDATES = 8000
 BATCH_ROWS = 256
 UPDATES_A_ROUND = 20
 LEARNING_RATE = 3e-3
-RIDGE = 1e-7
+# The first that keeps a fit from blowing up is used. The last leaves little but a constant, which cannot.
+RIDGES = (1e-7, 1e-5, 1e-3, 1e-1, 1e3)
 # States that recur this often on average are taken for categories, whatever their type.
 _LEAST_VISITS = 20
 
@@ -126,7 +127,7 @@ class NetworkQ:
     def __init__(
         self, target: Target, inputs: Floats, used: Flags, fold: Integers, updates: int | None, rng: np.random.Generator
     ) -> None:
-        self._target, self._states = target, inputs
+        self._target, self._states, self.ridge = target, inputs, RIDGES[0]
         network = self._trained(np.flatnonzero(used & target.steps.has_outcome), updates, rng)
         sizes = network.sizes[:-1]
         self._trunk = MLP(sizes, network.activation, network.parameters[: count_parameters(sizes)])
@@ -201,8 +202,8 @@ class NetworkQ:
     def backup(self, without: int | None) -> Backup:
         kept = [sums for fold, sums in enumerate(self._sums) if fold != without]
         gram, rewards, known_gram, following = (np.sum(parts, axis=0) for parts in zip(*kept, strict=True))
-        reward = _solve(gram, rewards).reshape(-1)
-        transition = self._target.steps.gamma * _solve(known_gram, following).reshape(len(reward), -1)
+        reward = _solve(gram, rewards, self.ridge).reshape(-1)
+        transition = self._target.steps.gamma * _solve(known_gram, following, self.ridge).reshape(len(reward), -1)
         return lambda parameters: reward if parameters is None else reward + transition @ parameters
 
     def _value(self, parameters: Floats, choice: Choice, rows: Integers, limit: float = np.inf) -> Floats:
@@ -219,8 +220,8 @@ class NetworkQ:
         return self._value(parameters, self._target.taken, rows, limit), self.expected(parameters, rows, limit)
 
 
-def _solve(gram: Floats, moments: Floats) -> Floats:
+def _solve(gram: Floats, moments: Floats, strength: float) -> Floats:
     """Least squares for each output, with a ridge on all but the constant."""
-    ridge = np.full(gram.shape[-1], RIDGE * gram[:, -1, -1].sum() + 1e-9)
+    ridge = np.full(gram.shape[-1], strength * gram[:, -1, -1].sum() + 1e-9)
     ridge[-1] = 1e-9
     return np.linalg.solve(gram + np.diag(ridge), moments)

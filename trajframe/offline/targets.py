@@ -21,7 +21,7 @@ from trajframe.offline.spaces import space_of
 from trajframe.offline.transitions import Transitions
 from trajframe.rollout.adapters.agent import AgentBehavior
 from trajframe.rollout.adapters.base import Behavior, is_alike
-from trajframe.rollout.adapters.simple import FunctionBehavior
+from trajframe.rollout.adapters.simple import FunctionBehavior, RandomBehavior
 from trajframe.rollout.behaviors import as_behavior, is_stored
 from trajframe.rollout.scoring import as_scorer
 from trajframe.store.files import user_path
@@ -260,6 +260,8 @@ def _behavior(policy: Any, action_space: Space | None) -> Behavior:
 def _action_space(behavior: Behavior, steps: Transitions) -> Space:
     """One that holds the stored actions and, if they are whole numbers, the policy's own too."""
     actions = steps.actions
+    if isinstance(behavior, RandomBehavior) and not actions.dtype.is_integer():
+        raise TrajframeError("the random policy needs the action space, which only a stored run's files record.")
     if actions.dtype.is_integer() and isinstance(behavior, AgentBehavior | FunctionBehavior):
         rng = np.random.default_rng(0)
         rows = rng.permutation(len(steps))[:_BATCH_ROWS]
