@@ -13,6 +13,7 @@ from gymnasium import spaces
 
 import trajframe as tj
 from tests.analysis.tables import counting, store
+from tests.rollout.test_masks import TAXI
 from trajframe.store.info import Footer
 from trajframe.store.writer import write_part
 
@@ -275,7 +276,7 @@ def test_a_sound_run_in_any_space_gets_no_finding(space, tmp_path):
     "env",
     [
         *("CartPole-v1", "Pendulum-v1", "MountainCarContinuous-v0", "Acrobot-v1"),
-        *("FrozenLake-v1", "Taxi-v4", "Blackjack-v1", "Hopper-v5", "Pong-ram-v0"),
+        *("FrozenLake-v1", TAXI, "Blackjack-v1", "Hopper-v5", "Pong-ram-v0"),
     ],
 )
 def test_a_sound_run_of_a_real_environment_gets_no_finding(env, tmp_path):

@@ -17,7 +17,9 @@ from trajframe.store.parts import open_part, stored_runs
 
 @pytest.fixture
 def file(tmp_path):
-    return tj.write(random_run([30, 20, 10]), tmp_path / "runs") / "part-000000.parquet"
+    """Its bytes are the same each time, so that a test that flips some of them can be repeated."""
+    info = tj.RunInfo(run_id="0" * 32, versions={})
+    return tj.write(random_run([30, 20, 10]), tmp_path / "runs", info=info) / "part-000000.parquet"
 
 
 def flip(path, place, bit=0):

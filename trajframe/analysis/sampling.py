@@ -247,7 +247,7 @@ def _warn_of_repeats(repeats: pl.Series) -> pl.Series:
 
 def _fold(column: pl.Series, *, length: int) -> pl.Series:
     # Not `reshape`, which flattens a column of Lists.
-    folded = pl.Series(column.name, pa.FixedSizeListArray.from_arrays(column.rechunk().to_arrow(), length))
+    folded = pl.Series(column.name, pa.FixedSizeListArray.from_arrays(arrow.from_polars(column.rechunk()), length))
     return folded.cast(pl.Array(column.dtype, length))
 
 

@@ -35,6 +35,7 @@ from trajframe.store.parts import (
     source_text,
 )
 from trajframe.store.remote import StorageOptions
+from trajframe.table import arrow
 from trajframe.table.boundaries import with_keys
 from trajframe.table.schema import KEY
 
@@ -138,7 +139,7 @@ def table_runs(steps: pl.DataFrame | pl.LazyFrame) -> list[Run]:
         is_slice = isinstance(steps, pl.DataFrame) and size == stop - start
         own = keyed if found.height == 1 else keyed[start:stop] if is_slice else keyed.filter(name.eq_missing(run))
         info = RunInfo(run=run, env=env, versions={})
-        return Run(info, None, lambda: iter([own.sort(KEY).collect().to_arrow()]), lambda: own)
+        return Run(info, None, lambda: iter([arrow.from_polars(own.sort(KEY).collect())]), lambda: own)
 
     return [as_run(*row) for row in found.rows()]
 
@@ -219,7 +220,7 @@ def _stored_batches(stored: StoredRun) -> Iterator[pa.Table]:
     if not stored.is_own:
         from trajframe.formats.memory import as_steps
 
-        yield as_steps(union(scan_runs([stored]))).to_arrow()
+        yield arrow.from_polars(as_steps(union(scan_runs([stored]))))
         return
     pieces = []
     for part in stored.parts:
@@ -247,7 +248,7 @@ def _runs_of(imported: "ImportedRuns") -> list[Run]:
         return found
 
     def batches(run: str | None) -> Iterator[pa.Table]:
-        return (load().to_arrow() for load in pieces()[run]) if imported.infos[1:] else imported.batches()
+        return (arrow.from_polars(load()) for load in pieces()[run]) if imported.infos[1:] else imported.batches()
 
     def steps(run: str | None) -> pl.LazyFrame:
         return joined(batches(run), run).lazy()

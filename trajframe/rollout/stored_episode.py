@@ -14,7 +14,7 @@ from trajframe.formats.sources import Run
 from trajframe.store.info import RunInfo
 from trajframe.store.parts import reading
 from trajframe.store.resets import find_reset, read_resets
-from trajframe.table import spaces
+from trajframe.table import arrow, spaces
 from trajframe.table.boundaries import BrokenEpisode
 from trajframe.table.episodes import episodes
 from trajframe.table.spaces import NUMERIC, Space, SpaceValues
@@ -83,7 +83,7 @@ def find_episode(runs: Sequence[Run], episode: int | str) -> StoredEpisode:
     step = rows["step"].to_numpy()
     if len(gaps := np.flatnonzero(np.diff(step) != 1)):
         raise BrokenEpisode.between(run.info.run, number, *step[gaps[0] : gaps[0] + 2].tolist())
-    table = rows.to_arrow(compat_level=pl.CompatLevel.oldest())
+    table = arrow.from_polars(rows, compat_level=pl.CompatLevel.oldest())
     has_final_state = "final_state" in rows.columns and rows["final_state"].is_not_null()[-1]
     return StoredEpisode(
         info=run.info,

@@ -243,13 +243,19 @@ def open_part(path: Path) -> Part:
     with open_parquet(path) as file:
         schema, metadata = file.schema_arrow.remove_metadata(), file.metadata
         # Decoding the footer's text finds damage that pyarrow overlooks and that polars panics at.
-        _ = metadata.created_by, schema.names
+        _ = metadata.created_by, _all_names(schema)
         entries = {key.decode(): text for key, text in (metadata.metadata or {}).items()}
         if metadata.num_rows != sum(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)):
             raise ValueError("its counts of rows disagree")
         size = path.stat().st_size
     footer = Footer.decode(entries[FOOTER_KEY], path) if FOOTER_KEY in entries else None
     return Part(path, schema, metadata.num_rows, size, footer)
+
+
+def _all_names(fields: Iterable[pa.Field]) -> list[str]:
+    return [
+        name for each in fields for name in (each.name, *_all_names(map(each.type.field, range(each.type.num_fields))))
+    ]
 
 
 def read_part(

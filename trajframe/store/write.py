@@ -16,6 +16,7 @@ from trajframe.store.info import RunInfo
 from trajframe.store.parts import located, source_text, stored_runs
 from trajframe.store.remote import StorageOptions
 from trajframe.store.writer import FILE_BYTES, RunWriter, new_runs
+from trajframe.table import arrow
 from trajframe.table.assembler import MEMORY_BUDGET
 from trajframe.table.boundaries import (
     BrokenEpisode,
@@ -233,7 +234,7 @@ def _in_order(rows: pl.LazyFrame, index: pl.DataFrame) -> Iterator[pl.DataFrame]
 
 
 def _to_arrow(steps: pl.DataFrame) -> pa.Table:
-    table = steps.drop("run").to_arrow()
+    table = arrow.from_polars(steps.drop("run"))
     if "final_state" not in table.column_names:
         return table
     final = flatten_states(table["final_state"].combine_chunks())

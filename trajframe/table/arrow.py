@@ -29,6 +29,20 @@ def from_numpy(values: NDArray[Any]) -> pa.Array:
     return array
 
 
+def from_polars(rows: Any, **options: Any) -> Any:
+    """A DataFrame or a Series that may hold Structs, as Arrow.
+
+    polars 1.35 gives a slice of a Struct that has nulls the wrong offset, so such a column is copied first.
+    """
+    if hasattr(rows, "get_columns"):
+        return rows.with_columns(map(_unsliced, rows.get_columns())).to_arrow(**options)
+    return _unsliced(rows).to_arrow(**options)
+
+
+def _unsliced(column: Any) -> Any:
+    return column.gather(np.arange(len(column))) if hasattr(column.dtype, "fields") and column.has_nulls() else column
+
+
 def to_numpy(column: pa.Array | pa.ChunkedArray, name: str = "a column") -> NDArray[Any]:
     """Numbers or flags, or Arrays or equally long Lists of them, as one array with a row for each entry.
 

@@ -203,7 +203,7 @@ def as_batch(space: Space, values: Any, name: str) -> SpaceValues:
     Takes a polars or Arrow column (of `state`'s or `final_state`'s type), a batch, or a list of single values.
     """
     if hasattr(values, "to_arrow"):
-        values = values.to_arrow()
+        values = arrow.from_polars(values)
     is_arrow = isinstance(values, pa.Array | pa.ChunkedArray)
     if (inner := parts(space)) is None:
         return _shaped(space, arrow.to_numpy(values, name) if is_arrow else values, name)

@@ -49,7 +49,7 @@ class Piece:
     def read(self, columns: Sequence[str] | None = None) -> pa.Table:
         """With all the format's columns, null where they are not among `columns`."""
         if not self.is_own_file:
-            return self._in_format(self.scan(columns).sort("episode", "step").collect().to_arrow())
+            return self._in_format(arrow.from_polars(self.scan(columns).sort("episode", "step").collect()))
         names = [name for name in self.rows.part.schema.names if name != "run" and name in (columns or [name])]
         # Pieces are the parallelism, and Arrow's own threads take twice the processor time.
         return self._in_format(read_part(self.rows.part.path, names, threads=False))
@@ -61,7 +61,7 @@ class Piece:
         for other in self.neighbours:
             rows = other.scan(columns).with_columns(pl.col("episode", "step").cast(pl.Int64)).join(spans, on="episode")
             rows = rows.filter(pl.col("step").is_between("_first", pl.col("_last") + horizon)).drop("_first", "_last")
-            tables.append(pl.DataFrame(other._in_format(rows.collect().to_arrow())))
+            tables.append(pl.DataFrame(other._in_format(arrow.from_polars(rows.collect()))))
         return tables
 
     def _in_format(self, table: pa.Table) -> pa.Table:

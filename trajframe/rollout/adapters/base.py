@@ -148,7 +148,7 @@ def _outline(space: Space) -> Any:
 def as_arrays(values: Any) -> SpaceValues:
     """A column, or a batch of arrays or tensors, as NumPy arrays that their receiver may change or keep."""
     if hasattr(values, "to_arrow"):
-        values = values.to_arrow()
+        values = arrow.from_polars(values)
     if isinstance(values, pa.Array | pa.ChunkedArray):
         if pa.types.is_struct(values.type):
             return as_arrays(dict(zip((field.name for field in values.type), values.flatten(), strict=True)))
