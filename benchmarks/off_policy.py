@@ -7,6 +7,7 @@ PYTHON is the interpreter of an environment that has d3rlpy, whose FQE then gets
 
 import argparse
 import json
+import os
 import subprocess
 import time
 from pathlib import Path
@@ -59,7 +60,10 @@ def d3rlpy_estimates(python: str, folder: Path, policies: list[tj.Policy]) -> di
         arrays |= {f"{number}.{name}": values for name, values in parts.items()}
     np.savez(folder / "peer.npz", bound=getattr(policies[0].action_space, "high", 0), **arrays)
     command = [python, Path(__file__).with_name("off_policy_peer.py"), folder / "peer.npz", str(GAMMA)]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, cwd=folder).stdout.splitlines()[-1])
+    # Threads only slow products this small, and their spinning would count as the peer's time.
+    one_thread = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    result = subprocess.run(command, check=True, stdout=subprocess.PIPE, cwd=folder, env=one_thread)
+    return json.loads(result.stdout.splitlines()[-1])
 
 
 def judge(who: str, estimates: list[float], seconds: float, truth: list[float], *, is_ours: bool) -> None:

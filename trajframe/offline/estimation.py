@@ -189,6 +189,8 @@ class _Judge:
             doubt = f"the fit does not settle, as when episodes need not end. Pass {option('horizon')}"
         elif fit.has_diverged:
             doubt = f"the fit diverged, as when the policy leads to states that the data lack. {remedy}"
+        elif _is_vague(fit.measured):
+            doubt = f"its interval spans most of the returns that are possible. Use more steps or {argument('updates')}"
         else:
             return fit.measured, _too_few(fit.measured)
         return fit.measured, doubt
@@ -211,6 +213,11 @@ class _Judge:
                 f"Use {option('method', 'fqe')}, or a shorter {argument('horizon')}"
             )
         return None
+
+
+def _is_vague(measured: Measured) -> bool:
+    (low, high), (least, most) = measured.interval(0.95), measured.limits
+    return low is not None and high is not None and high - low > (most - least) / 2
 
 
 def _too_few(measured: Measured) -> str | None:

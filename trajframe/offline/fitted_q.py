@@ -90,7 +90,7 @@ def fitted_value(target: Target, states: States, updates: int | None) -> Fit:
         errors.append(mean_of(tamed(means)))
     table = functions[0]
     unseen = _unseen_share(table, steps) if isinstance(table, TableQ) else None
-    measured = with_errors(float(np.clip(means[middle], low, high)), *errors)
+    measured = with_errors(float(np.clip(means[middle], low, high)), *errors)._replace(limits=(low, high))
     outlasts = steps.horizon == math.inf and _outlasts_data(functions[middle], steps, means[middle])
     return Fit(measured, has_diverged, unseen, outlasts)
 

@@ -10,18 +10,19 @@ from trajframe.kernels.types import Floats
 
 
 class Measured(NamedTuple):
-    """`error` is NaN where too little is known. `freedom` is its degrees of freedom."""
+    """`error` is NaN where too little is known. `freedom` is its degrees of freedom. The truth is within `limits`."""
 
     value: float
     error: float
     freedom: float
+    limits: tuple[float, float] = (-math.inf, math.inf)
 
     def interval(self, confidence: float) -> tuple[float | None, float | None]:
         """Two-sided, by Student's t."""
         if not math.isfinite(self.error):
             return None, None
         reach = self.error * t_quantile((1 + confidence) / 2, self.freedom)
-        return self.value - reach, self.value + reach
+        return max(self.value - reach, self.limits[0]), min(self.value + reach, self.limits[1])
 
 
 def mean_of(sample: Floats) -> Measured:
