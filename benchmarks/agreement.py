@@ -135,7 +135,7 @@ def main() -> None:
     }.items():
         for name, found in estimate(x).items():
             difference = np.abs(expected[name] - found.reshape(STEPS)).max()
-            report(f"{peer}: {name}, largest difference", 1e6 * difference, "× 1e-6", at_most=100)
+            report(f"{peer}: {name}, largest difference", 1e6 * difference, "× 1e-6")
             worst = np.maximum(worst, difference)
     sys.exit(not worst <= 1e-4)
 

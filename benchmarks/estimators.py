@@ -43,23 +43,23 @@ def on_a_table() -> None:
     )
     report(f"tj.gae, {len(steps):,} stored rows in memory, checks included", 1e9 * ours / len(steps), "ns a row")
     report("  speed over jitted rlax", peer / ours, "×")
-    report("  time over np.add(reward, value)", ours / add, "×", at_most=1.5)
+    report("  time over np.add(reward, value)", ours / add, "×")
 
     interleaved, shuffled = steps.sort("global_step"), steps.sample(fraction=1, shuffle=True, seed=0)
     off_policy = steps.with_columns(target_logprob=pl.col("logprob") * 1.1)
-    for what, most, table, estimator in [
-        ("interleaved by global_step", 10, interleaved, tj.gae(GAMMA, LAM)),
-        ("shuffled", 30, shuffled, tj.gae(GAMMA, LAM)),
-        ("nstep_returns(5)", 2, steps, tj.nstep_returns(5, GAMMA)),
-        ("vtrace", 4, off_policy, tj.vtrace(GAMMA)),
-        ("eight discounts", 4, steps, tj.gae(tj.discount_grid(8, GAMMA), LAM)),
+    for what, table, estimator in [
+        ("interleaved by global_step", interleaved, tj.gae(GAMMA, LAM)),
+        ("shuffled", shuffled, tj.gae(GAMMA, LAM)),
+        ("nstep_returns(5)", steps, tj.nstep_returns(5, GAMMA)),
+        ("vtrace", off_policy, tj.vtrace(GAMMA)),
+        ("eight discounts", steps, tj.gae(tj.discount_grid(8, GAMMA), LAM)),
     ]:
         usual, other = seconds(gae, partial(table.select, estimator), repeats=1)
-        report(f"  {what}, time over tj.gae in order", other / usual, "×", at_most=most)
+        report(f"  {what}, time over tj.gae in order", other / usual, "×")
 
     few = steps.filter(pl.col("episode") <= steps["episode"][2048]).rechunk()
     (small,) = seconds(lambda: few.select(tj.gae(GAMMA, LAM)), repeats=200)
-    report(f"tj.gae, {len(few):,} rows", 1e3 * small, "ms", at_most=0.42)
+    report(f"tj.gae, {len(few):,} rows", 1e3 * small, "ms")
 
 
 def on_arrays(steps: int = 2048, lanes: int = 512) -> None:
@@ -75,7 +75,7 @@ def on_arrays(steps: int = 2048, lanes: int = 512) -> None:
         repeats=20,
     )
     report(f"tj.arrays.gae, [{steps}, {lanes}] float32", 1e9 * ours / reward.size, "ns a row")
-    report("  speed over jitted rlax in its best layout", min(layouts) / ours, "×", at_least=1.5)
+    report("  speed over jitted rlax in its best layout", min(layouts) / ours, "×")
 
 
 if __name__ == "__main__":

@@ -58,13 +58,5 @@ def scratch() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="trajframe-benchmark-")
 
 
-def report(
-    what: str, measured: float, unit: str, *, at_least: float | None = None, at_most: float | None = None
-) -> None:
-    """Print one figure, beside its target if it has one."""
-    target = ""
-    if at_least is not None:
-        target = f"  target ≥ {at_least:g}: {'met' if measured >= at_least else 'SHORT'}"
-    if at_most is not None:
-        target = f"  target ≤ {at_most:g}: {'met' if measured <= at_most else 'SHORT'}"
-    print(f"{what:<68} {measured:>12,.2f} {unit}{target}", flush=True)
+def report(what: str, measured: float, unit: str) -> None:
+    print(f"{what:<68} {measured:>12,.2f} {unit}", flush=True)

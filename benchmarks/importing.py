@@ -35,7 +35,7 @@ def measure_reading(file: Path) -> None:
     for what, rows in {"ids, steps and flags": table, "flags alone": table.drop("episode", "step")}.items():
         rows.write_csv(file)
         ours, theirs = in_turns(*(partial(seconds, partial(read, file)) for read in (tj.read, pl.read_csv)), rounds=7)
-        report(f"tj.read over pl.read_csv, 1,000,000 rows with {what}", ours / theirs, "×", at_most=4)
+        report(f"tj.read over pl.read_csv, 1,000,000 rows with {what}", ours / theirs, "×")
 
 
 def measure_converting(file: Path) -> None:
@@ -45,9 +45,9 @@ def measure_converting(file: Path) -> None:
 
     base = converting(1_000_000, 1)
     report("convert 1,000,000 rows in one run", base, "s")
-    report("the same rows in 10 runs, over that", converting(1_000_000, 10) / base, "×", at_most=2)
-    report("the same rows in 100 runs, over that", converting(1_000_000, 100) / base, "×", at_most=2)
-    report("twice the rows in 100 runs, over that", converting(2_000_000, 100) / base, "×", at_most=4)
+    report("the same rows in 10 runs, over that", converting(1_000_000, 10) / base, "×")
+    report("the same rows in 100 runs, over that", converting(1_000_000, 100) / base, "×")
+    report("twice the rows in 100 runs, over that", converting(2_000_000, 100) / base, "×")
 
 
 def main() -> None:

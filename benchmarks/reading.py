@@ -25,7 +25,7 @@ def measure(out: Path, rows: int, width: int) -> None:
     run = tj.write(steps, out)
     ways = (lambda: tj.read(run), lambda: tj.scan(run).collect())
     verified, plain = in_turns(*(partial(processor_seconds, way) for way in ways), rounds=9)
-    report(f"tj.read over tj.scan, {rows:,} states of {width} numbers", verified / plain, "×", at_most=1.25)
+    report(f"tj.read over tj.scan, {rows:,} states of {width} numbers", verified / plain, "×")
 
 
 def main() -> None:

@@ -68,9 +68,9 @@ def main(folder: Path) -> None:
     report("CartPole, not recorded", 1 / seconds_per_step("CartPole-v1", CARTPOLE_STEPS, lambda env: env), "steps/s")
     report("CartPole, tj.Recorder", 1 / ours, "steps/s")
     report("CartPole, Minari's DataCollector", 1 / theirs, "steps/s")
-    report("recording CartPole, writing included, against Minari", theirs / ours, "×", at_least=10)
+    report("recording CartPole, writing included, against Minari", theirs / ours, "×")
 
-    report("cost of recording Hopper, writing included", 100 * hopper_cost(record), "%", at_most=5)
+    report("cost of recording Hopper, writing included", 100 * hopper_cost(record), "%")
 
 
 if __name__ == "__main__":

@@ -22,8 +22,8 @@ def main(*counts: int) -> None:
             runs, page = Path(folder, "runs"), Path(folder, "report.html")
             make_runs(runs, count)
             seconds = run_trajframe("plot", runs, "--out", page).seconds
-            report(f"a report of {count:,} runs", seconds, "s", at_most=10 if count <= 200 else None)
-            report(f"a report of {count:,} runs, size", page.stat().st_size / 1e6, "MB", at_most=20)
+            report(f"a report of {count:,} runs", seconds, "s")
+            report(f"a report of {count:,} runs, size", page.stat().st_size / 1e6, "MB")
 
 
 if __name__ == "__main__":

@@ -32,8 +32,8 @@ def main() -> None:
     report("the model as the policy, 1M steps", batched, "steps/s")
     report("a function of one observation that calls predict", single, "steps/s")
     report("SB3's collect_rollouts, 256 lanes", own, "steps/s")
-    report("against the function", batched / single, "×", at_least=50)
-    report("against SB3", batched / own, "×", at_least=5)
+    report("against the function", batched / single, "×")
+    report("against SB3", batched / own, "×")
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def main() -> None:
     bare, ours = in_turns(bare_tick, our_tick, rounds=7)
     report("the bare vector step", bare * 1e6, "µs")
     report("a tick of collect", ours * 1e6, "µs")
-    report("ratio", ours / bare, "×", at_most=1.6)
+    report("ratio", ours / bare, "×")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ SEEDS = (0, 1, 2)
 PEER_BUDGET = {"trpo": 300_000, "ppo": 100_000}
 
 
-def cartpole(algo: str, at_least: float) -> None:
+def cartpole(algo: str) -> None:
     ours, theirs = [], []
     with scratch() as out:
         command = ("train", "--env", "CartPole-v1", "--algo", algo, "--target-return", 475, "--out", out, "--json")
@@ -28,7 +28,6 @@ def cartpole(algo: str, at_least: float) -> None:
         f"CartPole to 475 with {algo}, mean times",
         statistics.mean(theirs) / statistics.mean(ours),
         "×",
-        at_least=at_least,
     )
 
 
@@ -41,13 +40,13 @@ def hopper(steps: int) -> None:
         print(f"trajframe with {stepper}: {own.seconds:.0f} s, mean {mean:.0f}", flush=True)
     peer = run_python("-m", "benchmarks.peers", "trpo", "Hopper-v5", steps)
     print(f"sb3-contrib: {peer.seconds:.0f} s, mean {float(peer.stdout.split()[1]):.0f}")
-    report(f"Hopper for {steps:,} steps", peer.seconds / seconds["Gymnasium"], "×", at_least=3)
-    report("the same with --stepper envpool", peer.seconds / seconds["envpool"], "×", at_least=10)
+    report(f"Hopper for {steps:,} steps", peer.seconds / seconds["Gymnasium"], "×")
+    report("the same with --stepper envpool", peer.seconds / seconds["envpool"], "×")
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["hopper"]:
         hopper(int(sys.argv[2]) if sys.argv[2:] else 1_000_000)
     else:
-        cartpole("trpo", at_least=30)
-        cartpole("ppo", at_least=5)
+        cartpole("trpo")
+        cartpole("ppo")

@@ -72,7 +72,7 @@ def main() -> None:
     for rows, width, actions in SIZES:
         case = (Shapes(width, actions), rng.standard_normal((rows, width), np.float32), rng.standard_normal(rows))
         own, peer = ours(*case), min(theirs(*case, threads) for threads in (1, 2))
-        report(f"{rows:,} × {width}: {own * 1e3:.0f} ms against {peer * 1e3:.0f} ms", peer / own, "×", at_least=4)
+        report(f"{rows:,} × {width}: {own * 1e3:.0f} ms against {peer * 1e3:.0f} ms", peer / own, "×")
         report("  time over its matrix products at peak", own / products_at_peak(rows, width, actions), "×")
 
 

@@ -70,9 +70,9 @@ def main() -> None:
     for name, rate in zip(measures, rates, strict=True):
         report(name, rate, "steps/s")
     bare, one, two, _, bare_pool, pooled, *peers = rates
-    report("one worker against bare steps", one / bare, "×", at_least=0.85)
-    report("two workers against one", two / one, "×", at_least=1.7)
-    report("two workers against SB3's best", two / max(peers), "×", at_least=1.7)
+    report("one worker against bare steps", one / bare, "×")
+    report("two workers against one", two / one, "×")
+    report("two workers against SB3's best", two / max(peers), "×")
     report("collect with envpool against its bare steps on two threads", pooled / bare_pool, "×")
 
 

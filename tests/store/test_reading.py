@@ -108,3 +108,10 @@ def test_looking_at_the_first_rows_does_not_vouch_for_the_rest(tmp_path, monkeyp
     assert len(scan.head(1).collect()) == 1
     with pytest.raises(DamagedFile):
         scan.collect()
+
+
+def test_an_altered_discount_in_the_footer_is_refused(tmp_path):
+    path = tj.write(random_run([3]), tmp_path, info=tj.RunInfo(gamma=0.99)) / "part-000000.parquet"
+    path.write_bytes(path.read_bytes().replace(b'"gamma": 0.99', b'"gamma": 0.98'))
+    with pytest.raises(DamagedFile, match="copies of its footer"):
+        tj.runs(path)

@@ -224,12 +224,12 @@ def _open_for_rows(path: Path) -> Iterator[tuple[pq.ParquetFile, Callable[[Any],
     with open_parquet(path) as file, _open(path) as stream:
         schema = file.schema_arrow
         if (metadata := readable_metadata(stream, schema)) is None:
-            yield file, lambda rows: rows
+            yield file, lambda rows: rows.replace_schema_metadata()
         else:
             with pq.ParquetFile(stream, metadata=metadata, page_checksum_verification=True) as with_lists:
                 yield (
                     with_lists,
-                    lambda rows: rows.cast(pa.schema(map(schema.field, rows.schema.names), schema.metadata)),
+                    lambda rows: rows.cast(pa.schema(map(schema.field, rows.schema.names))),
                 )
 
 
@@ -247,6 +247,9 @@ def open_part(path: Path) -> Part:
         entries = {key.decode(): text for key, text in (metadata.metadata or {}).items()}
         if metadata.num_rows != sum(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)):
             raise ValueError("its counts of rows disagree")
+        # Parquet has no checksum for this, but Arrow keeps a second copy.
+        if (file.schema_arrow.metadata or {}).get(FOOTER_KEY.encode()) not in (None, entries.get(FOOTER_KEY)):
+            raise ValueError("the two copies of its footer disagree")
         size = path.stat().st_size
     footer = Footer.decode(entries[FOOTER_KEY], path) if FOOTER_KEY in entries else None
     return Part(path, schema, metadata.num_rows, size, footer)

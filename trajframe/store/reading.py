@@ -49,7 +49,7 @@ class RowRange:
     def decode(self, columns: Sequence[str] | None) -> pl.DataFrame:
         """The rows, which need to be verified first."""
         with _decoding(self.part):
-            if as_remote(self.part.path) or not _HAS_SOUND_SOURCES:
+            if _is_read_by_pyarrow(self.part):
                 # Counting rows asks for no column, and a table needs one to have a length.
                 names = None if columns is None else list(columns) or self.part.schema.names[:1]
                 table = read_part(self.part.path, names, rows=range(self.offset, self.offset + self.length))
@@ -74,6 +74,10 @@ class RowRange:
         shares = [chunks[len(chunks) * n // threads : len(chunks) * (n + 1) // threads] for n in range(threads)]
         with reading(self.part.path):
             map_threads(partial(verify_chunks, self.part.path), shares, threads)
+
+
+def _is_read_by_pyarrow(part: Part) -> bool:
+    return bool(as_remote(part.path)) or not _HAS_SOUND_SOURCES
 
 
 def whole(part: Part) -> RowRange:
@@ -136,7 +140,7 @@ def _plain_scan(parts: Sequence[Part]) -> pl.LazyFrame:
 def _verified_scan(ranges: Sequence[RowRange]) -> pl.LazyFrame:
     """A query reads one of `ranges` at a time. Each column of each is verified once, however many queries read it."""
     first = ranges[0].part
-    schema = pl.Schema(first.schema) if as_remote(first.path) else _plain_scan([first]).collect_schema()
+    schema = pl.Schema(first.schema) if _is_read_by_pyarrow(first) else _plain_scan([first]).collect_schema()
     verified: list[set[str]] = [set() for _ in ranges]
 
     def read(
