@@ -2,7 +2,8 @@
 
 python -m benchmarks.off_policy [--seed N] [--keep DIR] [--d3rlpy PYTHON] [ENV ...]
 
-PYTHON is the interpreter of an environment that has d3rlpy, whose FQE then gets the same steps and policies.
+PYTHON is the interpreter of an environment that has d3rlpy, whose FQE then gets the same steps and policies. It takes
+over a minute for each policy.
 """
 
 import argparse
@@ -81,6 +82,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the runs for another time")
     parser.add_argument("--d3rlpy", metavar="PYTHON")
+    parser.add_argument("--d3rlpy-every", type=int, default=1, metavar="N", help="give it only every Nth policy")
     given = parser.parse_args()
     with scratch() as temporary:
         for env in given.envs:
@@ -96,7 +98,8 @@ def main() -> None:
             covered = table.select(pl.lit(pl.Series(truth)).is_between("low", "high").sum()).item()
             print(f"{env}: {covered} intervals hold the true value, and {table['reliable'].sum()} rows are reliable")
             if given.d3rlpy:
-                peer = d3rlpy_estimates(given.d3rlpy, folder, policies)
+                peer = d3rlpy_estimates(given.d3rlpy, folder, policies[:: given.d3rlpy_every])
+                truth = truth[:: given.d3rlpy_every]
                 judge(f"{env}, d3rlpy", peer["estimates"], np.mean(peer["seconds"]), truth, is_ours=False)
 
 

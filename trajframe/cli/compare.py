@@ -29,7 +29,7 @@ def _scales(keyword: str, entries: list[str]) -> object:
         list[str], "The returns that score 0 and 1; repeatable.", metavar="range|ENV=LOW,HIGH", convert=_scales
     ),
     confidence=Option(float, "The level of the intervals. Default: 0.95."),
-    resamples=Option(int, "How many the bootstrap draws. Default: 10,000.", parser=options.count, metavar="N"),
+    resamples=Option(int, "How many the bootstrap draws. Default: 10000.", parser=options.count, metavar="N"),
     seed=options.SEED,
     **options.CHOOSING,
     **options.READING,

@@ -20,7 +20,7 @@ _CHARTS = "learning-curve (the default for an image), diagnostics, returns, valu
     last=Option(int, "How many of a run's last episodes the report compares. Default: 100."),
     width=Option(int, "Of each panel.", metavar="PIXELS"),
     height=Option(int, "Of each panel, or of a stack of them.", metavar="PIXELS"),
-    heading=Option(bool, "Whether a chart has its title and remarks. Default: it has.", "--heading/--no-heading"),
+    heading=Option(bool, "Whether a chart has its title and remarks. Default: True.", "--heading/--no-heading"),
     **options.CHOOSING,
     **options.READING,
 )
