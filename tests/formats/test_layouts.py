@@ -155,6 +155,11 @@ def test_ogbench(tmp_path):
     with pytest.warns(tj.TrajframeWarning, match="differ in length.*generic"):
         tj.as_steps(arrays)
     assert len(tj.as_steps(arrays, layout="generic")) == 13
+    compact = {"terminals": rows["is_last"] | np.roll(rows["is_last"], -1), "valids": ~rows["is_last"]}
+    check(arrays | compact, "ogbench", **expected)
+    loaded = {"observations": STATES, "actions": ACTIONS, "next_observations": NEXT, "terminals": LAST}
+    twice = {name: np.concatenate([values[:3]] * 2) for name, values in loaded.items()}
+    assert tj.as_steps(twice)["truncated"].to_list() == twice["terminals"].tolist()
 
 
 @pytest.mark.parametrize("suffix", ["npz", "parquet", "jsonl"])

@@ -4,7 +4,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
-from typing import IO
+from typing import IO, cast
 
 import polars as pl
 import pyarrow as pa
@@ -15,7 +15,7 @@ from trajframe.store.files import writing
 
 
 def joined(batches: Iterable[pa.Table], origin: object) -> pl.DataFrame:
-    if not (frames := [pl.DataFrame(batch) for batch in batches]):
+    if not (frames := [cast(pl.DataFrame, pl.from_arrow(batch, rechunk=False)) for batch in batches]):
         raise TrajframeError(f"{origin} holds no steps.")
     return pl.concat(frames, how="diagonal_relaxed", rechunk=False)
 

@@ -191,7 +191,7 @@ def cut_episodes(chunks: Iterable[pl.DataFrame], streams: Streams, rules: Conven
         rows = pl.concat(held, how="vertical_relaxed", rechunk=False)
         marks = _with_beginnings(_markers(rows, streams, rules, index), rules)
         waits = (pl.col("first_row") >= pl.col("first_row").filter("is_open").min()).fill_null(False)
-        rest = rows[marks.filter(waits)["row"].sort()]
+        rest = _taken(rows, marks.filter(waits)["row"].sort())
         if (marks := marks.filter(~waits)).height:
             marks = _with_steps(marks.with_columns(IS_LAST.alias(CLOSING)) if rules.stated.lagging else marks, rules)
             if "final_row" in rules.roles or rules.stated.lagging:  # an episode of no steps
@@ -341,7 +341,11 @@ def _in_order(rows: pl.DataFrame, marks: pl.DataFrame, streams: Streams) -> pl.D
     """Episodes by their first rows; in a shuffled table, where those mean nothing, by id."""
     is_shuffled = streams.keeps_ids and marks.select(((pl.col("row").diff() < 0) & ~_begins).any()).item()
     by = rows.select("run", "episode")[marks["row"]].get_columns() if is_shuffled else [marks["first_row"]]
-    marks = marks.sort([pl.lit(key) for key in by], maintain_order=True)
-    order = marks["row"]
-    ordered = rows.slice(order[0], len(order)) if (order.diff() == 1).all() else rows[order]
-    return ordered.with_columns(marks.select(_step.cast(pl.Int32), BEGINS, CLOSING))
+    if is_shuffled or not marks["first_row"].is_sorted():
+        marks = marks.sort([pl.lit(key) for key in by], maintain_order=True)
+    return _taken(rows, marks["row"]).with_columns(marks.select(_step.cast(pl.Int32), BEGINS, CLOSING))
+
+
+def _taken(rows: pl.DataFrame, order: pl.Series) -> pl.DataFrame:
+    """Without a copy, where they lie together."""
+    return rows.slice(order[0] if len(order) else 0, len(order)) if (order.diff() == 1).all() else rows[order]

@@ -2,7 +2,10 @@
 terminals is the final state, not a step, and every end is a time limit.
 """
 
+from dataclasses import replace
+
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 from trajframe.errors import option, warn
@@ -11,22 +14,28 @@ from trajframe.formats.readers.raw import Raw
 
 _NAMES = {"observations", "actions", "terminals"}
 _EXTRAS = {"qpos", "qvel", "button_states"}
+_LOADED = {"next_observations", "valids"}
 
 
 def recognises(raw: Raw) -> bool:
-    if raw.options.layout or raw.chunks is not None or not raw.has(*_NAMES):
-        return bool(raw.options.layout) and raw.has(*_NAMES)
-    if raw.has("valids") or raw.shapes.keys() - _EXTRAS != _NAMES or raw.options.columns:
-        return raw.shapes.keys() - _EXTRAS == {*_NAMES, "valids"}
-    is_flat = len({raw.shapes[name][:1] for name in _NAMES}) == len(raw.shapes["terminals"]) == 1
-    return is_flat and bool(raw.whole("terminals")[-1:].any()) and _lengths(raw).min() > 1
+    """Also as OGBench's loader gives it: with next_observations and no final rows, or with valids to mark those."""
+    if raw.options.layout or not raw.has(*_NAMES):
+        return raw.has(*_NAMES)
+    others = raw.shapes.keys() - _NAMES - _EXTRAS
+    if raw.chunks or raw.options.columns or len(raw.shapes["terminals"]) != 1 or others - _LOADED:
+        return False
+    lengths = _lengths(raw)
+    is_cut = 0 < lengths.sum() == raw.shapes["observations"][0] == raw.shapes["actions"][0] and lengths.min() > 1
+    return raw.has("valids") or bool(is_cut and (not others or (len(lengths) > 1 and len(set(lengths)) == 1)))
 
 
 def arrange(raw: Raw) -> Rows:
-    if raw.has("next_observations"):  # as OGBench's loader gives it, without the final rows
+    if raw.has("next_observations"):
         return Rows(flat(raw), {"truncated": "terminals"})
-    if raw.has("valids"):  # and in its compact form, where terminals flags the last step too
-        return Rows(flat(raw), {"truncated": "terminals", "valid": "valids"})
+    if raw.has("valids") and (read := flat(raw).chunks):  # there terminals flags the last step too
+        final = pl.col("valids") == 0
+        table = replace(raw, chunks=lambda: (rows.with_columns(terminals=final).drop("valids") for rows in read()))
+        return Rows(table, {"final_row": "terminals"})
     if not (raw.options.layout or raw.shapes.keys() & _EXTRAS) and len(set(_lengths(raw))) > 1:
         warn(
             f"{raw.origin} has OGBench's arrays, but its episodes differ in length. If the flagged row is a step, give "

@@ -158,10 +158,11 @@ def find_types(table: Raw) -> TypedTable:
     found = TypedTable(table, {}, {}, set(), list(table.skipped), 0)
     wanted, types = {*table.options.given_names(), *table.kept}, dict[str, set[pl.DataType]]()
     for chunk in found.chunks():
-        found.schema |= chunk.drop(LINE).schema
+        columns = [column for column in chunk if column.name != LINE]
+        found.schema |= {column.name: column.dtype for column in columns}
         check_columns(len(found.schema), table.origin)
         roles = roles_of(chunk.columns, table.options.columns)
-        for column in (column for column in chunk.drop(LINE) if column.null_count() < len(column)):
+        for column in (column for column in columns if column.null_count() < len(column)):
             is_parsed = table.unit == "line" or column.name in wanted or roles[column.name] not in (None, "run", "env")
             if column.name in found.pickled or _is_pickled(column):
                 found.pickled.append(column.name)
@@ -202,8 +203,12 @@ def common_type(types: Collection[pl.DataType], what: str) -> pl.DataType:
 
 def plain_type(cells: pl.Series, role: str | None) -> pl.DataType:
     """The type in which polars is to parse the rest of a column that begins with these cells."""
-    dtype = _scalar_type(_first_of_each_kind(cells) or ["text"])
-    return pl.String() if role == "run" or (role in LABEL_ROLES and dtype != pl.Int64) else dtype
+    if role == "run" or (cells := cells.drop_nulls()).is_empty() or cells.str.contains(_SPELLINGS["code"]).any():
+        return pl.String()
+    for dtype in (pl.Int64(),) if role in LABEL_ROLES else (pl.Int64(), pl.Float64()):
+        if not cells.cast(dtype, strict=False).has_nulls():
+            return dtype
+    return pl.Boolean() if cells.str.contains(_SPELLINGS["flag"]).all() else pl.String()
 
 
 def _is_pickled(column: pl.Series) -> bool:
@@ -233,7 +238,7 @@ def as_flags(column: pl.Series) -> pl.Series:
     if isinstance(column.dtype, pl.Array) and column.dtype.shape == (1,):
         column = column.arr.first()
     if column.dtype == pl.Boolean:
-        return column.fill_null(False)
+        return column.fill_null(False) if column.has_nulls() else column
     if column.dtype == pl.String:
         words = column.str.to_lowercase().replace(_FLAG_WORDS).str.replace(",", ".", literal=True)
         column = words.fill_null("0").cast(pl.Float64, strict=False).fill_null(math.nan)

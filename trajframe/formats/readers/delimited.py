@@ -57,7 +57,7 @@ def _chunks(
         parsed = _quickly(block, line, dialect, types) or _quickly(block, line, dialect, untyped)
         rows, line = parsed or _carefully(block, line, dialect, text)
         rows = _without_fillers(rows, dialect)
-        if rows.height and rows.drop(LINE).schema == untyped:  # the head, or a block that belies its types
+        if rows.height and rows.dtypes[:-1] == untyped.dtypes():  # the head, or a block that belies its types
             types = pl.Schema(zip(untyped, map(plain_type, rows, roles.values()), strict=True))
         yield rows.rename(dict(zip(untyped, roles, strict=True)))
 
@@ -122,7 +122,7 @@ def _quickly(block: bytes, line: int, dialect: Dialect, types: pl.Schema) -> tup
         quoted = sum(text.str.count_matches(separator, literal=True).sum() for text in rows if text.dtype == pl.String)
         if block.count(separator.encode()) - quoted != rows.height * (rows.width - 1):
             return None
-    return rows.with_columns(pl.int_range(line, line + rows.height).alias(LINE)), line + rows.height
+    return rows.with_columns(pl.Series(LINE, np.arange(line, line + rows.height, dtype=np.int64))), line + rows.height
 
 
 def _carefully(block: bytes, line: int, dialect: Dialect, text: Text) -> tuple[pl.DataFrame, int]:
