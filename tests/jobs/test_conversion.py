@@ -1,5 +1,6 @@
 import csv
 import json
+from importlib.util import find_spec
 
 import numpy as np
 import polars as pl
@@ -19,6 +20,7 @@ from trajframe.table.space_json import space_to_json
 from trajframe.table.spaces import stack, to_arrow
 
 pytestmark = quiet
+needs_minari = pytest.mark.skipif(find_spec("minari") is None, reason="Minari is not installed")
 
 LEAVES = [
     spaces.Box(-np.inf, np.inf, (3,)),
@@ -75,7 +77,7 @@ def runs(draw):
     return steps, tj.RunInfo(observation_space=space_to_json(state_space), action_space=space_to_json(action_space))
 
 
-@pytest.mark.parametrize("to", ["parquet", "csv", "npz", "minari"])
+@pytest.mark.parametrize("to", ["parquet", "csv", "npz", pytest.param("minari", marks=needs_minari)])
 @settings(max_examples=30)
 @given(run=runs())
 def test_every_export_round_trips(tmp_path_factory, to, run):

@@ -133,7 +133,7 @@ class Assembly:
                 steps = self._renumbered(steps, numbered)
             if _PROB in steps.columns:
                 steps = steps.with_columns(logprob=pl.col(_PROB).log())
-            table = _with_final_value(steps).drop(*_WORKING_COLUMNS, "final_state", strict=False).to_arrow()
+            table = arrow.from_polars(_with_final_value(steps).drop(*_WORKING_COLUMNS, "final_state", strict=False))
             if (final_state := _final_state(steps, rows, rules, assumed)) is not None:
                 table = table.append_column("final_state", final_state)
             whole = with_all_columns(table, run=self._name, env=rules.stated.table.infos.get("", RunInfo()).env)
@@ -266,7 +266,7 @@ def _final_state(steps: pl.DataFrame, rows: pl.DataFrame, rules: Conventions, as
         if not found:
             return None
         kind = final_type(steps.get_column("state", default=found[0][1]).head(0).to_arrow().type)
-        values = pa.concat_arrays([flatten_states(states.rechunk().to_arrow()).cast(kind) for _, states in found])
+        values = pa.concat_arrays([flatten_states(arrow.from_polars(own.rechunk())).cast(kind) for _, own in found])
     return arrow.scatter(values, np.concatenate([mask.arg_true().to_numpy() for mask, _ in found]), steps.height)
 
 
