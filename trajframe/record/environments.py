@@ -24,8 +24,9 @@ from trajframe.envs.vectors import (
 )
 from trajframe.errors import TrajframeError, warn
 from trajframe.record.recorder import Recorder, unstarted
-from trajframe.record.recording import ChosenColumns, Recording, identity, warn_of_altering_wrappers
+from trajframe.record.recording import Recording, identity, warn_of_altering_wrappers
 from trajframe.record.steps import RecordedStep, as_reward, copier, unpacked, with_finals
+from trajframe.rollout.columns import ChosenColumns
 from trajframe.store.files import StrPath
 from trajframe.store.info import RunInfo
 from trajframe.table import spaces

@@ -11,8 +11,9 @@ from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper
 
 from trajframe.errors import TrajframeError, require_whole
 from trajframe.record.recorder import Recorder, unstarted
-from trajframe.record.recording import ChosenColumns, Recording, closing_at_exit
+from trajframe.record.recording import Recording, closing_at_exit
 from trajframe.record.steps import RecordedStep, as_reward, copier
+from trajframe.rollout.columns import ChosenColumns
 from trajframe.store.files import StrPath, claim_run_folder, release_run_folder, safe_name
 from trajframe.store.info import RunInfo
 from trajframe.store.writer import named
@@ -36,7 +37,7 @@ class Games:
     """The games of one environment. Agents that share their spaces share a run, so that its columns have one type."""
 
     def __init__(self, env: Any, out: StrPath, labels: RunInfo, columns: ChosenColumns) -> None:
-        self._env, self._columns = env, replace(columns, reserved=_OWN_COLUMNS)
+        self._env, self._columns = env, columns
         agents = list(getattr(env, "possible_agents", ()))
         name = getattr(env, "metadata", {}).get("name") or type(env.unwrapped).__name__
         self._info = named(replace(labels, env=name, settings={"players": list(map(str, agents))}), labels.run)
@@ -56,7 +57,7 @@ class Games:
         return self._env.observation_space(agent), self._env.action_space(agent)
 
     def _new_recording(self, out: StrPath, info: RunInfo, agent: Hashable) -> Recording:
-        recording = Recording(out, info, self._spaces(agent), self._columns, lanes=None)
+        recording = Recording(out, info, self._spaces(agent), self._columns, lanes=None, reserved=_OWN_COLUMNS)
         self._recordings.append((self._spaces(agent), recording))
         return recording
 

@@ -12,7 +12,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from trajframe.envs.vectors import require_mode
 from trajframe.errors import TrajframeError, require_between
-from trajframe.record.recording import ChosenColumns, status_after
+from trajframe.record.recording import chosen_columns, status_after
+from trajframe.rollout.columns import ChosenColumns
 from trajframe.store.files import StrPath
 from trajframe.store.info import RunInfo
 from trajframe.store.parts import located
@@ -101,7 +102,7 @@ class Recorder(_OfItsKind):
             critic="external",
         )
         mode = None if autoreset is None else require_mode(autoreset)
-        self._start(out, labels, ChosenColumns.of(info, state_info, lane_column), mode)
+        self._start(out, labels, chosen_columns(info, state_info, lane_column), mode)
 
     def _start(self, out: StrPath, labels: RunInfo, columns: ChosenColumns, mode: AutoresetMode | None) -> None:
         raise NotImplementedError

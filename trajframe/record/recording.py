@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from trajframe.envs.vectors import host
 from trajframe.errors import TrajframeError, require_whole, warn
 from trajframe.record.metrics import MetricsLog
 from trajframe.record.steps import ESTIMATES, LaneFlags, RecordedStep, copier, joined, to_batch
+from trajframe.rollout.columns import ChosenColumns
 from trajframe.store.files import StrPath
 from trajframe.store.info import RunInfo
 from trajframe.store.sink import Sink
@@ -36,18 +37,8 @@ BATCH_SECONDS = 2.0
 _VECTOR_ARGS = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers", "max_episode_steps")
 
 
-@dataclass(frozen=True)
-class ChosenColumns:
-    """The columns that the user asked for, and the names that the recorder has `reserved` for others."""
-
-    info: tuple[str, ...]
-    state_info: tuple[str, ...]
-    lane: bool
-    reserved: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, info: Iterable[str], state_info: Iterable[str], lane: bool) -> "ChosenColumns":
-        return cls(InfoColumns(info).keys, InfoColumns(state_info).keys, bool(lane))
+def chosen_columns(info: Iterable[str], state_info: Iterable[str], lane_column: bool) -> ChosenColumns:
+    return ChosenColumns(InfoColumns(info).keys, InfoColumns(state_info).keys, lane=bool(lane_column))
 
 
 class Recording:
@@ -63,15 +54,16 @@ class Recording:
         lanes: int | None,
         first_global_step: int = 0,
         midway_lanes: Collection[int] = (),
+        reserved: Collection[str] = (),
     ) -> None:
         """`lanes` is None for a single environment, whose annotations have no axis of lanes.
 
-        `midway_lanes` are those whose episodes are already under way.
+        `midway_lanes` are those whose episodes are already under way. The caller fills in the `reserved` columns.
         """
         self.state_space, self.action_space = spaces
         arrow_type(self.state_space), arrow_type(self.action_space)  # refuses a space that cannot be stored
         self.copy_action = copier(self.action_space, lanes)
-        reserved = {*columns.reserved, *([LANE_COLUMN] if columns.lane else [])}
+        reserved = {*reserved, *([LANE_COLUMN] if columns.lane else [])}
         self.infos, self.state_infos = info_columns(columns.info, columns.state_info, taken=reserved)
         self.keeps_infos = bool(columns.info or columns.state_info)
         self._filled_in = {*COLUMNS, *reserved, *self.infos.names, *self.state_infos.names}

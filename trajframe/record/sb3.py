@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from trajframe.envs.vectors import host
 from trajframe.errors import TrajframeError, import_extra, warn
 from trajframe.nets.masks import MASK_COLUMN
-from trajframe.record.recording import ChosenColumns, Recording, identity, warn_of_altering_wrappers
+from trajframe.record.recording import Recording, chosen_columns, identity, warn_of_altering_wrappers
 from trajframe.record.sb3_tap import Tap, has_separate_lanes, innermost, lanes_attribute
 from trajframe.record.steps import RecordedStep, snapshot
+from trajframe.rollout.columns import ChosenColumns
 from trajframe.store.files import StrPath
 from trajframe.store.info import RunInfo
 from trajframe.store.parts import located
@@ -48,7 +49,7 @@ def SB3Recorder(
     callbacks = import_extra("stable_baselines3.common.callbacks", extra="sb3", purpose="tj.SB3Recorder")
     callback = type("SB3Recorder", (_Callback, callbacks.BaseCallback), {})()
     labels = RunInfo(run=name, group=group, tags=dict(tags or {}))
-    callback.configure(out, labels, ChosenColumns.of(info, state_info, lane_column))
+    callback.configure(out, labels, chosen_columns(info, state_info, lane_column))
     return callback
 
 
