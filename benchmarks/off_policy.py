@@ -67,7 +67,7 @@ def d3rlpy_estimates(python: str, folder: Path, policies: list[tj.Policy]) -> di
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def judge(who: str, estimates: list[float], seconds: float, truth: list[float], *, is_ours: bool) -> None:
+def judge(who: str, estimates: list[float], seconds: float, truth: list[float]) -> None:
     print(f"{who}: {np.round(estimates, 1)}")
     ranks = pl.select(pl.corr(pl.Series(estimates), pl.Series(truth), method="spearman")).item()
     error = 100 * np.abs(np.subtract(estimates, truth)).mean() / np.ptp(truth)
@@ -94,13 +94,13 @@ def main() -> None:
             print(f"{env}, true values: {np.round(truth, 1)}")
             start = time.process_time()
             table = tj.estimate(folder / "steps", policies, gamma=GAMMA)
-            judge(env, table["estimate"].to_list(), (time.process_time() - start) / len(truth), truth, is_ours=True)
+            judge(env, table["estimate"].to_list(), (time.process_time() - start) / len(truth), truth)
             covered = table.select(pl.lit(pl.Series(truth)).is_between("low", "high").sum()).item()
             print(f"{env}: {covered} intervals hold the true value, and {table['reliable'].sum()} rows are reliable")
             if given.d3rlpy:
                 peer = d3rlpy_estimates(given.d3rlpy, folder, policies[:: given.d3rlpy_every])
                 truth = truth[:: given.d3rlpy_every]
-                judge(f"{env}, d3rlpy", peer["estimates"], np.mean(peer["seconds"]), truth, is_ours=False)
+                judge(f"{env}, d3rlpy", peer["estimates"], np.mean(peer["seconds"]), truth)
 
 
 if __name__ == "__main__":

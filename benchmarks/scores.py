@@ -1,5 +1,6 @@
-"""Remake docs/scores.md's table and learning curves from the runs of `trajframe suite tuned --seeds 3 --out RUNS`.
+"""Remake docs/scores.md's table and learning curves.
 
+trajframe suite tuned --seeds 10-12 --out RUNS
 python -m benchmarks.scores RUNS
 """
 

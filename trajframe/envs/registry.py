@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import importlib.util
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -65,8 +66,7 @@ def _register_atari() -> bool:
 def _lookup(env_id: str) -> EnvSpec | None:
     """The id's own spec if it still works, else that of the newest later version."""
     spec = gymnasium.registry.get(env_id)
-    # Gymnasium keeps some retired ids registered, with an entry point that only raises.
-    if spec is not None and not getattr(spec.entry_point, "__name__", "").startswith("_raise_mujoco"):
+    if spec is not None and not _is_retired(spec):
         return spec
     if (asked := _VERSIONED.fullmatch(env_id)) is None:
         return None
@@ -76,6 +76,13 @@ def _lookup(env_id: str) -> EnvSpec | None:
         if each.id == f"{asked['name']}-v{each.version}" and (each.version or 0) > int(asked["version"] or -1)
     ]
     return max(later, key=lambda each: each.version or 0, default=None)
+
+
+def _is_retired(spec: EnvSpec) -> bool:
+    """Gymnasium keeps the mujoco-py tasks registered. They only raise or, before 1.2, need that library."""
+    if str(spec.entry_point).startswith("gymnasium.envs.mujoco.") and spec.version in (2, 3):
+        return importlib.util.find_spec("mujoco_py") is None
+    return getattr(spec.entry_point, "__name__", "").startswith("_raise_mujoco")
 
 
 def _unknown(env_id: str, *, has_atari: bool, is_stored: bool) -> TrajframeError:
