@@ -18,7 +18,7 @@ import polars as pl
 
 import trajframe as tj
 from benchmarks.harness import report, scratch
-from trajframe.nets.checkpoint import kept_iterations
+from trajframe.store.checkpoints import checkpoint_path, kept_checkpoints
 
 GAMMA = 0.99
 TRAINING_STEPS = {"CartPole-v1": 60_000, "Acrobot-v1": 100_000, "Pendulum-v1": 200_000}
@@ -32,7 +32,7 @@ def true_value(env: str, policy: tj.Policy, episodes: int) -> float:
 def prepare(env: str, seed: int, folder: Path) -> None:
     """Keep the first and last checkpoints, and the four nearest to evenly spaced values between them."""
     run = tj.train(env, n_steps=TRAINING_STEPS[env], seed=seed, out=folder, checkpoint_every=1, workers=1)
-    kept = kept_iterations(run / "_train")
+    kept = list(kept_checkpoints(checkpoint_path(run)))
     iterations = np.unique(np.geomspace(1, kept[-1] + 1, 24).round().astype(int) - 1)
     policies = [tj.Policy.load(run, iteration=int(each)) for each in iterations]
     rough = np.array([true_value(env, policy, 32) for policy in policies])

@@ -5,7 +5,7 @@ import pytest
 
 import trajframe as tj
 from tests.running import assert_sound, background, wait_until
-from trajframe.nets.checkpoint import load_checkpoint
+from trajframe.store.checkpoints import load_checkpoint
 
 
 def state_of(run):

@@ -3,7 +3,7 @@ import pytest
 
 import trajframe as tj
 from tests.toy_envs import Counter
-from trajframe.nets.checkpoint import load_checkpoint, save_checkpoint
+from trajframe.store.checkpoints import load_checkpoint, save_checkpoint
 
 
 @pytest.fixture(scope="module")

@@ -15,12 +15,11 @@ from trajframe.errors import TrajframeError
 from trajframe.learn.experience import BatchShard
 from trajframe.learn.learner import Learner, Metrics
 from trajframe.learn.shards import Shards
-from trajframe.nets.checkpoint import LATEST, checkpoint_name, save_checkpoint
 from trajframe.rollout.columns import ChosenColumns
 from trajframe.rollout.driver import Driver, Round, WorkerLost, launch
 from trajframe.rollout.plan import LanePlan, RolloutPlan
 from trajframe.rollout.storage import open_storage
-from trajframe.store.files import TRAIN_FOLDER
+from trajframe.store.checkpoints import LATEST, checkpoint_name, checkpoint_path, save_checkpoint
 from trajframe.store.info import RunInfo
 from trajframe.store.metrics_log import append_metrics
 from trajframe.store.parts import Position
@@ -78,7 +77,7 @@ class Training:
             "info": self.info.to_json(),
         }
         sections = self.learner.to_sections() | {"task": self.task.to_section(), "training": position}
-        save_checkpoint(self.folder / TRAIN_FOLDER / name, sections, replace=name == LATEST)
+        save_checkpoint(checkpoint_path(self.folder, name), sections, replace=name == LATEST)
 
 
 def run_training(

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError, require_between, require_whole
 from trajframe.kernels.types import Floats
-from trajframe.nets.checkpoint import Section
 from trajframe.nets.mlp import MLP
 from trajframe.nets.model import Model
 from trajframe.nets.normalizer import Normalizer
+from trajframe.store.checkpoints import Section
 from trajframe.table.spaces import Space
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from trajframe.kernels.types import Floats
-from trajframe.nets.checkpoint import Section, find_checkpoint, load_checkpoint, save_checkpoint
 from trajframe.nets.features import count_features, encode
 from trajframe.nets.mlp import MLP
 from trajframe.nets.normalizer import Normalizer
+from trajframe.store.checkpoints import Section, find_checkpoint, load_checkpoint, save_checkpoint
 from trajframe.store.files import StrPath
 from trajframe.store.parts import located
 from trajframe.store.remote import StorageOptions

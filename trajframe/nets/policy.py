@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from trajframe.errors import TrajframeError, require_between, require_whole, warn
 from trajframe.kernels.acting import draw_choices
 from trajframe.kernels.types import Flags, Floats
-from trajframe.nets.checkpoint import Section
 from trajframe.nets.distributions import Categorical, Coordinates, Derivative, Distribution
 from trajframe.nets.features import encode
 from trajframe.nets.heads import CategoricalHead, GaussianHead, head_for
@@ -19,6 +18,7 @@ from trajframe.nets.masks import MASK_COLUMN, as_masks, mask_rows
 from trajframe.nets.mlp import MLP, Activations
 from trajframe.nets.model import Model
 from trajframe.nets.normalizer import Normalizer
+from trajframe.store.checkpoints import Section
 from trajframe.table.space_json import space_from_json, space_to_json
 from trajframe.table.spaces import Space, SpaceValues, as_batch, leaves
 

@@ -14,7 +14,6 @@ from gymnasium import spaces
 
 from trajframe.errors import TrajframeError, argument, counted, option
 from trajframe.kernels.types import Floats, Integers
-from trajframe.nets.checkpoint import checkpoint_name, find_checkpoint, kept_iterations
 from trajframe.nets.features import choices
 from trajframe.nets.heads import CategoricalHead, GaussianHead, head_for
 from trajframe.offline.spaces import space_of
@@ -24,6 +23,7 @@ from trajframe.rollout.adapters.base import Behavior, is_alike
 from trajframe.rollout.adapters.simple import FunctionBehavior, RandomBehavior
 from trajframe.rollout.behaviors import as_behavior, is_stored
 from trajframe.rollout.scoring import as_scorer
+from trajframe.store.checkpoints import find_checkpoint, kept_checkpoints
 from trajframe.store.files import user_path
 from trajframe.table.space_json import space_from_json
 from trajframe.table.spaces import Space, SpaceValues, as_batch, concatenate
@@ -63,8 +63,7 @@ def _checkpoints(name: str, policy: Any) -> list[tuple[str, Any]]:
     if not is_stored(policy) or user_path(policy).is_file():
         return [(name, policy)]
     latest = find_checkpoint(policy)
-    kept = [latest.with_name(checkpoint_name(iteration)) for iteration in kept_iterations(latest.parent)]
-    return [(str(path), path) for path in (*kept, latest)]
+    return [(str(path), path) for path in (*kept_checkpoints(latest).values(), latest)]
 
 
 @dataclass(frozen=True)

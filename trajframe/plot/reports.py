@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, zip_longest
@@ -37,6 +36,7 @@ from trajframe.plot.states import visitation
 from trajframe.plot.style import Chart, NothingToDraw, Series, gather
 from trajframe.store.parts import Names
 from trajframe.table.boundaries import Table
+from trajframe.workers.threads import on_new_thread
 
 HEADINGS = {
     "learning-curve": "Learning curves",
@@ -92,8 +92,7 @@ class Report:
         title = f"trajframe report: {runs[0].info.run if len(runs) == 1 else f'{len(runs):,} runs'}"
         if len(runs) <= _FEW_RUNS:
             return page(title, self._sections())
-        with ThreadPoolExecutor(1) as beside:
-            libraries = beside.submit(libraries_from_a_process)
+        with on_new_thread(libraries_from_a_process) as libraries:
             return page(title, self._sections(), libraries.result())
 
     def _sections(self) -> dict[str, str]:

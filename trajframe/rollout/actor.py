@@ -10,12 +10,12 @@ from gymnasium import spaces
 from trajframe.envs.task import Task
 from trajframe.errors import TrajframeError, option
 from trajframe.kernels.types import Floats
-from trajframe.nets.checkpoint import Section, find_checkpoint, load_checkpoint
 from trajframe.nets.critic import Critic
 from trajframe.nets.policy import Policy
 from trajframe.rollout.adapters.base import Behavior, is_alike
 from trajframe.rollout.adapters.simple import NetworkBehavior
 from trajframe.rollout.behaviors import FunctionCritic, PolicySource, as_behavior, is_stored
+from trajframe.store.checkpoints import Section, find_checkpoint, load_checkpoint
 from trajframe.store.files import StrPath
 from trajframe.table.spaces import Space, SpaceValues
 

@@ -23,7 +23,8 @@ from trajframe.rollout.columns import ChosenColumns
 from trajframe.rollout.driver import Round, launch
 from trajframe.rollout.plan import BlockPlan, LanePlan, RolloutPlan
 from trajframe.rollout.storage import DriverStorage
-from trajframe.store.files import TRAIN_FOLDER, StrPath, real_path
+from trajframe.store.checkpoints import run_of_checkpoint
+from trajframe.store.files import StrPath, real_path
 from trajframe.store.parts import located
 from trajframe.store.remote import StorageOptions
 from trajframe.store.sink import InMemory
@@ -109,8 +110,8 @@ def evaluate(
 
 
 def _run_name(checkpoint: Path | None) -> str | None:
-    folder = checkpoint and real_path(checkpoint).parent
-    return folder.parent.name if folder and folder.name == TRAIN_FOLDER else None
+    folder = checkpoint and run_of_checkpoint(real_path(checkpoint))
+    return folder.name if folder else None
 
 
 def _record_video(plan: RolloutPlan, actor: Actor, path: Path, seed: int) -> None:

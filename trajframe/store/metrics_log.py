@@ -2,10 +2,13 @@
 
 import json
 import math
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from trajframe.store.files import METRICS_FILE, TRAIN_FOLDER, PathError, atomic_file, writing
+from trajframe.store.remote import RemoteError, RemotePath
 
 _CLOCKS = ("iteration", "global_step")
 
@@ -14,7 +17,7 @@ def metrics_path(run: Path) -> Path:
     return run / TRAIN_FOLDER / METRICS_FILE
 
 
-def metrics_line(metrics: dict[str, Any]) -> str:
+def _metrics_line(metrics: dict[str, Any]) -> str:
     """Numbers that are not finite are written as null, which strict JSON can hold."""
     row = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in metrics.items()}
     return json.dumps(row) + "\n"
@@ -24,7 +27,32 @@ def append_metrics(run: Path, metrics: dict[str, Any]) -> None:
     with writing(path := metrics_path(run)):
         path.parent.mkdir(exist_ok=True)
         with path.open("a", encoding="utf-8") as file:
-            file.write(metrics_line(metrics))
+            file.write(_metrics_line(metrics))
+
+
+class MetricsWriter:
+    """Appends to the metrics of the run in the folder `run`.
+
+    An object cannot be appended to, so a remote run's log is kept in memory and uploaded whole, at most once in
+    `upload_seconds`, and by `publish`.
+    """
+
+    def __init__(self, run: Path, *, upload_seconds: float) -> None:
+        self._run, self._upload_seconds = run, upload_seconds
+        self._lines, self._due = "", 0.0
+
+    def append(self, metrics: dict[str, Any]) -> None:
+        if not isinstance(self._run, RemotePath):
+            return append_metrics(self._run, metrics)
+        self._lines += _metrics_line(metrics)
+        if time.monotonic() >= self._due:
+            with suppress(RemoteError):  # it is all sent again later
+                self.publish()
+            self._due = time.monotonic() + self._upload_seconds
+
+    def publish(self) -> None:
+        if self._lines and isinstance(path := metrics_path(self._run), RemotePath):
+            path.create(self._lines.encode(), replace=True)
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trajframe.store import thrift
-from trajframe.store.pages import read_description
+from trajframe.store.pages import read_parquet_footer
 from trajframe.table import arrow
 
 _NOTE = b"ARROW:schema"
@@ -92,8 +92,8 @@ def readable_metadata(stream: BinaryIO, schema: pa.Schema) -> pq.FileMetaData | 
     lists = pa.schema([field.with_type(_with_lists(field.type)) for field in schema])
     if lists.equals(schema) or _handles_them():
         return None
-    description = read_description(stream)
-    for entry in description[_FILE_METADATA]:
+    parquet_footer = read_parquet_footer(stream)
+    for entry in parquet_footer[_FILE_METADATA]:
         entry[_VALUE] = _note(lists) if entry[_KEY] == _NOTE else entry.get(_VALUE, b"")
-    encoded = thrift.encode(description)
+    encoded = thrift.encode(parquet_footer)
     return pq.read_metadata(io.BytesIO(b"PAR1" + encoded + len(encoded).to_bytes(4, "little") + b"PAR1"))

@@ -1,6 +1,6 @@
 """Where a Parquet file's pages lie, and whether they match their checksums. Nothing is decompressed or decoded.
 
-pyarrow can also list a file's column chunks, but ends the whole process when their description is damaged.
+pyarrow can also list a file's column chunks, but ends the whole process when Parquet's footer is damaged.
 """
 
 import io
@@ -40,8 +40,8 @@ def _parsing(what: str) -> Iterator[None]:
         raise ValueError(f"{what} makes no sense") from error
 
 
-def read_description(stream: BinaryIO) -> thrift.Struct:
-    """Parquet's own footer."""
+def read_parquet_footer(stream: BinaryIO) -> thrift.Struct:
+    """Parquet's FileMetaData, which lists the row groups and where their column chunks lie."""
     stream.seek(-8, io.SEEK_END)
     size = int.from_bytes(stream.read(4), "little")
     stream.seek(-8 - size, io.SEEK_END)
@@ -55,8 +55,8 @@ def first_page(column: thrift.Struct) -> int:
 def list_chunks(path: Path, columns: Sequence[str]) -> list[ColumnChunk]:
     """The chunks that hold rows. Raises ValueError unless each is within the file and is one of `columns`."""
     chunks, first = [], 0
-    with path.open("rb") as stream, _parsing("its description"):
-        for group in read_description(stream)[FILE_GROUPS]:
+    with path.open("rb") as stream, _parsing("its footer"):
+        for group in read_parquet_footer(stream)[FILE_GROUPS]:
             rows, first = range(first, first + group[GROUP_ROWS]), first + group[GROUP_ROWS]
             for column in (chunk[CHUNK_COLUMN] for chunk in group[GROUP_CHUNKS] if rows):
                 name, size = column[COLUMN_PATH][0].decode(), column[COLUMN_STORED_BYTES]

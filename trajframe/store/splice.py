@@ -1,7 +1,7 @@
 """A copy of a Parquet file with some columns added, replaced or dropped, in which the others are never decoded.
 
 Decoding and encoding states takes several times as long as anything that is computed from them. A column's bytes do
-not depend on where they lie, so they are copied as they are, and only the file's description is written anew.
+not depend on where they lie, so they are copied as they are, and only Parquet's footer is written anew.
 """
 
 import io
@@ -30,7 +30,7 @@ from trajframe.store.pages import (
     GROUP_CHUNKS,
     GROUP_ROWS,
     first_page,
-    read_description,
+    read_parquet_footer,
 )
 from trajframe.store.parts import Part, open_part, read_part
 from trajframe.store.reading import whole
@@ -91,10 +91,10 @@ def copy_part(source_path: Path, path: Path, footer: Footer, columns: pa.Table, 
 def _splice(
     source: Part, old: BinaryIO, columns: pa.Table, empty: pa.Table, resets: bytes | None, file: BinaryIO
 ) -> None:
-    before = _known_description(source, old)
+    before = _known_footer(source, old)
     new = _encode(columns, [group[GROUP_ROWS] for group in before[FILE_GROUPS]])
     file.write(_MAGIC)
-    for group, added in zip(before[FILE_GROUPS], read_description(new)[FILE_GROUPS], strict=True):
+    for group, added in zip(before[FILE_GROUPS], read_parquet_footer(new)[FILE_GROUPS], strict=True):
         chunks = thrift.List()
         for name in empty.column_names:
             stream, owner = (new, added) if name in columns.column_names else (old, group)
@@ -104,22 +104,22 @@ def _splice(
                     chunks.append(chunk)
         group[GROUP_CHUNKS], group[GROUP_BYTES] = chunks, sum(c[CHUNK_COLUMN][COLUMN_BYTES] for c in chunks)
         _forget(group, _GROUP_OPTIONAL)
-    description = read_description(_encode(empty, [], resets))
-    description[FILE_ROWS], description[FILE_GROUPS] = before[FILE_ROWS], before[FILE_GROUPS]
-    encoded = thrift.encode(description)
+    parquet_footer = read_parquet_footer(_encode(empty, [], resets))
+    parquet_footer[FILE_ROWS], parquet_footer[FILE_GROUPS] = before[FILE_ROWS], before[FILE_GROUPS]
+    encoded = thrift.encode(parquet_footer)
     file.write(encoded + len(encoded).to_bytes(4, "little") + _MAGIC)
 
 
-def _known_description(source: Part, stream: BinaryIO) -> thrift.Struct:
-    """That of a file which has rows, describes its columns as this pyarrow would, and has no unknown field."""
+def _known_footer(source: Part, stream: BinaryIO) -> thrift.Struct:
+    """Parquet's footer of `source`, if that has rows, this pyarrow's form of its schema, and no unknown field."""
     if not source.chunks:
         raise _CannotSplice
-    description = read_description(stream)
-    rows = [group[GROUP_ROWS] for group in description[FILE_GROUPS]]
+    parquet_footer = read_parquet_footer(stream)
+    rows = [group[GROUP_ROWS] for group in parquet_footer[FILE_GROUPS]]
     rewritten = pq.read_metadata(_encode(pa.Table.from_batches([], source.schema), []))
     is_alike = rewritten.schema.equals(pq.read_metadata(stream).schema)
-    if all(rows) and is_alike and _is_known(description, _KNOWN_FILE):
-        return description
+    if all(rows) and is_alike and _is_known(parquet_footer, _KNOWN_FILE):
+        return parquet_footer
     raise _CannotSplice
 
 

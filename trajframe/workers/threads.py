@@ -1,11 +1,12 @@
 """This process's own cores: threads over chunks of rows, with BLAS held to one thread in each."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from concurrent.futures import Executor, Future, wait
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache, partial
 from typing import cast
 
 import numpy  # noqa: F401  (its BLAS must be loaded before the controller looks for one)
@@ -34,8 +35,46 @@ def one_blas_thread() -> AbstractContextManager[object]:
 
 
 @cache
-def _executor() -> ThreadPoolExecutor:
+def _pool() -> Executor:
+    from concurrent.futures import ThreadPoolExecutor  # this import, too, fails once the main thread has ended
+
     return ThreadPoolExecutor(MOST_THREADS, thread_name_prefix="trajframe")
+
+
+def _job(work: Callable[[], Result]) -> tuple[Future[Result], Callable[[], None]]:
+    """The future result of `work`, and a function that computes it. Only the first call of that function counts."""
+    future, claim = Future[Result](), threading.Lock()
+
+    def run() -> None:
+        if claim.acquire(blocking=False) and future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+
+    return future, run
+
+
+def _offer(work: Callable[[], Result]) -> Future[Result]:
+    """Offer `work` to another thread. There may be none, so cancel the future before waiting for it."""
+    future, run = _job(work)
+    try:
+        _pool().submit(run)
+    except RuntimeError:  # Python shuts every pool down when the main thread ends, though the user's threads go on
+        with suppress(RuntimeError):  # at exit, Python 3.12 starts no thread either
+            threading.Thread(target=run, name="trajframe").start()
+    return future
+
+
+@contextmanager
+def on_new_thread(work: Callable[[], Result]) -> Iterator[Future[Result]]:
+    """Run `work`, which waits and needs no core, beside the block. The block's end waits for the thread."""
+    future, run = _job(work)
+    (thread := threading.Thread(target=run, name="trajframe")).start()
+    try:
+        yield future
+    finally:
+        thread.join()
 
 
 @contextmanager
@@ -47,7 +86,7 @@ def meanwhile(work: Callable[[], Result], *, on_a_thread: bool) -> Iterator[Call
     if not on_a_thread or usable_threads() == 1:
         yield work
         return
-    future = _executor().submit(work)
+    future = _offer(work)
     try:
         yield lambda: work() if future.cancel() else future.result()
     finally:
@@ -86,7 +125,7 @@ def map_threads(
             if on_result is not None:
                 on_result(results[-1])
 
-    others = [_executor().submit(work, lambda: None) for _ in range(min(threads, len(items)) - 1)]
+    others = [_offer(partial(work, lambda: None)) for _ in range(min(threads, len(items)) - 1)]
     try:
         work(gather)
     finally:

@@ -10,11 +10,15 @@ import polars as pl
 from trajframe.analysis.check.findings import PLACE, Finding, found_in
 from trajframe.analysis.check.rows import is_known
 from trajframe.errors import TrajframeError
-from trajframe.nets.checkpoint import checkpoint_name, find_checkpoint, kept_iterations
 from trajframe.rollout.adapters.base import Behavior
 from trajframe.rollout.behaviors import PolicySource, is_stored
 from trajframe.rollout.scoring import as_scorer, mask_column, score
-from trajframe.store.files import TRAIN_FOLDER, real_path
+from trajframe.store.checkpoints import (
+    find_checkpoint,
+    kept_checkpoints,
+    run_of_checkpoint,
+)
+from trajframe.store.files import real_path
 
 
 @dataclass(frozen=True)
@@ -30,11 +34,11 @@ class Policies:
         if not is_stored(given):
             return cls(as_scorer(given), None, {})
         file = real_path(find_checkpoint(given))
-        if file.parent.name != TRAIN_FOLDER:
+        if (folder := run_of_checkpoint(file)) is None:
             return cls(as_scorer(file), None, {})
-        kept = {number: file.with_name(checkpoint_name(number)) for number in kept_iterations(file.parent)}
+        kept = kept_checkpoints(file)
         named = {number: path for number, path in kept.items() if path == file}
-        return cls(as_scorer(file), file.parent.parent, named or kept)
+        return cls(as_scorer(file), folder, named or kept)
 
     def belong_to(self, run: str | None, file: Path | None) -> bool:
         """Whether the checkpoints are this run's. Tables and derived runs keep its name; a moved folder its files."""

@@ -4,9 +4,9 @@ import fnmatch
 import queue
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,13 +19,14 @@ from trajframe.jobs.suite.experiments import Experiment, load_suite
 from trajframe.jobs.suite.flags import MOST_RUNS
 from trajframe.learn.settings import given_settings
 from trajframe.learn.training import train
-from trajframe.nets.checkpoint import LATEST
-from trajframe.store.files import TRAIN_FOLDER, StrPath, local_path, remove_unstarted
+from trajframe.store.checkpoints import checkpoint_path
+from trajframe.store.files import StrPath, local_path, remove_unstarted
 from trajframe.store.metrics_log import read_metrics
 from trajframe.workers.interrupts import deferred_interrupts, keeping
 from trajframe.workers.pool import Lost
 from trajframe.workers.processes import Processes, require_process_count
 from trajframe.workers.state import WorkerState
+from trajframe.workers.threads import on_new_thread
 
 # One run's row of the results.
 ResultRow = dict[str, Any]
@@ -160,8 +161,7 @@ def _run_all(
     with ExitStack() as stack:
         check_interrupt = stack.enter_context(deferred_interrupts())
         pools = [stack.enter_context(closing(Processes(1))) for _ in range(min(jobs, len(rows)))]
-        threads = stack.enter_context(ThreadPoolExecutor(len(pools) or 1))
-        futures, done = [threads.submit(work, pool) for pool in pools], 0
+        futures, done = [stack.enter_context(on_new_thread(partial(work, pool))) for pool in pools], 0
         try:
             while not (all(future.done() for future in futures) and ended.empty()):
                 check_interrupt()
@@ -198,7 +198,7 @@ def _train(_: WorkerState, experiment: Experiment, out: Path, workers: int | Non
     warnings.simplefilter("ignore", TrajframeNote)  # the driver has said them, once for the suite
     find_spec(experiment.env, is_stored=True)
     try:
-        if (run / TRAIN_FOLDER / LATEST).exists():
+        if checkpoint_path(run).exists():
             train(experiment.env, resume=run, **options)
         else:
             remove_unstarted(run)

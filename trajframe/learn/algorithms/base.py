@@ -9,10 +9,10 @@ from trajframe.learn.experience import Iteration
 from trajframe.learn.settings import Settings
 from trajframe.learn.surrogate import StepReport
 from trajframe.nets.adam import Adam
-from trajframe.nets.checkpoint import Section
 from trajframe.nets.critic import Critic
 from trajframe.nets.normalizer import Normalizer
 from trajframe.nets.policy import Policy
+from trajframe.store.checkpoints import Section
 from trajframe.table.spaces import SpaceValues
 
 
