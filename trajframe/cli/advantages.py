@@ -7,6 +7,7 @@ from trajframe.cli import options
 from trajframe.cli.options import Option, RequiredOut, SourceArgument, passes_on
 from trajframe.cli.output import print_json, print_result, progress, should_print, stopping_politely
 from trajframe.errors import TrajframeError, option
+from trajframe.jobs.recompute.known import ESTIMATORS
 
 
 def _discounts(keyword: str, entries: list[str]) -> float | list[float]:
@@ -25,9 +26,7 @@ def _discounts(keyword: str, entries: list[str]) -> float | list[float]:
         convert=_discounts,
     ),
     lam=Option(float, "λ. Default: the run's own, else 0.95.", metavar="L"),
-    estimator=Option(
-        str, "gae, td_error, nstep, vtrace or returns. Default: gae; with --policy, vtrace.", metavar="NAME"
-    ),
+    estimator=Option(str, f"One of {', '.join(ESTIMATORS)}. Default: gae; with --policy, vtrace.", metavar="NAME"),
     n=Option(int, "The steps of --estimator nstep. Default: 5.", "--n"),
     rho_max=Option(float, "V-trace's cap on the ratio that weighs a TD error. Default: 1.0."),
     c_max=Option(float, "V-trace's cap on the ratio in the trace. Default: 1.0."),

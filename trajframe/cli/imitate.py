@@ -6,10 +6,11 @@ from typing import Any
 from trajframe.cli import options
 from trajframe.cli.options import Option, RequiredEnv, RequiredOut, SourceArgument, passes_on
 from trajframe.cli.train import train_and_report, training_options
+from trajframe.learn.known import algorithm_names
 
 
 @passes_on(
-    method=Option(str, "Behaviour cloning, or GAIL. Default: bc.", metavar="bc|gail"),
+    method=Option(str, "The learner. Default: bc (cloning).", metavar="|".join(algorithm_names(imitates=True))),
     n_episodes=Option(int, "Use only the first N demonstrations.", "--episodes"),
     **options.READING,
     **training_options(without=("algo", "clip", "reuse", "ratio_cap", "min_ess")),

@@ -13,8 +13,9 @@ from trajframe.errors import TrajframeError, note, option, phrase, require_whole
 from trajframe.formats.memory import as_steps
 from trajframe.formats.sources import read
 from trajframe.learn.algorithms.cloning import Demonstrations
+from trajframe.learn.known import algorithm_names
 from trajframe.learn.loop import OnIteration
-from trajframe.learn.settings import IMITATION_METHODS, given_settings, takes_settings
+from trajframe.learn.settings import given_settings, takes_settings
 from trajframe.learn.training import settle, start_run, task_to_learn
 from trajframe.nets.features import encode
 from trajframe.nets.heads import head_for
@@ -66,8 +67,9 @@ def imitate(
     [0, 1]
     """
     source = located(source, storage_options)
-    if method not in IMITATION_METHODS or settings.get("algo") not in (None, method):
-        raise TrajframeError(f"choose the learner with {' or '.join(option('method', m) for m in IMITATION_METHODS)}.")
+    methods = algorithm_names(imitates=True)
+    if method not in methods or settings.get("algo") not in (None, method):
+        raise TrajframeError(f"choose the learner with {' or '.join(option('method', m) for m in methods)}.")
     limit = None if n_episodes is None else require_whole("n_episodes", n_episodes)
     given = given_settings({**settings, "algo": method}, imitate)
 

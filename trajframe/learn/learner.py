@@ -1,7 +1,8 @@
 """A learner's whole state, and one update of it."""
 
+import pkgutil
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,13 +10,10 @@ from typing import Any
 from trajframe.envs.task import Task
 from trajframe.errors import TrajframeError, option
 from trajframe.learn.algorithms.base import Algorithm
-from trajframe.learn.algorithms.cloning import Cloning, Demonstrations
-from trajframe.learn.algorithms.gail import GAIL
-from trajframe.learn.algorithms.ppo import PPO
-from trajframe.learn.algorithms.reuse import Reuse
-from trajframe.learn.algorithms.trpo import LINE_SEARCH_TRIES, TRPO
+from trajframe.learn.algorithms.cloning import Demonstrations
 from trajframe.learn.critic_update import update_critic
 from trajframe.learn.experience import BatchShard, BatchSums, Estimation, Iteration, bind_and_sum, receive_batch
+from trajframe.learn.known import ALGORITHMS
 from trajframe.learn.settings import Settings
 from trajframe.learn.shards import Shard, Shards
 from trajframe.nets.adam import Adam
@@ -126,14 +124,10 @@ class Learner:
 
 
 def _new_algorithm(settings: Settings, policy: Policy, seed: int, demonstrations: Demonstrations | None) -> Algorithm:
-    if demonstrations is not None:
-        if settings.algo == "gail":
-            return GAIL(settings, policy, demonstrations, seed=seed)
-        return Cloning(settings, policy, demonstrations)
-    if settings.algo == "ppo":
-        return PPO(settings, policy)
-    tries = 1 if settings.algo == "tnpg" else LINE_SEARCH_TRIES
-    return (Reuse if settings.reuse else TRPO)(settings, policy, tries=tries)
+    entry = ALGORITHMS[settings.algo]
+    code = entry.code_with_reuse if settings.reuse else entry.code
+    make: Callable[..., Algorithm] = pkgutil.resolve_name(f"trajframe.learn.algorithms.{code}")
+    return make(settings, policy, demonstrations, seed=seed) if entry.imitates else make(settings, policy)
 
 
 def _gammas(settings: Settings) -> list[float]:

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trajframe.errors import TrajframeError, argument, option, require_between, require_whole
+from trajframe.learn.known import ALGORITHMS, algorithm_names
 
-ALGORITHMS = ("trpo", "tnpg", "ppo")
-IMITATION_METHODS = ("bc", "gail")
 DEFAULT_STEPS = 1_000_000
 MOST_BATCH_ROWS = 10**8
 Sizes = tuple[int, ...]
@@ -28,6 +27,10 @@ def _one_of(*allowed: object) -> Check:
         return value
 
     return check
+
+
+def _algorithm(name: str, value: object) -> object:
+    return _one_of(*ALGORITHMS)(name, value)
 
 
 def _between(low: float, high: float = math.inf) -> Check:
@@ -68,7 +71,7 @@ def _setting(default: Any, check: Check, description: str) -> Any:
 class Settings:
     """The defaults here serve an unknown task. tuned.toml overrides them, and the user overrides that."""
 
-    algo: str = _setting("trpo", _one_of(*ALGORITHMS, *IMITATION_METHODS), "The learner: trpo, tnpg or ppo.")
+    algo: str = _setting("trpo", _algorithm, f"The learner: {', '.join(algorithm_names(imitates=False))}.")
     n_steps: int | None = _setting(None, _whole, "Stop after the batch that reaches this many environment steps.")
     n_iterations: int | None = _setting(None, _whole, "Stop after this many batches.")
     target_return: float | None = _setting(None, _between(-1e300), "Stop once the last 100 episodes average this.")
@@ -125,8 +128,9 @@ class Settings:
             value = getattr(self, entry.name)
             if value is not None or entry.default is not None:
                 object.__setattr__(self, entry.name, entry.metadata["check"](entry.name, value))
-        if self.reuse and self.algo not in ("trpo", "tnpg"):
-            raise TrajframeError(f"{option('reuse')} works with trpo and tnpg, not {self.algo}.")
+        if self.reuse and not ALGORITHMS[self.algo].code_with_reuse:
+            able = " and ".join(name for name, entry in ALGORITHMS.items() if entry.code_with_reuse)
+            raise TrajframeError(f"{option('reuse')} works with {able}, not {self.algo}.")
         if self.gamma_heads > 1 and self.gamma in (0, 1):
             raise TrajframeError(f"{option('gamma_heads')} needs a {argument('gamma')} above 0 and below 1.")
 
@@ -173,8 +177,8 @@ def given_settings(keywords: Mapping[str, Any], verb: Callable[..., Path] | None
 
 
 def _learner_table(given: Mapping[str, Any]) -> dict[str, Any]:
-    algo = given.get("algo", "trpo")
-    return dict(_tuned().get("trpo" if algo == "tnpg" else algo, {}))
+    algo = given.get("algo", Settings.algo)
+    return dict(_tuned().get(ALGORITHMS[algo].tuned_as or algo, {}))
 
 
 def tuned_names(given: Mapping[str, Any], task: str | None) -> list[str]:

@@ -13,10 +13,10 @@ from trajframe.envs.steppers import StepperSource, stepper_kind
 from trajframe.envs.task import EnvSource, Task, find_task, restore_task
 from trajframe.errors import TrajframeError, argument, note, option, phrase, require_whole
 from trajframe.learn.algorithms.cloning import Demonstrations
+from trajframe.learn.known import algorithm_names
 from trajframe.learn.learner import Learner
 from trajframe.learn.loop import OnIteration, Training, run_training
 from trajframe.learn.settings import (
-    IMITATION_METHODS,
     Settings,
     choose_settings,
     given_settings,
@@ -78,7 +78,7 @@ def train(
     [0, 1]
     """
     given = given_settings({"n_steps": n_steps, "stepper": stepper_kind(stepper), **settings}, train)
-    if given.get("algo") in IMITATION_METHODS:
+    if given.get("algo") in algorithm_names(imitates=True):
         remedy = phrase(python="tj.imitate", shell="`trajframe imitate`")
         raise TrajframeError(f"{given['algo']} learns from demonstrations. Use {remedy}.")
     if resume is not None and out is not None:
@@ -228,7 +228,7 @@ def _restore(
         _require_unchanged({"max_episode_steps": task.time_limit}, {"max_episode_steps": info.max_episode_steps})
         if env_args:
             _require_unchanged({"env_args": _comparable(task.env_args)}, {"env_args": _comparable(info.env_args)})
-        demonstrations = _load_demonstrations(folder) if settings.algo in IMITATION_METHODS else None
+        demonstrations = _load_demonstrations(folder) if settings.algo in algorithm_names(imitates=True) else None
         learner = Learner.new(task, settings, info.seed or 0, demonstrations)
         learner.restore(sections)
         learner.actor().require_fit(task)

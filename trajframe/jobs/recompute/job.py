@@ -17,6 +17,7 @@ from trajframe.estimators.discounts import DEFAULT_GAMMA
 from trajframe.estimators.doubts import without_final_value
 from trajframe.formats.names import ColumnNames
 from trajframe.formats.sources import Run, is_source, runs_from
+from trajframe.jobs.recompute.known import require_estimator
 from trajframe.jobs.recompute.pieces import (
     Piece,
     PieceJob,
@@ -27,7 +28,7 @@ from trajframe.jobs.recompute.pieces import (
     write_piece,
 )
 from trajframe.jobs.recompute.plan import FITTED_CRITIC, RunPlan, plan_run, with_fitted_critic
-from trajframe.jobs.recompute.settings import ESTIMATORS, AdvantageSettings, require_estimator
+from trajframe.jobs.recompute.settings import AdvantageSettings
 from trajframe.store.files import StrPath, check_run_name, part_name, remove_temporaries, require_writable, user_path
 from trajframe.store.info import Footer
 from trajframe.store.metrics_log import copy_metrics
@@ -124,7 +125,7 @@ def recompute(
         bool(normalize),
     )
     _refuse_idle_options(asked, has_policy=policy is not None)
-    uses_stored_values = critic is None and asked.estimator != "returns"
+    uses_stored_values = critic is None and asked.method.needs_values
     given = {"lam": lam is not None, "reward": reward is not _EACH_RUNS_OWN or not uses_stored_values}
 
     def job(launcher: Launcher) -> Path:
@@ -158,17 +159,17 @@ def _report_in(out: Path, report: RunReport | None, summary: dict[str, Any]) -> 
 def _refuse_idle_options(settings: AdvantageSettings, *, has_policy: bool) -> None:
     if not isinstance(settings.reward, str):
         raise TrajframeError("reward must be a column's name here. For an expression, use tj.gae.")
-    if settings.reward in ESTIMATORS[settings.estimator]:
+    if settings.reward in settings.method.columns:
         raise TrajframeError(f"the column {settings.reward!r} would be replaced by the result. Rename it first.")
-    if has_policy and settings.estimator != "vtrace":
+    if has_policy and not settings.method.is_off_policy:
         raise TrajframeError(
             f"{option('policy')} is for V-trace, and {settings.estimator} ignores it. "
             f"Use {option('estimator', 'vtrace')}."
         )
-    if settings.normalize and settings.estimator == "returns":
+    if settings.normalize and "advantage" not in settings.method.columns:
         raise TrajframeError(
-            f"{option('normalize', True)} standardises advantage, which {option('estimator', 'returns')} does not "
-            "compute. Leave one of them out."
+            f"{option('normalize', True)} standardises advantage, which {option('estimator', settings.estimator)} "
+            "does not compute. Leave one of them out."
         )
 
 
@@ -309,7 +310,7 @@ def _write_run(plan: RunPlan, runner: _PieceRunner) -> dict[str, Any]:
         "steps": sum(result.rows for result in results),
         "files": len(results),
         "files_kept": sum(result.was_kept for result in results),
-        "columns": list(ESTIMATORS[settings.estimator]),
+        "columns": list(settings.method.columns),
         **settings.record,
         "fitted_critic": None if plan.fit_seed is None else plan.folder / FITTED_CRITIC,
     }

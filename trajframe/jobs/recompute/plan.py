@@ -75,7 +75,7 @@ def plan_run(
 ) -> RunPlan:
     """Check all that can be checked before anything is written. `origin` identifies the run's files as they now are."""
     schema = _require_inputs(run, settings, fits=fit_seed is not None)
-    if fit_seed is None and settings.estimator != "returns":
+    if fit_seed is None and settings.method.needs_values:
         settings = _with_heads(settings, run)
         _warn_of_unsuited_critic(settings, run)
     critic = "fit" if fit_seed is not None else settings.critic and critic_digest(settings.critic, run.steps)
@@ -146,10 +146,10 @@ def _require_inputs(run: Run, settings: AdvantageSettings, *, fits: bool) -> pl.
     """Returns the run's schema."""
     revalues = fits or settings.critic is not None
     needs = {settings.reward: f"Name a column of numbers with {option('reward')}"}
-    if not revalues and settings.estimator != "returns":
+    if not revalues and settings.method.needs_values:
         needs["value"] = f"Add {option('critic', 'fit')}, or use {option('estimator', 'returns')}, which needs none"
-    if settings.estimator == "vtrace":
-        needs["logprob"] = "V-trace needs the log-probabilities of the policy that acted"
+    if settings.method.is_off_policy:
+        needs["logprob"] = f"{settings.estimator} needs the log-probabilities of the policy that acted"
         needs |= {} if settings.policy else {"target_logprob": f"Give the policy to evaluate with {option('policy')}"}
     numbers = list(needs)
     if revalues or settings.policy:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import pkgutil
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,8 +11,9 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from trajframe.errors import TrajframeError
 from trajframe.estimators import expressions
+from trajframe.jobs.recompute.estimators import Estimator
+from trajframe.jobs.recompute.known import ESTIMATORS
 from trajframe.table.episode_index import BOUNDARY_COLUMNS, find_episodes
 
 if TYPE_CHECKING:
@@ -19,22 +21,7 @@ if TYPE_CHECKING:
     from trajframe.nets.policy import Policy
     from trajframe.rollout.behaviors import FunctionCritic
 
-ESTIMATORS = {
-    "gae": ("advantage", "returns", "lambda_returns"),
-    "td_error": ("advantage", "returns", "td_error"),
-    "nstep": ("advantage", "returns", "nstep_returns"),
-    "vtrace": ("advantage", "returns", "value_target"),
-    "returns": ("returns",),
-}
-_OTHER_NAMES = {
-    "td": "td_error",
-    "nstep_returns": "nstep",
-    "n_step": "nstep",
-    "v_trace": "vtrace",
-    "lambda_returns": "gae",
-}
 _VALUES = ("value", "final_value", "value_heads", "final_value_heads")
-_RESULTS = {name for names in ESTIMATORS.values() for name in names}
 _FOR_EVER = 2**40
 _IDENTIFYING_ROWS = 256
 
@@ -64,17 +51,20 @@ class AdvantageSettings:
     heads: tuple[int, ...] | None = None
 
     @property
+    def method(self) -> type[Estimator]:
+        """The class that `estimator` names."""
+        return _estimator_class(self.estimator)
+
+    def _configured_method(self) -> Estimator:
+        return self.method(self._gamma, self.lam, self.n, self.rho_max, self.c_max)
+
+    @property
     def record(self) -> dict[str, Any]:
-        """Those that shape the output, as the footer records them."""
-        own: dict[str, dict[str, float]] = {
-            "gae": {"lam": self.lam},
-            "nstep": {"n": self.n},
-            "vtrace": {"lam": self.lam, "rho_max": self.rho_max, "c_max": self.c_max},
-        }
+        """The settings that shape the output, as the footer records them."""
         return {
             "estimator": self.estimator,
             "gamma": self._gamma,
-            **own.get(self.estimator, {}),
+            **{name: getattr(self, name) for name in self.method.parameters},
             "reward": self.reward,
             "normalize": self.normalize,
         }
@@ -82,23 +72,23 @@ class AdvantageSettings:
     @property
     def horizon(self) -> int:
         """How many steps ahead a result depends on: those beyond weigh under 1e-30, far below float64's rounding."""
-        decay = max(self.gammas) * (max(1, self.c_max * self.lam) if self.estimator == "vtrace" else 1)
+        decay = max(self.gammas) * self._configured_method().largest_trace
         return _FOR_EVER if not decay < 1 else 1 + math.ceil(math.log(1e-30) / math.log(max(decay, 1e-30)))
 
     @property
     def inputs(self) -> list[str]:
         names = [*BOUNDARY_COLUMNS, "iteration", self.reward, *_VALUES]
-        if self.estimator == "vtrace":
+        if self.method.is_off_policy:
             names += ["logprob", "target_logprob"]
         names += ["state", "final_state"] if self.critic else []
         return list(dict.fromkeys([*names, *(["state", "action", "action_mask"] if self.policy else [])]))
 
     def outdated(self, columns: Collection[str], *, has_earlier_policy: bool) -> list[str]:
         """Those of a run's `columns` that other settings made, and that these would not replace."""
-        stale = _RESULTS - set(ESTIMATORS[self.estimator])
+        stale = {column for name in ESTIMATORS for column in _estimator_class(name).columns} - set(self.method.columns)
         if self.critic is not None and len(self.critic.gammas) <= 1:
             stale |= set(_VALUES[2:])
-        if has_earlier_policy and self.estimator != "vtrace":
+        if has_earlier_policy and not self.method.is_off_policy:
             stale.add("target_logprob")
         return [name for name in columns if name in stale and name != self.reward]
 
@@ -112,11 +102,13 @@ class AdvantageSettings:
         if steps.num_rows:
             table = table.with_columns(run=pl.repeat(steps["run"][0].as_py(), pl.len()))
         table, relabelled = self._relabel(table)
-        if self.estimator == "returns":
-            return Estimates(table.select(*relabelled, self._returns).head(steps.num_rows), 0)
-        table, stand_ins = self._with_ends(table, steps.num_rows)
-        table = table.select(*relabelled, "_value", self._returns, *self._estimators).head(steps.num_rows)
-        return Estimates(self._finish(table).select(*relabelled, *ESTIMATORS[self.estimator]), stand_ins)
+        method, stand_ins = self._configured_method(), 0
+        if method.needs_values:
+            table, stand_ins = self._with_ends(table, steps.num_rows)
+        value, returns = pl.col("_value"), expressions.partial_returns(self._gamma, reward=self.reward)
+        estimates = method.estimates(reward=self.reward, value=value, final_value=pl.col("_final"))
+        table = table.with_columns(returns, *estimates).head(steps.num_rows).with_columns(**method.derived(value))
+        return Estimates(table.select(*relabelled, *method.columns), stand_ins)
 
     def _relabel(self, table: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
         if self.critic is None and self.policy is None:
@@ -153,32 +145,10 @@ class AdvantageSettings:
     def _gamma(self) -> float | list[float]:
         return list(self.gammas) if self.is_list else self.gammas[0]
 
-    @property
-    def _returns(self) -> pl.Expr:
-        return expressions.partial_returns(self._gamma, reward=self.reward)
 
-    @property
-    def _estimators(self) -> list[pl.Expr]:
-        columns: dict[str, Any] = {"reward": self.reward, "value": pl.col("_value"), "final_value": pl.col("_final")}
-        if self.estimator == "vtrace":
-            return [expressions.vtrace(self._gamma, lam=self.lam, rho_max=self.rho_max, c_max=self.c_max, **columns)]
-        if self.estimator == "nstep":
-            return [expressions.nstep_returns(self.n, self._gamma, **columns)]
-        return [expressions.gae(self._gamma, self.lam if self.estimator == "gae" else 0, **columns)]
-
-    def _finish(self, table: pl.DataFrame) -> pl.DataFrame:
-        if self.estimator == "vtrace":
-            return table.unnest("vtrace")
-        if self.estimator == "nstep":
-            return table.with_columns(advantage=pl.col("nstep_returns") - pl.col("_value"))
-        return table.with_columns(td_error="advantage", lambda_returns=pl.col("advantage") + pl.col("_value"))
-
-
-def require_estimator(name: str) -> str:
-    plain = str(name).lower().replace("-", "_")
-    if _OTHER_NAMES.get(plain, plain) not in ESTIMATORS:
-        raise TrajframeError(f"no estimator is called {name!r}. Choose from {', '.join(ESTIMATORS)}.")
-    return _OTHER_NAMES.get(plain, plain)
+def _estimator_class(name: str) -> type[Estimator]:
+    found: type[Estimator] = pkgutil.resolve_name(f"trajframe.jobs.recompute.{ESTIMATORS[name]}")
+    return found
 
 
 def critic_digest(critic: "Critic | FunctionCritic", steps: pl.LazyFrame) -> str:

@@ -40,7 +40,7 @@ class Demonstrations:
 class Cloning(Algorithm):
     """It learns nothing from a batch, and normalises states by the demonstrations."""
 
-    def __init__(self, settings: Settings, policy: Policy, demonstrations: Demonstrations) -> None:
+    def __init__(self, settings: Settings, policy: Policy, demonstrations: Demonstrations, *, seed: int) -> None:
         super().__init__(settings, policy)
         self.demonstrations = demonstrations
 

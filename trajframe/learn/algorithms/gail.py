@@ -62,7 +62,7 @@ class GAIL(Cloning):
     reward_column = REWARD_COLUMN
 
     def __init__(self, settings: Settings, policy: Policy, demonstrations: Demonstrations, *, seed: int) -> None:
-        super().__init__(settings, policy, demonstrations)
+        super().__init__(settings, policy, demonstrations, seed=seed)
         self.discriminator = Discriminator.new(policy, demonstrations, seed=seed)
         self.discriminator_adam = Adam.new(self.discriminator.network.parameters)
 

@@ -7,7 +7,7 @@ import numpy as np
 from trajframe import arrays
 from trajframe.kernels.types import Floats
 from trajframe.learn.algorithms.base import PolicyUpdate
-from trajframe.learn.algorithms.trpo import TRPO
+from trajframe.learn.algorithms.trpo import TNPG, TRPO
 from trajframe.learn.experience import BatchShard, Iteration, KeptShards
 from trajframe.learn.settings import Settings
 from trajframe.learn.shards import Shard, ShardsInUse, add
@@ -19,8 +19,8 @@ from trajframe.workers.state import WorkerState
 class Reuse(TRPO):
     """TRPO on the new batch and on those earlier ones, valued afresh, that are still close enough to the policy."""
 
-    def __init__(self, settings: Settings, policy: Policy, *, tries: int) -> None:
-        super().__init__(settings, policy, tries=tries)
+    def __init__(self, settings: Settings, policy: Policy) -> None:
+        super().__init__(settings, policy)
         self.earlier_batches = settings.reuse
 
     def step(self, policy: Policy, critic: Critic, iteration: Iteration) -> PolicyUpdate:
@@ -32,6 +32,10 @@ class Reuse(TRPO):
         iteration.shards.call(_use_batches, list(shares), critic)
         metrics = {"reused_batches": len(shares), "effective_sample_size": min([1.0, *shares.values()])}
         return super().step(policy, critic, iteration)._replace(metrics=metrics)
+
+
+class ReuseTNPG(Reuse, TNPG):
+    """`Reuse` with TNPG's step."""
 
 
 def weigh(shard: Shard, ratio_cap: float) -> Floats:

@@ -24,15 +24,19 @@ LINE_SEARCH_TRIES = 10
 
 
 class TRPO(Algorithm):
-    """With one try in the line search, it is TNPG."""
+    """One `natural_step` on each batch, with a line search of up to `tries` step sizes."""
 
-    def __init__(self, settings: Settings, policy: Policy, *, tries: int = LINE_SEARCH_TRIES) -> None:
-        super().__init__(settings, policy)
-        self.tries = tries
+    tries = LINE_SEARCH_TRIES
 
     def step(self, policy: Policy, critic: Critic, iteration: Iteration) -> PolicyUpdate:
         shards, scale = iteration.shards, iteration.step_scale
         return PolicyUpdate(*natural_step(policy, shards, self.settings, scale=scale, tries=self.tries))
+
+
+class TNPG(TRPO):
+    """The truncated natural policy gradient: the full step, or none."""
+
+    tries = 1
 
 
 def natural_step(
