@@ -199,3 +199,23 @@ def test_a_rollout_buffer_reads_before_and_after_training(tmp_path):
         .drop("episode")
         .equals(tj.read(tmp_path).select(same).sort("value").drop("episode"))
     )
+
+
+def test_ars_is_refused_before_it_learns_and_the_advice_records_it(tmp_path):
+    model = contrib.ARS("LinearPolicy", lanes("CartPole-v1", tmp_path / "inside", count=1), n_delta=2, seed=0)
+    with pytest.raises(tj.TrajframeError, match=r"cannot record this ARS.*tj\.Recorder"):
+        model.learn(20, SB3Recorder(tmp_path / "runs"))
+    assert model.num_timesteps == 0 and not (tmp_path / "runs").exists()
+    model.learn(20).env.close()
+    assert len(tj.read(tmp_path / "inside")) == model.num_timesteps
+
+
+@pytest.mark.parametrize("unseen", [{4}, set(range(4, 100))], ids=["one step", "all later steps"])
+def test_an_algorithm_that_skips_the_callback_fails_the_run_and_keeps_the_steps_before(tmp_path, unseen):
+    class Skipping(sb3.common.callbacks.CallbackList):
+        def _on_step(self):
+            return self.n_calls in unseen or super()._on_step()
+
+    with pytest.raises(tj.TrajframeError, match="does not show the callback every step"):
+        sb3.A2C("MlpPolicy", lanes("CartPole-v1"), seed=0).learn(20, Skipping([SB3Recorder(tmp_path)]))
+    assert tj.runs(tmp_path).select("steps", "status").row(0) == (6, "failed")

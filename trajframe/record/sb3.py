@@ -38,7 +38,8 @@ def SB3Recorder(
 
     States and rewards are taken from under VecNormalize, and before SB3 adds γ·V to the reward of a time-out. With an
     on-policy algorithm the rows also have the unclipped action, its logprob and mask, the values and the iteration.
-    Each call of `learn` makes a run. The other arguments, and `callback.log`, are as in `tj.Recorder`.
+    Each call of `learn` makes a run. The other arguments, and `callback.log`, are as in `tj.Recorder`. An algorithm
+    that does not show its callback every step, such as sb3-contrib's ARS, is refused.
 
     >>> from stable_baselines3 import A2C
     >>> model = A2C("MlpPolicy", "CartPole-v1").learn(50, callback=tj.SB3Recorder("runs"))
@@ -72,10 +73,13 @@ class _Callback:
     def _on_training_start(self) -> None:
         self._finish("failed")  # a `learn` that raised never said that it had ended
         model = self.model
+        if not hasattr(model, "rollout_buffer") and not hasattr(model, "replay_buffer"):
+            raise _cannot_record(model)
         env, state = _source(model)
         self._runs += 1
         self._is_on_policy, self._is_recurrent = hasattr(model, "rollout_buffer"), hasattr(model, "_last_lstm_states")
         self._iteration, self._rows_in_rollout, self._has_warned = 0, 0, False
+        self._seen_timesteps = model.num_timesteps
         is_fresh = np.broadcast_to(np.array(self._begins_episodes(env), bool), env.num_envs)
         self._recording = Recording(
             self._out,
@@ -127,7 +131,16 @@ class _Callback:
             settings={name: x for name in _SETTINGS if isinstance(x := getattr(model, name, None), int | float)},
         )
 
+    def _require_every_step(self, *, has_stepped: bool) -> None:
+        """Fail the run, with the steps so far stored, unless the model has shown the callback each of its steps."""
+        self._seen_timesteps += self.model.n_envs * has_stepped
+        is_shown = not has_stepped or {"actions", "dones", "infos"} <= self.locals.keys()
+        if self._seen_timesteps != self.model.num_timesteps or not is_shown:
+            self._finish("failed")
+            raise _cannot_record(self.model)
+
     def _on_step(self) -> bool:
+        self._require_every_step(has_stepped=True)
         recording, tapped, now = self._recording, self._tap.models_step(), self.locals
         assert recording is not None
         if tapped.midway_lanes is not None:
@@ -204,12 +217,14 @@ class _Callback:
         recording.annotate_last({"final_value": np.where(self._done, self._final_value, self._unscaled(values))})
 
     def _on_rollout_end(self) -> None:
+        self._require_every_step(has_stepped=False)
         if self._is_on_policy and self._recording is not None:
             # Not locals["values"], which sb3-contrib leaves at the last row's.
             self._annotate_end(self._recording, self._values(self.locals["new_obs"], slice(None)))
             self._iteration, self._rows_in_rollout = self._iteration + 1, 0
 
     def _on_training_end(self) -> None:
+        self._require_every_step(has_stepped=False)
         self._finish("finished")
 
     def _finish(self, status: str) -> None:
@@ -217,6 +232,13 @@ class _Callback:
             recording, self._recording = self._recording, None
             self._tap.remove()
             recording.close(status)
+
+
+def _cannot_record(model: Any) -> TrajframeError:
+    return TrajframeError(
+        f"SB3Recorder cannot record this {type(model).__name__}, which does not show the callback every step. Leave "
+        "the callback out, and wrap each environment where it is made: tj.Recorder(gym.make(...), out)."
+    )
 
 
 def _source(model: Any) -> tuple[Any, Any]:
