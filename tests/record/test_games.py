@@ -12,7 +12,7 @@ from pettingzoo.classic.rps import rps
 from pettingzoo.classic.tictactoe import tictactoe
 from pettingzoo.sisl.pursuit import pursuit
 from pettingzoo.test import api_test, parallel_api_test
-from pettingzoo.utils.conversions import parallel_to_aec
+from pettingzoo.utils.conversions import parallel_to_aec, parallel_to_aec_wrapper
 
 import trajframe as tj
 
@@ -189,3 +189,69 @@ def test_a_value_given_on_the_turn_after_a_time_limit_is_the_final_value(tmp_pat
             env.annotate(value=10 * state[0])
             env.step(None if terminated or truncated else 0)
     assert tj.read(tmp_path).select("value", "final_value").rows() == [(0, 0), (0, None), (10, 20)]
+
+
+class Scripted(Race):
+    """Each tick of `script` gives the rewards, and the agents that are then in the game."""
+
+    def __init__(self, script, *, shows_absent=True):
+        super().__init__(dict.fromkeys(["red", "blue", "late"]))
+        self.script, self.shows_absent = script, shows_absent
+
+    def step(self, actions):
+        before, (rewards, after) = self.agents, self.script[self.count["tick"]]
+        self.agents, self.count["tick"] = list(after), self.count["tick"] + 1
+        shown = [agent for agent in rewards if self.shows_absent or agent in before + after]
+        ended = {agent: agent not in after for agent in shown}
+        return self._states(shown), dict(rewards), ended, dict.fromkeys(shown, False), {agent: {} for agent in shown}
+
+
+class InTurns(parallel_to_aec_wrapper):
+    def step(self, action):
+        self._actions.setdefault(self.agent_selection)  # PettingZoo expects no second turn after an agent's end
+        super().step(action)
+
+
+BLUE_LEAVES = ({"red": 1, "blue": 1}, ["red"])
+
+
+@pytest.mark.parametrize("turn_based", [False, True])
+@pytest.mark.parametrize("shows_absent", [False, True])
+def test_an_agent_that_has_left_is_paid_on_its_last_step(turn_based, shows_absent, tmp_path, monkeypatch):
+    # With these, an episode is published as soon as it is handed on.
+    monkeypatch.setattr("trajframe.record.recording.BATCH_BYTES", 0)
+    monkeypatch.setattr("trajframe.store.writer.FILE_SECONDS", 0)
+    alone = [({"red": 1}, ["red"])] * 8
+    script = [BLUE_LEAVES, ({"red": 1, "blue": 100}, ["red"]), *alone, ({"red": 10, "blue": 10}, [])]
+    game = Scripted(script, shows_absent=shows_absent)
+    (play_turns if turn_based else play_parallel)(tj.Recorder(InTurns(game) if turn_based else game, tmp_path), 2)
+    steps = tj.read(tmp_path)
+    assert stored_returns(steps) == {(0, "blue"): 111, (0, "red"): 20, (1, "blue"): 111, (1, "red"): 20}
+    assert steps.filter(agent="blue").select("episode", "step", "terminated").rows() == [(0, 0, True), (2, 0, True)]
+
+
+@pytest.mark.parametrize("turn_based", [False, True])
+def test_an_agent_that_joins_again_begins_an_episode_with_what_it_was_paid_on_arrival(turn_based, tmp_path):
+    away, back = ({"red": 1, "blue": 2}, ["red"]), ({"red": 1, "blue": 10}, ["red", "blue"])
+    game = Scripted([BLUE_LEAVES, away, back, ({"red": 1, "blue": 20}, [])])
+    (play_turns if turn_based else play_parallel)(tj.Recorder(InTurns(game) if turn_based else game, tmp_path), 1)
+    assert tj.read(tmp_path).filter(agent="blue").select("step", "reward").rows() == [(0, 3), (0, 30)]
+
+
+def test_a_parallel_agent_that_is_paid_without_acting_has_a_row_or_else_a_warning(tmp_path):
+    script = [({"red": 1, "blue": 2, "late": 3}, [])]
+    seen = play_parallel(tj.Recorder(Scripted(script), tmp_path / "shown"), 2)
+    steps = tj.read(tmp_path / "shown")
+    assert seen == stored_returns(steps) and steps.filter(agent="late")["action"].to_list() == [None, None]
+    with pytest.warns(tj.TrajframeWarning, match="paid 'late'"):
+        play_parallel(tj.Recorder(Scripted(script, shows_absent=False), tmp_path / "unseen"), 1)
+
+
+def test_an_agent_that_is_removed_without_a_last_turn_keeps_its_reward(tmp_path):
+    class Abrupt(tictactoe.raw_env):
+        def step(self, action):
+            self.rewards, self.agents = {"player_1": -1, "player_2": 0}, []
+            self._accumulate_rewards()
+
+    play_turns(tj.Recorder(Abrupt(), tmp_path), 2)
+    assert tj.read(tmp_path)["reward"].to_list() == [-1, -1]

@@ -9,7 +9,7 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper
 
-from trajframe.errors import TrajframeError, require_whole
+from trajframe.errors import TrajframeError, require_whole, warn
 from trajframe.record.recorder import Recorder, unstarted
 from trajframe.record.recording import Recording, closing_at_exit
 from trajframe.record.steps import RecordedStep, as_reward, copier
@@ -43,6 +43,8 @@ class Games:
         self._info = named(replace(labels, env=name, settings={"players": list(map(str, agents))}), labels.run)
         self._recordings: list[tuple[tuple[Space, Space], Recording]] = []
         self._seats: dict[Hashable, _Seat] = {}
+        # The last steps of the agents that have left, in the order they left. The game may still pay them.
+        self._departed: dict[Hashable, RecordedStep] = {}
         self._has_one_run = bool(agents) and all(self._spaces(agent) == self._spaces(agents[0]) for agent in agents)
         if self._has_one_run:
             self.path: Path = self._new_recording(out, self._info, agents[0]).path
@@ -80,6 +82,8 @@ class Games:
         return self._seat(agent).recording.state_infos.pick(info)
 
     def new_game(self, seed: Any) -> None:
+        for agent in list(self._departed):
+            self._hand_on_departed(agent)
         for seat in self._seats.values():
             self._hand_on(seat, is_last=True)
         self._seed = seed if self._seed is None and not self._game and not self._is_played else self._seed
@@ -100,8 +104,11 @@ class Games:
     def take(self, steps: Mapping[Hashable, RecordedStep]) -> None:
         """One call of `step`. Each agent's outcome follows in `settle`."""
         for agent, seat in self._seats.items():
-            if agent in steps or (seat.step is not None and (seat.step.terminated or seat.step.truncated)):
+            if agent in steps:
+                self._hand_on_departed(agent)
                 self._hand_on(seat, is_last=False)
+            elif seat.step is not None and (seat.step.terminated or seat.step.truncated):
+                self._departed[agent], seat.step = seat.step, None
         for agent, step in steps.items():
             self._seats[agent].step, self._seats[agent].awaits_outcome = step, True
         self._next_columns, self._latest, self._is_played = {}, list(steps), True
@@ -130,6 +137,22 @@ class Games:
         seat.step.terminated, seat.step.truncated = map(bool, ends)
         seat.step.next_state = seat.step.next_state if state is None else state
         seat.step.infos, seat.awaits_outcome = [seat.recording.infos.pick(info)], False
+
+    def has_played(self, agent: Hashable) -> bool:
+        """Whether the agent has a step in this game, though it may have left since."""
+        return self.has_step(agent) or agent in self._departed
+
+    def pay(self, agent: Hashable, reward: float) -> None:
+        """Add a reward to the agent's latest step in this game. Warns if it has none."""
+        step = self._seats[agent].step if self.has_step(agent) else self._departed.get(agent)
+        if step is not None:
+            step.reward += reward
+        elif reward:
+            warn(f"the game paid {agent!r}, which took no step in that game. That reward is not stored.")
+
+    def _hand_on_departed(self, agent: Hashable) -> None:
+        if agent in self._departed:
+            self._seats[agent].recording.add_whole(self._departed.pop(agent))
 
     def _hand_on(self, seat: _Seat, *, is_last: bool) -> None:
         if seat.step is not None:
@@ -167,7 +190,7 @@ class Games:
     def log(self, metrics: Mapping[str, Any]) -> None:
         iteration = self._iteration if self._has_iterations else None
         for _, recording in self._recordings:
-            waiting = sum(seat.recording is recording and seat.step is not None for seat in self._seats.values())
+            waiting = sum(seat.recording is recording and self.has_played(x) for x, seat in self._seats.items())
             recording.metrics.add(metrics, iteration, recording.global_step + waiting)
 
     def close(self, status: str) -> None:
@@ -190,7 +213,14 @@ class _GameRecorder(Recorder):
 
     def _finish(self, status: str) -> None:
         self._at_exit.cancel()
-        self._recording.close(status)
+        try:
+            self._settle_all()
+        finally:
+            self._recording.close(status)
+
+    def _settle_all(self) -> None:
+        """Store the rewards that no step holds yet, as the game is about to be reset or closed."""
+        raise NotImplementedError
 
     def _close(self, status: str, arguments: Mapping[str, Any]) -> None:
         try:
@@ -205,10 +235,12 @@ class _GameRecorder(Recorder):
 class ParallelRecorder(_GameRecorder, BaseParallelWrapper):  # type: ignore[misc]
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         result = observations, infos = self.env.reset(seed=seed, options=options)
+        self._settle_all()
         self._recording.new_game(seed)
         self._states: dict[Hashable, SpaceValues] = {}
         self._state_infos: dict[Hashable, tuple[object, ...]] = {}
-        self._unclaimed: dict[Hashable, float] = {}
+        # What agents were paid while they had no step to hold it, and their terminated and truncated.
+        self._unclaimed: dict[Hashable, tuple[float, tuple[Any, Any]]] = {}
         self._see(observations, infos, self.env.agents)
         self._is_started = True
         return result
@@ -230,13 +262,26 @@ class ParallelRecorder(_GameRecorder, BaseParallelWrapper):  # type: ignore[misc
         agents = dict.fromkeys([*acting, *rewards, *self.env.agents])
         self._see(observations, infos, agents)
         for agent in agents:
-            reward = as_reward(rewards.get(agent, 0)) + self._unclaimed.pop(agent, 0)
+            reward = as_reward(rewards.get(agent, 0)) + self._unclaimed.pop(agent, (0,))[0]
             ends = terminations.get(agent, False), truncations.get(agent, False)
             if games.has_step(agent):
                 games.settle(agent, self._states[agent], reward, ends, infos.get(agent, {}))
-            elif reward:  # it has only just joined
-                self._unclaimed[agent] = reward
+            elif reward and games.has_played(agent) and agent not in self.env.agents:
+                games.pay(agent, reward)
+            elif reward:  # it has only just joined, so the reward goes with its first action
+                self._unclaimed[agent] = reward, ends
         return result
+
+    def _settle_all(self) -> None:
+        games = self._recording
+        while self._is_started and self._unclaimed:
+            agent, (reward, ends) = self._unclaimed.popitem()
+            if agent in self._states and not games.has_played(agent):
+                # It was paid without ever acting. A row with no action holds that.
+                games.take({agent: games.prepare(agent, self._states[agent], self._state_infos[agent], None)})
+                games.settle(agent, self._states[agent], reward, ends, {})
+            else:
+                games.pay(agent, reward)
 
     @property
     def next_state(self) -> Any:
@@ -287,39 +332,49 @@ class TurnRecorder(_GameRecorder, BaseWrapper):  # type: ignore[misc]
         if terminated or truncated:
             self.env.step(action)
             games.pass_turn(agent)
+            if agent not in self.env.agents:
+                self._has_left.add(agent)
         else:
             step = games.prepare(agent, self._state_of(agent), games.pick_state_info(agent, info), action)
             step.reward = unclaimed
             self.env.step(action)
             games.take({agent: step})
+            self._has_left.discard(agent)
+            # An agent that is out of the game gets no turn on which `last` could tell of its reward.
+            for absent in self._has_left.intersection(self.env.rewards).difference(self.env.agents):
+                games.pay(absent, as_reward(self.env.rewards[absent]))
         self._observed = {}
 
     def _settle(self, agent: Hashable, reward: Any, ends: tuple[Any, Any], info: Mapping[str, Any]) -> float:
         """Returns the reward that came before the agent's first action, which joins that action's."""
         games = self._recording
-        if not games.has_step(agent) and agent not in self._has_left:
+        if agent in self._has_left and not any(ends):  # it has joined again
+            return as_reward(reward)
+        if agent in self._has_left and games.has_played(agent):  # it is back only to be paid
+            self._has_left.remove(agent)
+            games.pay(agent, as_reward(reward))
+        elif not games.has_played(agent):
             if not (any(ends) and as_reward(reward)):
                 return as_reward(reward)
             # It was paid without ever acting, as when the first player folds. A row with no action holds that.
             games.take({agent: games.prepare(agent, self._state_of(agent), games.pick_state_info(agent, info), None)})
         if agent in games.awaiting():
             games.settle(agent, self._state_of(agent), reward, ends, info)
-        self._has_left |= {agent} if any(ends) else set()
         return 0.0
 
     def _settle_all(self) -> None:
         """For a loop that leaves a game before each agent has had its last turn."""
-        env = self.env
-        for agent in list(env.agents) if self._is_started else ():
+        if not self._is_started:
+            return
+        env, games = self.env, self._recording
+        for agent in list(env.agents):
             ends = env.terminations[agent], env.truncations[agent]
-            self._settle(agent, env._cumulative_rewards[agent], ends, env.infos.get(agent, {}))
+            unclaimed = self._settle(agent, env._cumulative_rewards[agent], ends, env.infos.get(agent, {}))
+            if games.has_played(agent):
+                games.pay(agent, unclaimed)
+        for agent in games.awaiting():  # the game removed it without a last turn
+            games.pay(agent, as_reward(env._cumulative_rewards.get(agent, 0)))
         self._is_started = False
-
-    def _finish(self, status: str) -> None:
-        try:
-            self._settle_all()
-        finally:
-            super()._finish(status)
 
     @property
     def next_state(self) -> Any:
