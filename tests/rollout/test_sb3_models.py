@@ -161,3 +161,34 @@ def test_an_agent_may_answer_with_tensors_that_carry_gradients(torch):
     steps = tj.collect("CartPole-v1", tj.Agent(agent), n_episodes=4)
     logits = network(torch.tensor(steps["state"].to_numpy())).log_softmax(1).detach().numpy()
     assert steps["logprob"].to_numpy() == pytest.approx(logits[np.arange(len(steps)), steps["action"]], abs=1e-5)
+
+
+@pytest.mark.parametrize("is_dict", [False, True])
+def test_a_model_that_stacks_normalised_frames_sees_what_it_saw_in_training(is_dict, model, torch):
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
+
+    def observed(env, function):
+        space = gym.spaces.Box(-9, 9, (env.observation_space.shape[0],))
+        return gym.wrappers.TransformObservation(env, function, gym.spaces.Dict(x=space)) if is_dict else env
+
+    def single():
+        return gym.wrappers.TimeLimit(SameStart(gym.make("Pendulum-v1")), 5)
+
+    def stacked():
+        stack = gym.wrappers.FrameStackObservation(single(), 3, padding_type="zero")
+        return observed(gym.wrappers.FlattenObservation(stack), lambda state: {"x": state})
+
+    class SameStart(gym.Wrapper):
+        def reset(self, *, seed=None, options=None):
+            return self.env.reset(seed=0)
+
+    normalizer = VecNormalize(DummyVecEnv([lambda: observed(single(), lambda state: {"x": state})]), training=False)
+    statistics = normalizer.obs_rms["x"] if is_dict else normalizer.obs_rms
+    statistics.mean[:], statistics.var[:] = [0.5, -1, 2], 4
+    own = VecFrameStack(normalizer, 3)
+    made = model("PPO", own, "MultiInputPolicy" if is_dict else "MlpPolicy")
+    steps, seen = tj.collect(stacked, made, n_episodes=1), own.reset()
+    assert len(steps) == 5
+    for action, value, logprob in steps.select("action", "value", "logprob").rows():
+        assert ([value], [logprob]) == own_numbers(torch, made, seen, [action])
+        seen = own.step(np.clip([action], -2, 2))[0]

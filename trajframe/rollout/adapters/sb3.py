@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.vec_env import VecTransposeImage
+from stable_baselines3.common.vec_env import VecFrameStack, VecTransposeImage
 
 from trajframe.envs.masks import USUAL_MASK
 from trajframe.errors import TrajframeError
@@ -31,6 +32,7 @@ class SB3Behavior(Behavior):
         self.name, self.kind = f"the {type(model).__name__} model", type(model).__name__
         self.observation_space, self.action_space = policy.observation_space, policy.action_space
         self._normalizer = None if model is policy else model.get_vec_normalize_env()
+        self._stack = None if self._normalizer is None else _FrameStack.around(self._normalizer, model.get_env())
         self._exploration_rate = getattr(model, "exploration_rate", 0.0)
         self._is_actor_critic = hasattr(policy, "predict_values")
         self._soft_actor = policy.actor if hasattr(getattr(policy, "actor", None), "action_dist") else None
@@ -125,6 +127,8 @@ class SB3Behavior(Behavior):
             torch.set_num_threads(threads)
 
     def _normalized(self, states: SpaceValues) -> SpaceValues:
+        if self._stack is not None:
+            return self._stack.normalized(states, self._normalizer)
         return states if self._normalizer is None else self._normalizer.normalize_obs(states)
 
     def _inputs(self, states: SpaceValues) -> Any:
@@ -140,6 +144,42 @@ class SB3Behavior(Behavior):
     def _unscaled(self, values: Any) -> Floats:
         numbers: Floats = values.cpu().numpy().reshape(-1)
         return numbers * np.float32(reward_scale(self._normalizer))
+
+
+@dataclass(frozen=True)
+class _FrameStack:
+    """A VecFrameStack around a VecNormalize, whose statistics are then those of a single frame.
+
+    `axes` has the axis along which each key of a Dict is stacked. A Box has the one key None.
+    """
+
+    frames: int
+    axes: dict[str | None, int]
+
+    @classmethod
+    def around(cls, normalizer: Any, env: Any) -> Self | None:
+        """The stack among the wrappers from `env` inward to `normalizer`, if there is one."""
+        while env is not normalizer and "venv" in vars(env):
+            if isinstance(env, VecFrameStack):
+                parts = getattr(env.stacked_obs, "sub_stacked_observations", {None: env.stacked_obs})
+                return cls(env.stacked_obs.n_stack, {key: part.stack_dimension for key, part in parts.items()})
+            env = env.venv
+        return None
+
+    def normalized(self, states: SpaceValues, normalizer: Any) -> SpaceValues:
+        """Each frame normalised alone. Zero frames before the first real one are padding, which SB3 leaves at zero."""
+        is_box = None in self.axes
+        pieces = {key: np.split(states if is_box else states[key], self.frames, x) for key, x in self.axes.items()}
+        has_begun: Any = False
+        for index in range(self.frames):
+            raw = {key: frames[index] for key, frames in pieces.items()}
+            has_begun |= np.any([part.reshape(len(part), -1).any(axis=1) for part in raw.values()], axis=0)
+            is_real = has_begun | (index == self.frames - 1)
+            scaled = {None: normalizer.normalize_obs(raw[None])} if is_box else normalizer.normalize_obs(raw)
+            for key, part in scaled.items():
+                pieces[key][index] = part * is_real.reshape(-1, *[1] * (part.ndim - 1))
+        stacked = {key: np.concatenate(pieces[key], axis) for key, axis in self.axes.items()}
+        return stacked[None] if is_box else stacked
 
 
 def log_stretch(policy: Any) -> float:
