@@ -187,6 +187,14 @@ class TestEnvpool:
         cli("train", "--env", "Catch-v0", *options, "--name", "own")
         assert [tj.evaluate(tmp_path / "runs" / name)["env"] for name in ("both", "own")] == ["CartPole-v1", "Catch-v0"]
 
+    @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+    @pytest.mark.parametrize("name", ["Blackjack-v1", "Ant-v3"])
+    def test_it_stands_in_where_gymnasiums_task_of_that_id_does_not_serve(self, name, tmp_path):
+        run = tj.train(name, stepper="envpool", n_iterations=1, batch_steps=256, out=tmp_path)
+        with pytest.warns(tj.TrajframeNote, match="so envpool makes it"):
+            assert tj.evaluate(run, n_episodes=2) == tj.evaluate(run, n_episodes=2, stepper="envpool")
+            assert tj.collect(name, run, n_episodes=2)["done"].sum() == 2
+
     def test_one_that_a_function_makes_needs_the_seed(self, envpool):
         with pytest.warns(tj.TrajframeNote, match="every block of lanes starts alike"):
             tj.collect(stepper=lambda lanes: envpool.make_gymnasium("CartPole-v1", num_envs=lanes), n_episodes=2)

@@ -221,10 +221,12 @@ def restore_task(
     vectorize: bool = True,
     stepper: StepperSource | None = None,
     autoreset: AutoresetMode | str | None = None,
+    require_fit: Callable[[Task], None] = lambda task: None,
 ) -> Task:
     """The task that a checkpoint was trained on, or the one given. The same id keeps its stored arguments and limit.
 
-    One that was trained with envpool is made by Gymnasium if that has the same task, and else by envpool again.
+    One that was trained with envpool is made by Gymnasium if that can make a task of the same id that passes
+    `require_fit`, and else by envpool again.
     """
     if stored and isinstance(env, str) and env != stored["id"] and (stepper or find_spec(env)[0].id != stored["id"]):
         stored = None
@@ -246,7 +248,15 @@ def restore_task(
         args = {}
     args |= env_args or {}
     limit = args.pop("max_episode_steps", stored["time_limit"]) if max_episode_steps is None else max_episode_steps
-    return find(env or stored["id"], args, limit, is_stored=env is None)
+    find = partial(find, env or stored["id"], args, limit, is_stored=env is None)
+    if stored.get("stepper") != ENVPOOL or stepper or callable(env):
+        return find()
+    try:
+        require_fit(task := find())
+    except TrajframeError:
+        note(f"Gymnasium cannot make {stored['id']} as this policy was trained on it, so envpool makes it.")
+        return find(stepper=ENVPOOL)
+    return task
 
 
 def environment_error(name: str, where: str, error: BaseException) -> TrajframeError:

@@ -153,7 +153,7 @@ def collect(
         is_plain = not (info or state_info or key) and actor.policy.suits_own_vector_form
         making: dict[str, Any] = {"vectorize": vectorize and is_plain, "stepper": stepper, "autoreset": autoreset}
         if is_stored(policy):
-            task = restore_task(stored, env, env_args, max_episode_steps, **making)
+            task = restore_task(stored, env, env_args, max_episode_steps, require_fit=actor.require_fit, **making)
         else:
             task = find_task(env, env_args, max_episode_steps, **making)
         actor = _fresh_actor(task, seed) if policy is None else actor

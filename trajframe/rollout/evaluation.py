@@ -75,9 +75,8 @@ def evaluate(
     actor = replace(actor.without_values(), deterministic=not stochastic)
     key = actor.policy.action_mask if action_mask is None else action_mask
     vectorize = key is None and actor.policy.suits_own_vector_form
-    task = restore_task(
-        stored, env, env_args, max_episode_steps, vectorize=vectorize, stepper=stepper, autoreset=autoreset
-    )
+    making: dict[str, Any] = {"vectorize": vectorize, "stepper": stepper, "autoreset": autoreset}
+    task = restore_task(stored, env, env_args, max_episode_steps, require_fit=actor.require_fit, **making)
     actor.require_fit(task)
     lanes = 1 if isinstance(actor.policy, FunctionBehavior) else min(episodes, _LANES)
     columns = ChosenColumns.of(task, action_mask=key)
