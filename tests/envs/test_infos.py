@@ -1,11 +1,16 @@
+import gymnasium as gym
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import trajframe as tj
 from tests.toy_envs import Counter
 from trajframe.envs.infos import InfoColumns, info_columns
+from trajframe.store.files import part_name
+from trajframe.table import arrow
+from trajframe.table.assembler import Assembler
 
 
 def stored(*rounds):
@@ -54,3 +59,73 @@ def test_a_key_that_is_whole_in_one_run_and_not_in_another_is_read_from_both(tmp
         options = {"info": ["cost", "pair"], "max_episode_steps": 1, "name": name}
         tj.collect(lambda cost=cost: Costly(pause=cost), n_episodes=1, out=tmp_path, **options)
     assert tj.read(tmp_path).select("cost", "pair").rows() == [(0, [0, 0]), (1e-9, [1e-9, 1e-9])]
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "shape", "expected"),
+    [
+        (["uint8", "uint8"], (32, 32, 3), pl.UInt8),
+        (["float32"], (1024,), pl.Float32),
+        (["float16"], (1024,), pl.Float32),
+        (["bool"], (1024,), pl.Boolean),
+        (["uint8", "int8", "uint8"], (32, 32), pl.Int64),
+        (["uint8", "float32"], (32, 32), pl.Float64),
+        (["float32", "float64"], (32, 32), pl.Float64),
+        (["uint8"], (1023,), pl.Int64),
+        (["float32"], (3,), pl.Float64),
+    ],
+    ids=str,
+)
+def test_only_a_large_array_keeps_its_dtype_and_only_until_another_comes(dtypes, shape, expected):
+    values = [np.full(shape, 200.1).astype(np.float64 if "float" in x else np.int64).astype(x) for x in dtypes]
+    column = stored(*([value, None] for value in values))
+    assert column.dtype == pl.Array(expected, shape)
+    np.testing.assert_array_equal(column.drop_nulls().to_numpy(), values)
+
+
+class Filmed(gym.Wrapper):
+    """Each info has a frame of 64 kB."""
+
+    def __init__(self):
+        super().__init__(gym.make("CartPole-v1"))
+
+    def step(self, action):
+        return *self.env.step(action)[:4], {"frame": np.full((256, 256), 7, np.uint8)}
+
+
+@pytest.mark.parametrize("way", ["collect"])
+def test_frames_travel_in_batches_of_bounded_size(way, tmp_path, monkeypatch):
+    sizes, add = [], Assembler.add
+    monkeypatch.setattr(Assembler, "add", lambda self, rows, *x: (sizes.append(rows.nbytes), add(self, rows, *x)))
+    monkeypatch.setattr("trajframe.rollout.driver.BLOCK_ROUND_BYTES", 2**21)
+    if way == "collect":
+        tj.collect(Filmed, n_steps=150, lanes=1, info=["frame"], out=tmp_path)
+    else:
+        with tj.Recorder(Filmed(), tmp_path, info=["frame"] * (way == "info")) as env:
+            for _ in range(30):
+                env.reset()
+                for _ in range(5):
+                    info = env.step(0)[4]
+                    env.annotate_last(**info if way == "annotation" else {})
+    assert max(sizes) < 3 * 2**20 and sum(sizes) > 9 * 2**20
+    assert tj.scan(tmp_path).collect_schema()["frame"] == pl.Array(pl.UInt8, (256, 256))
+
+
+@pytest.mark.filterwarnings("error::trajframe.TrajframeWarning")
+@pytest.mark.parametrize("target", ["steps.csv", "steps.npz", "steps-v0", "copy"])
+def test_a_column_that_widened_between_files_is_read_and_exported(target, tmp_path):
+    tj.collect("CartPole-v1", n_episodes=2, max_episode_steps=2, out=tmp_path / "runs", name="a")
+    (part,) = (tmp_path / "runs" / "a").iterdir()
+    table, values = pq.read_table(part), [(1, np.uint8(2)), (0.5, np.int64(-300))]
+    part.unlink()
+    for episode, (bonus, pixel) in enumerate(values):
+        rows = table.slice(2 * episode, 2).append_column("bonus", pa.array([bonus] * 2))
+        pq.write_table(
+            rows.append_column("frame", arrow.from_numpy(np.full((2, 3), pixel))), part.with_name(part_name(episode))
+        )
+    to = {"steps-v0": "minari", "copy": "parquet"}.get(target)
+    tj.convert(tmp_path / "runs", tmp_path / target, **({"to": to} if to else {}))
+    for source in ("runs", target):
+        steps = tj.read(tmp_path / source)
+        assert steps["bonus"].to_list() == [1, 1, 0.5, 0.5]
+        assert steps["frame"].to_list() == [[2] * 3] * 2 + [[-300] * 3] * 2

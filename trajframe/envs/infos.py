@@ -15,38 +15,53 @@ from trajframe.table.schema import COLUMNS
 
 # The whole numbers that each type of column holds exactly, in the order that the types are preferred.
 _EXACT = {"int64": (-(2**63), 2**63 - 1), "uint64": (0, 2**64 - 1), "float64": (-(2**53), 2**53)}
+# An array of this many entries keeps its own dtype. An image would take eight times the room as Int64.
+LARGE_ARRAY_ENTRIES = 1024
 
 
 class _Value(NamedTuple):
-    """`kind` is "text", "bool", "whole" or "real". `least` and `most` bound a whole number's entries."""
+    """`kind` is "text", "bool", "whole" or "real". `least` and `most` bound a whole number's entries.
+
+    `narrow` is the dtype of a large array whose entries take less than 64 bits.
+    """
 
     kind: str
     shape: tuple[int, ...] = ()
     least: int = 0
     most: int = 0
+    narrow: np.dtype[Any] | None = None
 
 
 @dataclass
 class _ColumnType:
-    """`dtype` is "text" or a NumPy dtype's name. `reach` is the size of the largest whole number so far."""
+    """`dtype` is "text" or a NumPy dtype's name. `reach` is the size of the largest whole number so far.
+
+    The column is stored as `narrow` in place of `dtype` for as long as all its values have that dtype.
+    """
 
     dtype: str
     shape: tuple[int, ...]
+    narrow: np.dtype[Any] | None
     reach: int = 0
 
     @classmethod
     def of(cls, first: _Value, values: list[_Value]) -> "_ColumnType":
         if first.kind != "whole":
-            return cls("float64" if first.kind == "real" else first.kind, first.shape)
+            return cls("float64" if first.kind == "real" else first.kind, first.shape, first.narrow)
         is_huge = any(value.most > _EXACT["int64"][1] for value in values)
-        return cls("uint64" if is_huge else "int64", first.shape)
+        return cls("uint64" if is_huge else "int64", first.shape, first.narrow)
 
     def widen_for(self, values: list[_Value]) -> None:
         """Whole numbers become floats when a float comes, unless that would round one."""
         if self.dtype in ("int64", "uint64"):
             self.reach = max([self.reach, *(max(-value.least, value.most) for value in values if self.holds(value))])
-            if _Value("real", self.shape) in values and self.reach <= _EXACT["float64"][1]:
+            has_float = any(value.kind == "real" and value.shape == self.shape for value in values)
+            if has_float and self.reach <= _EXACT["float64"][1]:
                 self.dtype = "float64"
+        for value in filter(self.holds, values) if self.narrow is not None else ():
+            if value.narrow is None or value.narrow != self.narrow:
+                self.narrow = None
+                return
 
     def holds(self, value: _Value) -> bool:
         if value.shape != self.shape:
@@ -61,7 +76,9 @@ class InfoColumns:
 
     Whole numbers are Int64, other numbers Float64, flags Boolean, text String, and arrays an Array of those, as the
     first value decides. Whole numbers become Float64 once a float comes. A value that is missing is null. So is one
-    that its column cannot hold exactly, with a warning.
+    that its column cannot hold exactly, with a warning. Large arrays keep their dtype until one of another comes.
+
+    `copied_bytes` counts the arrays that `pick` has copied, so that callers can bound their batches.
     """
 
     def __init__(self, keys: Iterable[str], *, prefix: str = "", taken: Collection[str] = ()) -> None:
@@ -75,10 +92,16 @@ class InfoColumns:
             )
         self._types: dict[str, _ColumnType] = {}
         self._warned: set[str] = set()
+        self.copied_bytes = 0
 
     def pick(self, info: Mapping[str, Any]) -> tuple[Any, ...]:
         """A copy of each key's value in one step's info."""
-        return tuple(_copied(lookup(info, key)) for key in self.keys)
+        return tuple(self._copied(lookup(info, key)) for key in self.keys)
+
+    def _copied(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            self.copied_bytes += value.nbytes
+        return copy.deepcopy(value) if isinstance(value, np.ndarray | list | tuple | dict) else value
 
     def columns(self, picked: Sequence[tuple[Any, ...]]) -> dict[str, pa.Array]:
         """The columns for rows from `pick`. A key that has never had a value has no column yet."""
@@ -107,8 +130,9 @@ class InfoColumns:
         if column.dtype == "text":
             array = pa.array([str(value) for value in kept], pa.string())
         else:
-            array = arrow.from_numpy(np.array(kept, column.dtype).reshape(len(rows), *column.shape))
-        return arrow.scatter(array, np.array(rows, np.int64), len(values))
+            dtype = column.dtype if column.narrow is None else column.narrow
+            array = arrow.from_numpy(np.array(kept, dtype).reshape(len(rows), *column.shape))
+        return array if len(rows) == len(values) else arrow.scatter(array, np.array(rows, np.int64), len(values))
 
 
 def info_columns(
@@ -131,10 +155,6 @@ def lookup(info: Mapping[str, Any], key: str) -> Any:
     return host(value)
 
 
-def _copied(value: Any) -> Any:
-    return copy.deepcopy(value) if isinstance(value, np.ndarray | list | tuple | dict) else value
-
-
 def _describe(value: Any) -> _Value:
     try:
         array = np.asarray(value)
@@ -142,7 +162,11 @@ def _describe(value: Any) -> _Value:
         return _Value("text")
     if array.dtype.kind not in "biuf" or not array.size:
         return _Value("text")
+    narrow = None
+    if array.size >= LARGE_ARRAY_ENTRIES and array.itemsize < 8:
+        # Not every supported polars has Float16. This also gives the machine's byte order.
+        narrow = np.promote_types(array.dtype, np.float32 if array.dtype.kind == "f" else array.dtype)
     if array.dtype.kind in "iu":
         least, most = (int(array.min()), int(array.max())) if array.ndim else (int(array),) * 2
-        return _Value("whole", array.shape, least, most)
-    return _Value("bool" if array.dtype.kind == "b" else "real", array.shape)
+        return _Value("whole", array.shape, least, most, narrow)
+    return _Value("bool" if array.dtype.kind == "b" else "real", array.shape, narrow=narrow)

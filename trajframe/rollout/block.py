@@ -37,7 +37,8 @@ class BlockReport:
     """What a block did in a round: enough for the driver to keep count, even where the rows stay on the worker.
 
     `batch` is ordered by tick and then by lane. `infos` and `state_infos` have the chosen values of each of its rows.
-    The `episode_` arrays describe the episodes that ended. `failure` cut the round short; the rows before it hold.
+    `info_bytes` is the size of the arrays among those. The `episode_` arrays describe the episodes that ended.
+    `failure` cut the round short; the rows before it hold.
     """
 
     block: int
@@ -48,6 +49,7 @@ class BlockReport:
     batch: LazyBatch | None = None
     infos: Picked = ()
     state_infos: Picked = ()
+    info_bytes: int = 0
     rows_by_tick: NDArray[np.int64] = field(default_factory=_no_entries)
     episode_ticks: NDArray[np.int64] = field(default_factory=_no_entries)
     episode_lengths: NDArray[np.int64] = field(default_factory=_no_entries)
@@ -85,6 +87,7 @@ class Block:
         """Step each lane up to `ticks` times. However the ticks are split among calls, the rows are the same."""
         taken: list[Tick] = []
         failure: BaseException | None = None
+        self._infos.copied_bytes = self._state_infos.copied_bytes = 0
         try:
             if actor is not self._actor:
                 self._policy = actor.policy.for_block(
@@ -210,6 +213,7 @@ class Block:
             batch=batch,
             infos=[row for tick in taken for row in tick.infos],
             state_infos=[row for tick in taken for row in tick.state_infos],
+            info_bytes=self._infos.copied_bytes + self._state_infos.copied_bytes,
             rows_by_tick=grid.valid.sum(axis=1),
             episode_ticks=ended // len(self.plan.lanes),
             episode_lengths=step.take(ended).astype(np.int64) + 1,

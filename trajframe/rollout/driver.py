@@ -76,8 +76,8 @@ class Driver:
         start = time.perf_counter()
         is_new, self._actor = actor is not self._actor, actor
         answers = self.pool.call(roll_blocks, [(plan, actor if plan or is_new else None, ticks) for plan in plans])
-        self._pace(ticks, time.perf_counter() - start)
         reports = [report for answer in answers if not isinstance(answer, Lost) for report in answer]
+        self._pace(ticks, time.perf_counter() - start, max((report.info_bytes for report in reports), default=0))
         reports.sort(key=lambda report: report.block)
         self._count(reports)
         self._replace_lost(answers)
@@ -120,8 +120,9 @@ class Driver:
         ]
         return WorkerPlan(self.plan, blocks, sends_rows=self._storage.needs_rows)
 
-    def _pace(self, ticks: int, seconds: float) -> None:
-        fitting = BLOCK_ROUND_BYTES // (self.plan.lanes.block_lanes * self.plan.task.row_bytes)
+    def _pace(self, ticks: int, seconds: float, info_bytes: int) -> None:
+        """Choose the next round's ticks, from the latest round's `seconds` and its largest block's `info_bytes`."""
+        fitting = BLOCK_ROUND_BYTES // (self.plan.lanes.block_lanes * self.plan.task.row_bytes + info_bytes // ticks)
         if ticks == self._ticks or seconds > ROUND_SECONDS:
             self._ticks = max(1, min(int(ticks * ROUND_SECONDS / max(seconds, 1e-6)), 8 * ticks, fitting))
 

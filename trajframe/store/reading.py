@@ -187,15 +187,15 @@ def _source(read: Callable[..., Iterator[pl.DataFrame]], schema: pl.Schema) -> p
 def union(scans: Sequence[tuple[str, pl.LazyFrame]]) -> pl.LazyFrame:
     """Named scans one after another, with the union of their columns.
 
-    A column whose type differs between them is left out, with a warning that names the runs. One of the user's that
-    is Int64 in some and Float64 in others, as an info can be, is Float64.
+    A column whose type differs between them is left out, with a warning that names the runs, unless it has a
+    `widened_type`.
     """
     owners: dict[str, dict[pl.DataType, str]] = {}
     for run, scan in scans:
         for name, dtype in scan.collect_schema().items():
             if dtype != pl.Null:
                 owners.setdefault(name, {}).setdefault(dtype, run)
-    if clashes := [name for name, types in owners.items() if len(types) > 1 and not _widens(name, types)]:
+    if clashes := [name for name, types in owners.items() if len(types) > 1 and not widened_type(name, types)]:
         example = "; ".join(f"{dtype} in {run}" for dtype, run in owners[clashes[0]].items())
         warn(
             f"left out {', '.join(clashes)}, as the runs disagree on the type ({clashes[0]} is {example}). "
@@ -205,10 +205,18 @@ def union(scans: Sequence[tuple[str, pl.LazyFrame]]) -> pl.LazyFrame:
     return frames[0] if len(frames) == 1 else pl.concat(frames, how="diagonal_relaxed")
 
 
-def _widens(name: str, types: Collection[pl.DataType]) -> bool:
-    entries = {_entry_type(dtype) for dtype in types}
-    shapes = {getattr(dtype, "shape", ()) for dtype in types}
-    return name not in COLUMNS and len(shapes) == 1 and entries == {pl.Int64(), pl.Float64()}
+def widened_type(name: str, types: Collection[pl.DataType]) -> pl.DataType | None:
+    """The one of `types` that a user's column has widened to between files, as an info can. None if there is none.
+
+    Whole numbers widen to Int64, and those and Float32 to Float64.
+    """
+    if name in COLUMNS or len({getattr(dtype, "shape", ()) for dtype in types}) > 1:
+        return None
+    by_entry = {_entry_type(dtype): dtype for dtype in types}
+    whole = {pl.Int8(), pl.Int16(), pl.Int32(), pl.Int64(), pl.UInt8(), pl.UInt16(), pl.UInt32()}
+    if by_entry.keys() <= whole:
+        return by_entry.get(pl.Int64())
+    return by_entry.get(pl.Float64()) if by_entry.keys() <= {*whole, pl.Float32(), pl.Float64()} else None
 
 
 def _entry_type(dtype: object) -> object:

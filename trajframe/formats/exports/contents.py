@@ -7,6 +7,7 @@ import polars as pl
 
 from trajframe.errors import TrajframeError, option
 from trajframe.formats.sources import Run
+from trajframe.store.reading import widened_type
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Contents:
         for frame in _frames(self.runs):
             yield pl.DataFrame(
                 [
-                    frame.get_column(name)
+                    frame.get_column(name).cast(dtype)
                     if _has_values(frame, name)
                     else pl.Series(name, dtype=dtype).clear(frame.height)
                     for name, dtype in self.schema.items()
@@ -41,27 +42,31 @@ def _has_values(frame: pl.DataFrame, name: str) -> bool:
 
 
 def contents(runs: Sequence[Run]) -> Contents:
-    """Runs that disagree on a column's type are refused."""
-    types: dict[str, tuple[pl.DataType, str] | None] = {}
+    """Runs that disagree on a column's type are refused, unless the column has only widened."""
+    runs_by_type: dict[str, dict[pl.DataType, str]] = {}
     values: dict[str, int] = {}
     steps = episodes = 0
     for frame in _frames(runs):
         steps, episodes = steps + frame.height, episodes + frame["episode"].n_unique()
         for column in frame:
-            known = types.setdefault(column.name, None)
-            if not _has_values(frame, column.name):
-                continue
-            if known is not None and known[0] != column.dtype:
-                raise TrajframeError(
-                    f"{column.name} is {known[0]} in {known[1]} and {column.dtype} in {frame['run'][0]}, so they "
-                    f"cannot share an export. Choose runs with {option('env')} or {option('run')}."
-                )
-            types[column.name] = (column.dtype, frame["run"][0])
-            values[column.name] = values.get(column.name, 0) + frame.height - column.null_count()
+            known = runs_by_type.setdefault(column.name, {})
+            if _has_values(frame, column.name):
+                known.setdefault(column.dtype, frame["run"][0])
+                values[column.name] = values.get(column.name, 0) + frame.height - column.null_count()
     if not steps:
         raise TrajframeError("the source holds no steps, so there is nothing to export.")
-    schema = {name: known[0] for name, known in types.items() if known is not None}
+    schema = {name: _shared_type(name, known) for name, known in runs_by_type.items() if known}
     return Contents(runs, schema, {name for name, count in values.items() if count < steps}, steps, episodes)
+
+
+def _shared_type(name: str, runs_by_type: dict[pl.DataType, str]) -> pl.DataType:
+    shared = next(iter(runs_by_type)) if len(runs_by_type) == 1 else widened_type(name, runs_by_type)
+    if shared is None:
+        types = " and ".join(f"{dtype} in {run}" for dtype, run in runs_by_type.items())
+        raise TrajframeError(
+            f"{name} is {types}, so they cannot share an export. Choose runs with {option('env')} or {option('run')}."
+        )
+    return shared
 
 
 def cannot_hold(problem: str) -> TrajframeError:
