@@ -3,6 +3,8 @@
 Public names are imported on first use, so that `import trajframe` loads none of the heavy libraries.
 """
 
+# polars needs this module, and Python refuses to load it once the main thread has ended. First use may come later.
+import concurrent.futures.thread as _thread_pools  # noqa: F401
 from importlib import import_module
 from typing import TYPE_CHECKING
 

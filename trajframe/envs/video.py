@@ -16,14 +16,14 @@ from numpy.typing import NDArray
 
 from trajframe.envs.task import GymEnv, Task, environment_error
 from trajframe.errors import TrajframeError, import_extra, install_hint, option
-from trajframe.store.files import StrPath, atomic_file, user_path, writing
+from trajframe.store.files import AnyPath, StrPath, atomic_file, user_path, writing
 
 # Viewers slow down a GIF whose frames are shorter than 20 ms, and a GIF is built in memory.
 _GIF_RATE, _GIF_FRAMES = 25, 1000
 DEFAULT_FRAME_RATE = 30
 
 
-def video_path(path: StrPath) -> Path:
+def video_path(path: StrPath) -> AnyPath:
     checked = user_path(path)
     if checked.suffix.lower() not in (".mp4", ".gif"):
         raise TrajframeError(f"{option('video')} takes a name that ends in .mp4 or .gif, not {checked.name!r}.")
@@ -41,7 +41,7 @@ def frame_rate(env: GymEnv) -> float:
     return env.metadata.get("render_fps") or DEFAULT_FRAME_RATE
 
 
-def save_video(path: Path, frames: Iterator[NDArray[np.uint8]], rate: float) -> None:
+def save_video(path: AnyPath, frames: Iterator[NDArray[np.uint8]], rate: float) -> None:
     """Write a `video_path`, in place of any file that is there."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)

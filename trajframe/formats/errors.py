@@ -10,12 +10,13 @@ from typing import NamedTuple, TypeAlias
 import pyarrow as pa
 
 from trajframe.errors import TrajframeError, phrase
+from trajframe.store.files import AnyPath
 from trajframe.table.boundaries import Breakage, BrokenEpisode
 
 # A file, or what a table in memory is called.
 Origin: TypeAlias = Path | str
 # Is told of a file or folder that cannot be read, where reading is to go on without it.
-OnError: TypeAlias = Callable[[Path, TrajframeError], None]
+OnError: TypeAlias = Callable[[AnyPath, TrajframeError], None]
 
 
 class Place(NamedTuple):
@@ -53,14 +54,6 @@ class BrokenSourceEpisode(SourceError, BrokenEpisode):
         self.kind = kind
 
 
-class RepeatedRun(SourceError):
-    """Two runs of one source have the same name."""
-
-    def __init__(self, run: str, problem: str, remedy: str) -> None:
-        super().__init__(problem, remedy)
-        self.run = run
-
-
 class BadCell(SourceError):
     """A cell of `column` does not fit the `role` that the column plays."""
 
@@ -85,7 +78,7 @@ def reading(path: Path, kind: str, *others: type[BaseException]) -> Iterator[Non
 
 
 @contextmanager
-def reporting(path: Path, on_error: OnError | None) -> Iterator[None]:
+def reporting(path: AnyPath, on_error: OnError | None) -> Iterator[None]:
     """Give an error to `on_error` and go on, or raise it if there is none."""
     try:
         yield

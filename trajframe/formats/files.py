@@ -3,7 +3,7 @@
 import re
 import secrets
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -34,7 +34,7 @@ class ImportedRuns:
 
 
 def import_files(
-    files: Sequence[Path], named: set[Path], options: Options, on_error: OnError | None
+    files: Sequence[Path], named: Container[object], options: Options, on_error: OnError | None
 ) -> list[ImportedRuns]:
     """Files of one folder, format and layout are one run. One that holds no steps is passed over, unless `named`."""
     groups: dict[tuple[object, ...], dict[Path, MatchedTable]] = {}

@@ -1,7 +1,6 @@
 """Finding and selecting the runs of a source. The modules for other tools' formats are imported when one turns up."""
 
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -12,21 +11,20 @@ import polars as pl
 import pyarrow as pa
 
 from trajframe.errors import TrajframeError, note, option, phrase
-from trajframe.formats.errors import OnError, RepeatedRun, listed, reporting
+from trajframe.formats.errors import OnError, listed, reporting
 from trajframe.formats.names import ColumnNames, Options, role_of
 from trajframe.formats.readers.raw import dataset_folder, may_hold_steps
 from trajframe.formats.spool import Spool, joined
 from trajframe.store.catalog import count_steps, runs_table, scan_runs, union
-from trajframe.store.files import is_within, real_path
+from trajframe.store.files import PATH_TYPES, AnyPath, is_within
 from trajframe.store.info import RunInfo
-from trajframe.store.mirror import within_reach
+from trajframe.store.mirror import with_local_copies
 from trajframe.store.parts import (
     Names,
     Part,
     Source,
     StoredRun,
     expand,
-    group_runs,
     list_files,
     located,
     named_paths,
@@ -35,6 +33,7 @@ from trajframe.store.parts import (
     source_text,
 )
 from trajframe.store.remote import StorageOptions
+from trajframe.store.runs import RepeatedRun, group_runs
 from trajframe.table import arrow
 from trajframe.table.boundaries import with_keys
 from trajframe.table.schema import KEY
@@ -54,7 +53,7 @@ class Run:
     stored: StoredRun | None
     batches: Callable[[], Iterator[pa.Table]]
     _scan: Callable[[], pl.LazyFrame]
-    path: Path | None = None
+    path: AnyPath | None = None
 
     @cached_property
     def steps(self) -> pl.LazyFrame:
@@ -82,7 +81,7 @@ def open_runs(
     options = Options.checked(columns or None, time_limit, layout, None, room)
     # A caller that looks for faults holds stored runs against the time limit too, as they stand.
     has_options = bool(columns or layout or (time_limit and on_error is None))
-    source = within_reach(source, partial(_is_stored, has_options=has_options))
+    source = with_local_copies(source, partial(_is_stored, has_options=has_options))
     entries = set(named_paths(source))
     parts, others, is_empty = [], [], True
     for path in list_files(source):
@@ -91,11 +90,9 @@ def open_runs(
         with reporting(path, on_error):
             if is_parquet and _is_stored(part := open_part(path), has_options=has_options):
                 parts.append(part)
-            elif may_hold_steps(path) or (
-                path in entries and (len(entries) == 1 or path.suffix.lower() in (".txt", ".log"))
-            ):
+            elif isinstance(path, Path) and (may_hold_steps(path) or _is_named_log(path, entries)):
                 others.append(path)
-    found = _stored_runs(parts, on_error)
+    found = [_stored_run(stored) for stored in group_runs(parts, partial(reporting, on_error=on_error))]
     if others := _without_strays(others, parts, source, entries):
         from trajframe.formats.files import import_files
 
@@ -114,7 +111,7 @@ def open_runs(
 
 def is_source(given: object) -> bool:
     """Whether `given` names files, and is no table in memory."""
-    return all(isinstance(item, str | os.PathLike) for item in (given if isinstance(given, list | tuple) else [given]))
+    return all(isinstance(item, PATH_TYPES) for item in (given if isinstance(given, list | tuple) else [given]))
 
 
 def runs_from(given: Any, *, run: Names = None, env: Names = None, **reading: Any) -> list[Run]:
@@ -159,7 +156,12 @@ def select_runs(runs: Sequence[Run], *, run: Names = None, env: Names = None) ->
     return list(runs)
 
 
-def _without_strays(others: list[Path], parts: list[Part], source: Source, entries: set[Path]) -> list[Path]:
+def _is_named_log(path: Path, entries: set[AnyPath]) -> bool:
+    """Whether the user named this file as one that holds steps, though its suffix does not say so."""
+    return path in entries and (len(entries) == 1 or path.suffix.lower() in (".txt", ".log"))
+
+
+def _without_strays(others: list[Path], parts: list[Part], source: Source, entries: set[AnyPath]) -> list[Path]:
     """Beside stored runs, a folder's other files are notes, plots and exports. A folder of their own is read."""
     if not parts or not others:
         return others
@@ -172,22 +174,8 @@ def _without_strays(others: list[Path], parts: list[Part], source: Source, entri
     return [path for path in others if path not in strays]
 
 
-def _stored_runs(parts: list[Part], on_error: OnError | None) -> list[Run]:
-    """A run's files share a folder and an id. One without a footer goes with its folder's first run."""
-    first_ids = {part.path.parent: part.footer.info.run_id for part in reversed(parts) if part.footer}
-    groups: dict[tuple[Path, str | None], list[Part]] = {}
-    for part in parts:
-        run_id = part.footer.info.run_id if part.footer else first_ids.get(part.path.parent)
-        groups.setdefault((real_path(part.path.parent), run_id), []).append(part)
-    found: list[Run] = []
-    for members in groups.values():
-        with reporting(members[0].path, on_error):
-            found += map(_stored_run, group_runs(members))
-    return found
-
-
 def _require_distinct_names(runs: Sequence[Run], on_error: OnError | None) -> None:
-    def home(run: Run) -> Path:
+    def home(run: Run) -> AnyPath:
         return run.stored.parts[0].path if run.stored else run.path or Path()
 
     firsts: dict[str, Run] = {}
@@ -195,13 +183,8 @@ def _require_distinct_names(runs: Sequence[Run], on_error: OnError | None) -> No
         if (first := firsts.setdefault(name := str(run.info.run), run)) is not run:
             if not (first.stored or run.stored) and first.info.run_id == run.info.run_id:
                 continue
-            rename = phrase(python="tj.convert(source, out, name=...)", shell="`trajframe convert --name`")
             with reporting(home(run), on_error):
-                raise RepeatedRun(
-                    name,
-                    f"two runs are named {name!r}: one in {home(first)} and one in {home(run)}",
-                    f"Read them separately, or store one under another name with {rename}.",
-                )
+                raise RepeatedRun(name, home(first), home(run))
 
 
 def _is_stored(part: Part, *, has_options: bool) -> bool:

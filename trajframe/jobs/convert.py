@@ -3,13 +3,12 @@
 import secrets
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from trajframe.errors import TrajframeError, option
 from trajframe.formats.names import ColumnNames
 from trajframe.formats.sources import Run, runs_from
-from trajframe.store.files import StrPath, exists, local_path, require_writable, user_path, writing
+from trajframe.store.files import AnyPath, StrPath, exists, local_path, require_writable, user_path, writing
 from trajframe.store.info import RunInfo
 from trajframe.store.parts import Names, located
 from trajframe.store.remote import StorageOptions
@@ -19,7 +18,7 @@ TARGETS = ("parquet", "csv", "npz", "minari")
 
 
 class Conversion(NamedTuple):
-    path: Path
+    path: AnyPath
     to: str
     runs: list[str]
     steps: int
@@ -40,7 +39,7 @@ def convert(
     name: str | None = None,
     group: str | None = None,
     tags: Mapping[str, Any] | None = None,
-) -> Path:
+) -> AnyPath:
     """Store `source` as runs in the folder `out`, or export it as the file or Minari dataset `out`.
 
     It returns the new run's folder, `out` if there are several, or the export. Nothing is replaced, and if anything
@@ -108,7 +107,7 @@ def run_conversion(
     return _store(found, [_derived(each.info, options, name, group, tags or {}) for each in found], path)
 
 
-def _target(out: Path, to: str | None) -> str:
+def _target(out: AnyPath, to: str | None) -> str:
     suffix = out.suffix.lower().lstrip(".")
     if to is not None and to not in TARGETS:
         raise TrajframeError(f"cannot convert to {to!r}. Choose {option('to')} from {', '.join(TARGETS)}.")
@@ -139,7 +138,7 @@ def _derived(
     )
 
 
-def _store(runs: list[Run], infos: list[RunInfo], out: Path) -> Conversion:
+def _store(runs: list[Run], infos: list[RunInfo], out: AnyPath) -> Conversion:
     steps = episodes = 0
     with new_runs(out, infos) as writers:
         for run, writer in zip(runs, writers, strict=True):
@@ -151,7 +150,7 @@ def _store(runs: list[Run], infos: list[RunInfo], out: Path) -> Conversion:
     return Conversion(path, "parquet", [writer.folder.name for writer in writers], steps, episodes)
 
 
-def _export(runs: list[Run], path: Path, to: str) -> Conversion:
+def _export(runs: list[Run], path: AnyPath, to: str) -> Conversion:
     from trajframe.formats.exports.contents import contents
     from trajframe.formats.exports.csv import export_csv
     from trajframe.formats.exports.npz import export_npz
@@ -163,7 +162,7 @@ def _export(runs: list[Run], path: Path, to: str) -> Conversion:
         from trajframe.formats.exports.minari import export_minari
         from trajframe.jobs.minari_environment import environment_of
 
-        export_minari(held, path, environment_of(runs))
+        export_minari(held, local_path(path, "a Minari dataset"), environment_of(runs))
     else:
         (export_csv if to == "csv" else export_npz)(held, path)
     return Conversion(path, to, [str(each.info.run) for each in runs], held.steps, held.episodes)

@@ -17,12 +17,12 @@ from trajframe.learn.known import ALGORITHMS
 from trajframe.learn.settings import Settings
 from trajframe.learn.shards import Shard, Shards
 from trajframe.nets.adam import Adam
-from trajframe.nets.checkpoint import Section
 from trajframe.nets.critic import Critic
 from trajframe.nets.policy import Policy
 from trajframe.rollout.actor import Actor
 from trajframe.rollout.adapters.simple import NetworkBehavior
 from trajframe.rollout.driver import require_same_parameters
+from trajframe.store.checkpoints import Section
 from trajframe.table.batch import StepBatch
 from trajframe.workers.threads import meanwhile
 

@@ -23,10 +23,18 @@ from trajframe.learn.settings import (
     takes_settings,
     tuned_names,
 )
-from trajframe.nets.checkpoint import Section, find_checkpoint, kept_iterations, load_checkpoint, save_checkpoint
 from trajframe.rollout.columns import ChosenColumns
 from trajframe.rollout.plan import plan_lanes, usual_lanes
-from trajframe.store.files import TRAIN_FOLDER, StrPath, claim_run_folder, local_path, locked, user_path
+from trajframe.store.checkpoints import (
+    Section,
+    checkpoint_path,
+    find_checkpoint,
+    kept_checkpoints,
+    load_checkpoint,
+    run_of_checkpoint,
+    save_checkpoint,
+)
+from trajframe.store.files import StrPath, claim_run_folder, local_path, locked
 from trajframe.store.info import RunInfo, library_versions
 from trajframe.store.metrics_log import mend_metrics
 from trajframe.store.parts import Position, find_position
@@ -179,17 +187,19 @@ def start_run(
         versions=library_versions(),  # making the environment may have loaded more
     )
     info = named(info, labels.run)
-    folder = claim_run_folder(local_path(out, "training"), str(info.run))
+    parent = local_path(out, "training")
+    folder = parent / claim_run_folder(parent, str(info.run)).name
     with locked(folder):
         if demonstrations is not None:
-            save_checkpoint(folder / TRAIN_FOLDER / DEMONSTRATIONS_FILE, {"demonstrations": vars(demonstrations)})
+            save_checkpoint(checkpoint_path(folder, DEMONSTRATIONS_FILE), {"demonstrations": vars(demonstrations)})
         training = Training(folder, info, task, columns, learner)
         return run_training(launcher, training, Position(), shared_disk=shared_disk, progress=progress)
 
 
 def _checkpoint_to_resume(run: StrPath) -> Path:
-    path = find_checkpoint(local_path(run, "resuming a training run"))
-    if path.parent.name != TRAIN_FOLDER or user_path(run).is_file():
+    purpose = "resuming a training run"
+    path = local_path(find_checkpoint(given := local_path(run, purpose)), purpose)
+    if run_of_checkpoint(path) is None or given.is_file():
         raise TrajframeError(f"{option('resume')} takes a run's folder, and {run} is not one.")
     return path
 
@@ -266,13 +276,13 @@ def _comparable(env_args: Mapping[str, Any]) -> object:
 
 
 def _load_demonstrations(folder: Path) -> Demonstrations:
-    path = folder / TRAIN_FOLDER / DEMONSTRATIONS_FILE
+    path = checkpoint_path(folder, DEMONSTRATIONS_FILE)
     return load_checkpoint(path, lambda sections: Demonstrations(**sections["demonstrations"]))
 
 
 def _continue(launcher: Launcher, training: Training, *, shared_disk: bool, progress: OnIteration | None) -> Path:
     folder = training.folder
-    kept = (Position(iteration + 1) for iteration in kept_iterations(folder / TRAIN_FOLDER))
+    kept = (Position(iteration + 1) for iteration in kept_checkpoints(checkpoint_path(folder)))
     position = find_position(folder, Position(training.iteration, training.global_step), *kept)
     training.iteration, training.global_step = position.iteration, position.global_step
     if training.is_finished:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from trajframe.kernels.types import Floats
@@ -10,7 +9,7 @@ from trajframe.nets.features import count_features, encode
 from trajframe.nets.mlp import MLP
 from trajframe.nets.normalizer import Normalizer
 from trajframe.store.checkpoints import Section, find_checkpoint, load_checkpoint, save_checkpoint
-from trajframe.store.files import StrPath
+from trajframe.store.files import AnyPath, StrPath
 from trajframe.store.parts import located
 from trajframe.store.remote import StorageOptions
 from trajframe.table.space_json import space_from_json, space_to_json
@@ -50,7 +49,7 @@ class Model:
         path = find_checkpoint(run_or_file, iteration)
         return load_checkpoint(path, lambda sections: cls.from_section(sections[cls.SECTION]))
 
-    def save(self, path: StrPath) -> Path:
+    def save(self, path: StrPath) -> AnyPath:
         """Write a new .npz file, normaliser included, and return its path. It replaces no file.
 
         >>> from gymnasium.spaces import Box

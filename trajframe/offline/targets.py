@@ -1,7 +1,6 @@
 """The policies that an estimate is about, and what each would do in the stored states."""
 
 import math
-import os
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,7 +23,7 @@ from trajframe.rollout.adapters.simple import FunctionBehavior, RandomBehavior
 from trajframe.rollout.behaviors import as_behavior, is_stored
 from trajframe.rollout.scoring import as_scorer
 from trajframe.store.checkpoints import find_checkpoint, kept_checkpoints
-from trajframe.store.files import user_path
+from trajframe.store.files import PATH_TYPES, user_path
 from trajframe.table.space_json import space_from_json
 from trajframe.table.spaces import Space, SpaceValues, as_batch, concatenate
 
@@ -56,7 +55,7 @@ def named_policies(given: Any, *, checkpoints: bool) -> dict[str, Any]:
 
 
 def _name(policy: Any, position: int) -> str:
-    return str(policy) if isinstance(policy, str | os.PathLike) else f"policy {position}"
+    return str(policy) if isinstance(policy, PATH_TYPES) else f"policy {position}"
 
 
 def _checkpoints(name: str, policy: Any) -> list[tuple[str, Any]]:

@@ -1,7 +1,6 @@
 """Charts as files: one as PNG, SVG or PDF, or all of them as an HTML report."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import altair as alt
 import vl_convert
@@ -11,7 +10,7 @@ from trajframe.errors import TrajframeError, require_whole
 from trajframe.formats.names import ColumnNames
 from trajframe.plot.page import chart_html, page
 from trajframe.plot.reports import HEADINGS, Report, draw_chart
-from trajframe.store.files import StrPath, file_to_write, replace_file
+from trajframe.store.files import AnyPath, StrPath, file_to_write, replace_file
 from trajframe.store.parts import Names, located
 from trajframe.store.remote import StorageOptions
 
@@ -36,7 +35,7 @@ def save(
     time_limit: int | None = None,
     layout: str | None = None,
     storage_options: StorageOptions = None,
-) -> Path:
+) -> AnyPath:
     """Write one `chart` as .png, .svg, .pdf or .html, or without `chart` the report as .html. Return the file's path.
 
     An existing file is replaced.
@@ -92,7 +91,7 @@ def report(
     time_limit: int | None = None,
     layout: str | None = None,
     storage_options: StorageOptions = None,
-) -> Path:
+) -> AnyPath:
     """Write one HTML file that opens offline, and return its path. An existing file is replaced.
 
     It has the tables of `describe`, `compare` and `check`, a browser of episodes, and every chart that has data.

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import NamedTuple
 
 from gymnasium import spaces
@@ -16,7 +15,7 @@ from trajframe.rollout.adapters.base import Behavior, is_alike
 from trajframe.rollout.adapters.simple import NetworkBehavior
 from trajframe.rollout.behaviors import FunctionCritic, PolicySource, as_behavior, is_stored
 from trajframe.store.checkpoints import Section, find_checkpoint, load_checkpoint
-from trajframe.store.files import StrPath
+from trajframe.store.files import AnyPath, StrPath
 from trajframe.table.spaces import Space, SpaceValues
 
 
@@ -57,7 +56,7 @@ class FoundActor(NamedTuple):
 
     actor: Actor
     task: Section | None = None
-    checkpoint: Path | None = None
+    checkpoint: AnyPath | None = None
 
 
 def find_actor(policy: PolicySource, iteration: int | None = None) -> FoundActor:

@@ -1,6 +1,5 @@
 """Any `policy` argument as a `Behavior`, and any `critic` argument as something that values states."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +12,7 @@ from trajframe.nets.policy import Policy
 from trajframe.rollout.adapters.agent import Agent, AgentBehavior
 from trajframe.rollout.adapters.base import Behavior, Situation, as_arrays, count_rows, one_each
 from trajframe.rollout.adapters.simple import FunctionBehavior, NetworkBehavior, RandomBehavior
-from trajframe.store.files import StrPath
+from trajframe.store.files import PATH_TYPES, StrPath
 from trajframe.table.spaces import Space, SpaceValues
 
 
@@ -34,14 +33,14 @@ def is_sb3(model: object) -> bool:
 
 def is_stored(policy: object) -> TypeGuard[StrPath]:
     """Whether `policy` names a run or a checkpoint."""
-    return isinstance(policy, str | os.PathLike) and policy != "random"
+    return isinstance(policy, PATH_TYPES) and policy != "random"
 
 
 def as_behavior(policy: PolicySource | Behavior, action_space: Space | None = None) -> Behavior:
     """`action_space` is for a policy that does not know its own."""
     if isinstance(policy, Behavior):
         return policy
-    if isinstance(policy, str | os.PathLike):
+    if isinstance(policy, PATH_TYPES):
         return NetworkBehavior(Policy.load(policy)) if is_stored(policy) else RandomBehavior(action_space)
     if isinstance(policy, Policy):
         return NetworkBehavior(policy)
@@ -84,7 +83,7 @@ class FunctionCritic:
 def as_critic(critic: CriticSource) -> Critic | FunctionCritic:
     if isinstance(critic, Critic | FunctionCritic):
         return critic
-    if isinstance(critic, str | os.PathLike):
+    if isinstance(critic, PATH_TYPES):
         return Critic.load(critic)
     if isinstance(critic, Agent) or is_sb3(critic):
         behavior = as_behavior(critic)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, SupportsFloat
 
 import numpy as np
@@ -26,7 +25,7 @@ from trajframe.errors import TrajframeError, argument, counted, note, option, ph
 from trajframe.formats.names import ColumnNames
 from trajframe.formats.sources import Run, open_runs, select_runs, table_runs
 from trajframe.rollout.stored_episode import StoredEpisode, find_episode
-from trajframe.store.files import StrPath
+from trajframe.store.files import AnyPath, StrPath
 from trajframe.store.info import RunInfo
 from trajframe.store.parts import Source, located
 from trajframe.store.remote import StorageOptions
@@ -61,7 +60,7 @@ class Replay:
     method: Method
     max_state_error: float
     parts_at: int | None
-    video: Path | None
+    video: AnyPath | None
     frame_rate: float = field(repr=False)
     _draw: Callable[[], Frames] = field(repr=False)
 

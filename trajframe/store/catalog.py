@@ -7,14 +7,14 @@ import polars as pl
 import pyarrow as pa
 
 from trajframe.errors import TrajframeError, phrase
-from trajframe.store.files import METRICS_FILE, TRAIN_FOLDER
 from trajframe.store.info import RunInfo
 from trajframe.store.metrics_log import read_metrics
-from trajframe.store.parts import Source, StoredRun, expand, located, natural_key, source_text, stored_runs
+from trajframe.store.parts import Source, StoredRun, located, source_text
 from trajframe.store.reading import scan_parts as scan_parts
 from trajframe.store.reading import scan_runs as scan_runs
 from trajframe.store.reading import union as union
 from trajframe.store.remote import StorageOptions
+from trajframe.store.runs import run_folders
 
 RUNS_SCHEMA = pl.Schema(
     {
@@ -69,19 +69,17 @@ def _series(name: str, values: list[object]) -> pl.Series:
 def metrics(source: Source, *, storage_options: StorageOptions = None) -> pl.DataFrame:
     """What training or a recorder logged: a row for each run and iteration. Other runs have no rows.
 
+    It finds the runs that `tj.runs` does, and also one that has logged metrics but not yet stored a step.
+
     >>> run = tj.train("CartPole-v1", n_steps=400, batch_steps=200, lanes=2, out="runs")
     >>> tj.metrics(run)["iteration"].to_list()
     [0, 1]
     """
     source = located(source, storage_options)
-    names = {run.folder.resolve(): run.name for run in stored_runs(source)}
-    # A run in its first seconds has metrics and no Parquet file yet.
-    logs = (log for path in expand(source) if path.is_dir() for log in path.rglob(f"{TRAIN_FOLDER}/{METRICS_FILE}"))
-    folders = sorted(names.keys() | {log.parent.parent.resolve() for log in logs}, key=natural_key)
-    if not folders:
+    if not (folders := run_folders(source)):
         trainer = phrase(python="tj.train", shell="`trajframe train`")
         raise TrajframeError(f"no stored runs are in {source_text(source)}. Give the folder that {trainer} wrote to.")
-    rows = [{"run": names.get(folder, folder.name), **row} for folder in folders for row in read_metrics(folder)]
+    rows = [{"run": name, **row} for folder, name in folders.items() for row in read_metrics(folder)]
     if not rows:
         return pl.DataFrame(schema={"run": pl.String, "iteration": pl.Int32, "global_step": pl.Int64})
     table = pl.DataFrame([_series(key, [row.get(key) for row in rows]) for key in {k: 0 for r in rows for k in r}])

@@ -4,14 +4,13 @@ import io
 import json
 import zipfile
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError, phrase, require_whole
-from trajframe.store.files import TRAIN_FOLDER, PathError, StrPath, atomic_file, user_path, writing
+from trajframe.store.files import TRAIN_FOLDER, AnyPath, PathError, StrPath, atomic_file, user_path, writing
 from trajframe.store.info import require_known_format
 from trajframe.store.remote import RemoteError
 from trajframe.table.schema import FORMAT_VERSION
@@ -23,7 +22,7 @@ Loaded = TypeVar("Loaded")
 
 
 class DamagedCheckpoint(PathError):
-    def __init__(self, path: Path, error: Exception) -> None:
+    def __init__(self, path: AnyPath, error: Exception) -> None:
         cause = f"it has no {error}" if isinstance(error, KeyError) else getattr(error, "strerror", None) or error
         problem = f"cannot load {path}: it is damaged or not the checkpoint needed ({cause})"
         super().__init__(path, problem, "Restore it, or use another")
@@ -33,17 +32,17 @@ def checkpoint_name(iteration: int) -> str:
     return f"checkpoint-{iteration:06d}.npz"
 
 
-def checkpoint_path(run: Path, name: str = LATEST) -> Path:
+def checkpoint_path(run: AnyPath, name: str = LATEST) -> AnyPath:
     """Where the run in the folder `run` keeps the checkpoint called `name`."""
     return run / TRAIN_FOLDER / name
 
 
-def run_of_checkpoint(checkpoint: Path) -> Path | None:
+def run_of_checkpoint(checkpoint: AnyPath) -> AnyPath | None:
     """The folder of the run that keeps this file, or None if the file lies outside any run."""
     return checkpoint.parent.parent if checkpoint.parent.name == TRAIN_FOLDER else None
 
 
-def save_checkpoint(path: StrPath, sections: Mapping[str, Section], *, replace: bool = False) -> Path:
+def save_checkpoint(path: StrPath, sections: Mapping[str, Section], *, replace: bool = False) -> AnyPath:
     """Arrays are stored as `section.key`; all else goes into the JSON `header`."""
     path = user_path(path)
     header: dict[str, Any] = {"format": FORMAT_VERSION}
@@ -60,7 +59,7 @@ def save_checkpoint(path: StrPath, sections: Mapping[str, Section], *, replace: 
     return path
 
 
-def find_checkpoint(run_or_file: StrPath, iteration: int | None = None) -> Path:
+def find_checkpoint(run_or_file: StrPath, iteration: int | None = None) -> AnyPath:
     """A checkpoint file, a trained run, or a folder that holds exactly one trained run."""
     path = user_path(run_or_file)
     if not path.exists():
@@ -86,14 +85,14 @@ def find_checkpoint(run_or_file: StrPath, iteration: int | None = None) -> Path:
     return wanted
 
 
-def kept_checkpoints(checkpoint: Path) -> dict[int, Path]:
+def kept_checkpoints(checkpoint: AnyPath) -> dict[int, AnyPath]:
     """The numbered checkpoints in the same folder as `checkpoint`, by iteration, in order."""
     numbers = (file.stem.removeprefix("checkpoint-") for file in checkpoint.parent.glob("checkpoint-*.npz"))
     iterations = sorted(int(number) for number in numbers if number.isdecimal())
     return {iteration: checkpoint.with_name(checkpoint_name(iteration)) for iteration in iterations}
 
 
-def load_checkpoint(path: Path, build: Callable[[dict[str, Section]], Loaded]) -> Loaded:
+def load_checkpoint(path: AnyPath, build: Callable[[dict[str, Section]], Loaded]) -> Loaded:
     """`build` of a file's sections. Whatever is missing or malformed is reported as damage to the file."""
     try:
         arrays = _read_arrays(path)
@@ -115,7 +114,7 @@ def load_checkpoint(path: Path, build: Callable[[dict[str, Section]], Loaded]) -
         raise DamagedCheckpoint(path, error) from error
 
 
-def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:
+def _read_arrays(path: AnyPath) -> dict[str, NDArray[Any]]:
     # Reading a member whole verifies its checksum, which np.load would miss if a damaged header made it stop short.
     with zipfile.ZipFile(io.BytesIO(path.read_bytes())) as archive:
         return {

@@ -6,10 +6,9 @@ import re
 import secrets
 import sys
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import cast
 
 from trajframe.errors import TrajframeError, option, phrase
 from trajframe.store.remote import RemoteError, RemotePath, StorageOptions
@@ -20,13 +19,16 @@ _LOCK_FILE = ".lock"
 # Object storage has no empty folders, so this empty object holds a run's name until its first file appears.
 _CLAIM = ".claim"
 
-StrPath = str | os.PathLike[str]
+AnyPath = Path | RemotePath
+# A path as the user may give it, and the same for `isinstance`.
+StrPath = str | os.PathLike[str] | RemotePath
+PATH_TYPES = (str, os.PathLike, RemotePath)
 
 
 class PathError(TrajframeError):
     """Something is wrong with the file or folder `path`. The message is the `problem` and then its `remedy`."""
 
-    def __init__(self, path: Path, problem: str, remedy: str) -> None:
+    def __init__(self, path: AnyPath, problem: str, remedy: str) -> None:
         super().__init__(f"{problem}. {remedy}.")
         self.path, self.problem, self.remedy = path, problem, remedy
 
@@ -34,14 +36,14 @@ class PathError(TrajframeError):
 class DamagedFile(PathError):
     """A run's file cannot be read. `cause` says why, in a few words."""
 
-    def __init__(self, path: Path, cause: str | BaseException) -> None:
+    def __init__(self, path: AnyPath, cause: str | BaseException) -> None:
         self.cause = str(cause).strip().partition("\n")[0].rstrip(".")
         problem = f"cannot read {path}: it is damaged or not Parquet ({self.cause})"
         super().__init__(path, problem, "Restore it or move it away")
 
 
 class RunExists(PathError):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: AnyPath) -> None:
         super().__init__(path, f"the run {path} already exists", f"Choose another {option('name')} or {option('out')}")
 
 
@@ -49,30 +51,32 @@ def as_remote(path: object) -> RemotePath | None:
     return path if isinstance(path, RemotePath) else None
 
 
-def require_writable(path: Path) -> None:
+def require_writable(path: AnyPath) -> None:
     """Refuse an address that can only be read."""
-    if remote := as_remote(path):
-        remote.require_writable()
+    if isinstance(path, RemotePath):
+        path.require_writable()
 
 
 def local_path(path: StrPath, purpose: str) -> Path:
     """`user_path`, for a `purpose` that object storage cannot serve."""
-    if as_remote(found := user_path(path)):
+    if isinstance(found := user_path(path), RemotePath):
         raise TrajframeError(
             f"{purpose} needs a path on this machine, not {found}. Use one, and copy the result there."
         )
     return found
 
 
-def user_path(path: StrPath, storage_options: StorageOptions = None) -> Path:
+def user_path(path: StrPath, storage_options: StorageOptions = None) -> AnyPath:
     """A path as the user gave it, with `~` expanded where it names someone's home, as a shell does.
 
-    For an address such as s3://bucket/runs, a `RemotePath` stands in for the `Path`.
+    An address such as s3://bucket/runs gives a `RemotePath`.
     """
-    if not isinstance(path, str | os.PathLike):
+    if not isinstance(path, PATH_TYPES):
         raise TrajframeError(f"a path is text or a Path, not {type(path).__name__}.")
-    if remote := as_remote(path) or RemotePath.parse(os.fsdecode(path), storage_options):
-        return cast(Path, remote)
+    if isinstance(path, RemotePath):
+        return path
+    if remote := RemotePath.parse(os.fsdecode(path), storage_options):
+        return remote
     expanded = Path(os.path.expanduser(path))  # noqa: PTH111  (Path.expanduser raises for a file named ~a.csv)
     try:
         expanded.stat()
@@ -84,21 +88,21 @@ def user_path(path: StrPath, storage_options: StorageOptions = None) -> Path:
     return expanded
 
 
-def real_path(path: Path) -> Path:
+def real_path(path: AnyPath) -> AnyPath:
     """`path` with its links followed. Unlike `Path.resolve`, it does not raise where they form a loop."""
-    return path if as_remote(path) else Path(os.path.realpath(path))
+    return path if isinstance(path, RemotePath) else Path(os.path.realpath(path))
 
 
-def is_within(path: Path, folder: Path) -> bool:
+def is_within(path: AnyPath, folder: AnyPath) -> bool:
     """Unlike `Path.is_relative_to`, this takes a local path beside a remote one."""
-    if as_remote(path) or as_remote(folder):
+    if isinstance(path, RemotePath) or isinstance(folder, RemotePath):
         return bool(folder.parts) and path.parts[: len(folder.parts)] == folder.parts
     return path.is_relative_to(folder)
 
 
-def exists(path: Path) -> bool:
+def exists(path: AnyPath) -> bool:
     """Whether the name is taken, be it by a link to nothing."""
-    return path.exists() if as_remote(path) else os.path.lexists(path)
+    return path.exists() if isinstance(path, RemotePath) else os.path.lexists(path)
 
 
 @contextmanager
@@ -116,9 +120,9 @@ def writing(path: StrPath) -> Iterator[None]:
 
 
 @contextmanager
-def atomic_file(path: Path, *, replace: bool = False) -> Iterator[Path]:
+def atomic_file(path: AnyPath, *, replace: bool = False) -> Iterator[Path]:
     """Yield a hidden name to write to. On success that file is synced and becomes `path`; else it is removed."""
-    if as_remote(path):
+    if isinstance(path, RemotePath):
         with writing(path), tempfile.TemporaryDirectory(prefix="trajframe-") as scratch:
             yield (local := Path(scratch, path.name))
             upload(local, path, replace=replace)
@@ -139,10 +143,9 @@ def atomic_file(path: Path, *, replace: bool = False) -> Iterator[Path]:
     sync_folder(path.parent)
 
 
-def upload(local: Path, path: Path, *, replace: bool = False) -> None:
+def upload(local: Path, path: RemotePath, *, replace: bool = False) -> None:
     """Publish a local file at the remote `path`."""
-    remote = cast(RemotePath, path)
-    if not remote.create(local.read_bytes(), replace=replace):
+    if not path.create(local.read_bytes(), replace=replace):
         raise PathError(path, f"{path} already exists, and nothing is replaced", f"Choose another {option('out')}")
     if path.name in (part_name(0), part_name(0, 0, 0)):
         release_run_folder(path.parent)
@@ -174,9 +177,9 @@ def _link(temporary: Path, path: Path) -> None:
             raise
 
 
-def remove_temporaries(run: Path) -> None:
+def remove_temporaries(run: AnyPath) -> None:
     """Remove what a killed writer left half written. Nothing else may be writing to `run`."""
-    if as_remote(run):
+    if isinstance(run, RemotePath):
         return release_run_folder(run)
     for leftover in run.rglob(".*.tmp"):
         with suppress(OSError):
@@ -201,7 +204,7 @@ def check_run_name(name: str) -> str:
     return name
 
 
-def free_run_folder(out: StrPath, name: str) -> Path:
+def free_run_folder(out: StrPath, name: str) -> AnyPath:
     """`out/name`, which must not exist, and must not be inside a run. Only `out` is made."""
     folder = user_path(out) / check_run_name(name)
     require_writable(folder)
@@ -215,13 +218,13 @@ def free_run_folder(out: StrPath, name: str) -> Path:
     return folder
 
 
-def claim_run_folder(out: StrPath, name: str) -> Path:
+def claim_run_folder(out: StrPath, name: str) -> AnyPath:
     """Make the `free_run_folder`. Of several processes that ask at once, one succeeds."""
     folder = free_run_folder(out, name)
-    if remote := as_remote(folder):
-        if not (remote / _CLAIM).create(b""):
+    if isinstance(folder, RemotePath):
+        if not (folder / _CLAIM).create(b""):
             raise RunExists(folder)
-        if len(remote.files(most=2)) > 1:  # another writer has meanwhile claimed it, published and let go
+        if len(folder.files(most=2)) > 1:  # another writer has meanwhile claimed it, published and let go
             release_run_folder(folder)
             raise RunExists(folder)
         return folder
@@ -233,23 +236,24 @@ def claim_run_folder(out: StrPath, name: str) -> Path:
     return folder
 
 
-def release_run_folder(folder: Path) -> None:
+def release_run_folder(folder: AnyPath) -> None:
     """Undo `claim_run_folder`. A folder that has files stays."""
     with suppress(OSError, RemoteError):
-        if as_remote(folder):
+        if isinstance(folder, RemotePath):
             (folder / _CLAIM).unlink()
         else:
             folder.rmdir()
 
 
-def require_outside_runs(path: Path) -> None:
+def require_outside_runs(path: AnyPath) -> None:
     # Credentials often reach no higher than the folder that they are for.
-    parents = [path.parent] if as_remote(path) else real_path(path).parents
+    real = real_path(path)
+    parents: Sequence[AnyPath] = [real.parent] if isinstance(real, RemotePath) else real.parents
     if run := next(filter(_is_run, parents), None):
         raise PathError(run, f"{run} is a run, and nothing is written into one", f"Choose another {option('out')}")
 
 
-def _is_run(folder: Path) -> bool:
+def _is_run(folder: AnyPath) -> bool:
     marks = (part_name(0), part_name(0, 0, 0), f"{TRAIN_FOLDER}/{METRICS_FILE}")
     return any(exists(folder / mark) for mark in marks)
 
@@ -259,13 +263,14 @@ def part_name(number: int, block: int | None = None, within_block: int = 0) -> s
     return f"part-{number:06d}{'' if block is None else f'-{block:04d}-{within_block:06d}'}.parquet"
 
 
-def numbered_parts(run: Path) -> dict[Path, tuple[int, ...]]:
+def numbered_parts(run: AnyPath) -> dict[AnyPath, tuple[int, ...]]:
     """The files that `part_name` named, in order, each with its numbers."""
-    matches = {path: re.match(r"part-(\d+)(?:-(\d+)-(\d+))?", path.name) for path in sorted(run.glob("part-*.parquet"))}
+    paths: list[AnyPath] = list(run.glob("part-*.parquet"))
+    matches = {path: re.match(r"part-(\d+)(?:-(\d+)-(\d+))?", path.name) for path in sorted(paths, key=str)}
     return {path: tuple(map(int, filter(None, match.groups()))) for path, match in matches.items() if match}
 
 
-def block_parts(run: Path, number: int, block: int) -> list[Path]:
+def block_parts(run: AnyPath, number: int, block: int) -> list[AnyPath]:
     """The files that a block of lanes has written in place of the run's `number`th."""
     return [path for path, numbers in numbered_parts(run).items() if numbers[:2] == (number, block)]
 
@@ -303,7 +308,7 @@ def locked(run: Path) -> Iterator[None]:
         yield
 
 
-def file_to_write(out: StrPath, what: str, suffixes: Collection[str]) -> Path:
+def file_to_write(out: StrPath, what: str, suffixes: Collection[str]) -> AnyPath:
     """Where the user wants a chart or a table, checked before the work begins."""
     path = user_path(out)
     if path.suffix.lower() not in suffixes or path.is_dir():
@@ -313,7 +318,7 @@ def file_to_write(out: StrPath, what: str, suffixes: Collection[str]) -> Path:
     return path
 
 
-def replace_file(path: Path, content: bytes) -> Path:
+def replace_file(path: AnyPath, content: bytes) -> AnyPath:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_file(path, replace=True) as temporary:

@@ -1,17 +1,15 @@
 """What a run says about itself, in the footer of each of its files."""
 
 import json
-import os
 import platform
 import secrets
 import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
-from pathlib import Path
 from typing import Any
 
 from trajframe.errors import TrajframeError
-from trajframe.store.files import DamagedFile
+from trajframe.store.files import AnyPath, DamagedFile
 from trajframe.table.schema import FORMAT_VERSION
 from trajframe.table.strict_json import jsonable
 
@@ -78,7 +76,7 @@ class Footer:
         return json.dumps({"format": FORMAT_VERSION, **self.info.to_json(), **own}, allow_nan=False)
 
     @classmethod
-    def decode(cls, text: str | bytes, path: Path) -> "Footer":
+    def decode(cls, text: str | bytes, path: AnyPath) -> "Footer":
         try:
             document = json.loads(text)
             require_known_format(document["format"], path)
@@ -90,7 +88,7 @@ class Footer:
             raise DamagedFile(path, f"a damaged footer: {error}") from error
 
 
-def require_known_format(version: int, path: os.PathLike[str]) -> None:
+def require_known_format(version: int, path: AnyPath) -> None:
     if version > FORMAT_VERSION:
         raise TrajframeError(
             f"{path} is in format {version}, and this trajframe reads up to format {FORMAT_VERSION}. Upgrade trajframe."

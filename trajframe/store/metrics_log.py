@@ -5,16 +5,25 @@ import math
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
-from trajframe.store.files import METRICS_FILE, TRAIN_FOLDER, PathError, atomic_file, writing
+from trajframe.store.files import METRICS_FILE, TRAIN_FOLDER, AnyPath, PathError, atomic_file, writing
 from trajframe.store.remote import RemoteError, RemotePath
 
 _CLOCKS = ("iteration", "global_step")
 
 
-def metrics_path(run: Path) -> Path:
+@overload
+def metrics_path(run: Path) -> Path: ...
+@overload
+def metrics_path(run: RemotePath) -> RemotePath: ...
+def metrics_path(run: AnyPath) -> AnyPath:
     return run / TRAIN_FOLDER / METRICS_FILE
+
+
+def run_of_metrics(file: AnyPath) -> AnyPath | None:
+    """The folder of the run whose metrics `file` is, if it is any run's."""
+    return file.parent.parent if file.parts[-2:] == (TRAIN_FOLDER, METRICS_FILE) else None
 
 
 def _metrics_line(metrics: dict[str, Any]) -> str:
@@ -37,7 +46,7 @@ class MetricsWriter:
     `upload_seconds`, and by `publish`.
     """
 
-    def __init__(self, run: Path, *, upload_seconds: float) -> None:
+    def __init__(self, run: AnyPath, *, upload_seconds: float) -> None:
         self._run, self._upload_seconds = run, upload_seconds
         self._lines, self._due = "", 0.0
 
@@ -55,7 +64,7 @@ class MetricsWriter:
             path.create(self._lines.encode(), replace=True)
 
 
-def read_metrics(run: Path) -> list[dict[str, Any]]:
+def read_metrics(run: AnyPath) -> list[dict[str, Any]]:
     """Every whole line. A last line that a kill tore is ignored; damage elsewhere is an error."""
     path = metrics_path(run)
     lines = path.read_bytes().removeprefix(b"\xef\xbb\xbf").split(b"\n") if path.exists() else []
@@ -93,7 +102,7 @@ def mend_metrics(run: Path) -> None:
             file.write(b"\n")
 
 
-def copy_metrics(source: Path, run: Path) -> None:
+def copy_metrics(source: AnyPath, run: AnyPath) -> None:
     """Give `run` the log of the run in `source`, if that has one and `run` has none yet."""
     if metrics_path(source).is_file() and not metrics_path(run).exists():
         with writing(run):

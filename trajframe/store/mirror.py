@@ -5,10 +5,9 @@ import tempfile
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import cast
 
 from trajframe.errors import counted, note
-from trajframe.store.files import DamagedFile, as_remote, writing
+from trajframe.store.files import AnyPath, DamagedFile, writing
 from trajframe.store.parts import Part, Source, expand, list_files, named_paths, open_part, prefetch_footers
 from trajframe.store.remote import REQUESTS_AT_ONCE, RemotePath
 from trajframe.workers.threads import map_threads
@@ -18,25 +17,27 @@ _MEDIA = (".mp4", ".mkv", ".avi", ".webm", ".mov", ".gif", ".png", ".jpg", ".jpe
 _NOTABLE_BYTES = 100 * 10**6
 
 
-def within_reach(source: Source, is_stored: Callable[[Part], bool]) -> Source:
+def with_local_copies(source: Source, is_stored: Callable[[Part], bool]) -> Source:
     """`source`, with each remote folder or file replaced by its stored runs' files, or else by a local copy."""
-    if not any(map(as_remote, named := named_paths(source))):
+    named = named_paths(source)
+    if not any(isinstance(entry, RemotePath) for entry in named):
         return source
-    found: list[Path] = []
-    for path in (each for entry in named for each in (expand(entry) if as_remote(entry) else [entry])):
-        if not as_remote(path):
+    found: list[AnyPath] = []
+    for path in (each for entry in named for each in (expand(entry) if isinstance(entry, RemotePath) else [entry])):
+        if not isinstance(path, RemotePath):
             found.append(path)
             continue
         prefetch_footers(files := list_files(path))
         if stored := [file for file in files if _may_be_stored(file, is_stored)]:
             found += stored
         else:
-            files = [file for file in files if file == path or file.suffix.lower() not in _MEDIA]
-            found.append(_copy(path, cast(list[RemotePath], files)) if files else path)
+            remote = (file for file in files if isinstance(file, RemotePath))
+            wanted = [file for file in remote if file == path or file.suffix.lower() not in _MEDIA]
+            found.append(_download(path, wanted) if wanted else path)
     return found
 
 
-def _may_be_stored(file: Path, is_stored: Callable[[Part], bool]) -> bool:
+def _may_be_stored(file: AnyPath, is_stored: Callable[[Part], bool]) -> bool:
     try:
         return file.suffix.lower() == ".parquet" and is_stored(open_part(file))
     except DamagedFile:  # for the caller to meet, under its own address
@@ -49,10 +50,10 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="trajframe-copies-")
 
 
-def _copy(path: Path, files: list[RemotePath]) -> Path:
-    """Files that are named one by one keep their places beside each other."""
+def _download(path: RemotePath, files: list[RemotePath]) -> Path:
+    """A local copy of `path`, which holds `files`. The copies of single files from one folder share a folder."""
     home = path if path.is_dir() else path.parent
-    versions = [file.described() for file in files] if path.is_dir() else []
+    versions = [file.head() for file in files] if path.is_dir() else []
     root = Path(_scratch().name, hashlib.sha256(repr((home, versions)).encode()).hexdigest()[:8], home.name)
     places = {file: root.joinpath(*file.parts[len(home.parts) :]) for file in files}
     if (size := sum(file.stat().st_size for file in files)) > _NOTABLE_BYTES:

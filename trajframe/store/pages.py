@@ -13,6 +13,7 @@ from typing import BinaryIO, NamedTuple
 import pyarrow as pa
 
 from trajframe.store import thrift
+from trajframe.store.files import AnyPath
 
 # Field numbers from parquet.thrift.
 FILE_ROWS, FILE_GROUPS = 3, 4
@@ -52,7 +53,7 @@ def first_page(column: thrift.Struct) -> int:
     return int(min((column[field] for field in COLUMN_PAGES if column.get(field)), default=-1))
 
 
-def list_chunks(path: Path, columns: Sequence[str]) -> list[ColumnChunk]:
+def list_chunks(path: AnyPath, columns: Sequence[str]) -> list[ColumnChunk]:
     """The chunks that hold rows. Raises ValueError unless each is within the file and is one of `columns`."""
     chunks, first = [], 0
     with path.open("rb") as stream, _parsing("its footer"):

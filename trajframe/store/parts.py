@@ -1,7 +1,6 @@
 """Finding a store's Parquet files and reading their footers."""
 
 import glob
-import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,17 +10,19 @@ from fnmatch import fnmatch
 from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from trajframe.errors import TrajframeError, phrase
+from trajframe.errors import TrajframeError
 from trajframe.store.files import (
+    PATH_TYPES,
+    AnyPath,
     DamagedFile,
     PathError,
     StrPath,
-    as_remote,
+    exists,
     is_within,
     numbered_parts,
     part_name,
@@ -29,7 +30,7 @@ from trajframe.store.files import (
     user_path,
 )
 from trajframe.store.info import FOOTER_KEY, Footer, RunInfo
-from trajframe.store.metrics_log import read_metrics
+from trajframe.store.metrics_log import metrics_path, read_metrics, run_of_metrics
 from trajframe.store.nullable_arrays import readable_metadata
 from trajframe.store.pages import ColumnChunk, list_chunks
 from trajframe.store.remote import REQUESTS_AT_ONCE, RemotePath, StorageOptions
@@ -46,7 +47,7 @@ _Given = TypeVar("_Given")
 class Part:
     """One Parquet file. `footer` is None if another tool wrote it."""
 
-    path: Path
+    path: AnyPath
     schema: pa.Schema
     rows: int
     stored_bytes: int
@@ -71,7 +72,7 @@ class StoredRun:
     parts: tuple[Part, ...]
 
     @property
-    def folder(self) -> Path:
+    def folder(self) -> AnyPath:
         return self.parts[0].path.parent
 
     @property
@@ -91,16 +92,16 @@ class StoredRun:
         return None if self.status == "unfinished" else self.status or "finished"
 
 
-def natural_key(path: Path) -> list[list[tuple[int, str]]]:
+def natural_key(path: AnyPath) -> list[list[tuple[int, str]]]:
     """Sorts log-2 before log-10."""
     pieces = (re.split(r"([0-9]+)", name) for name in path.parts)
     return [[(int(piece) if index % 2 else -1, piece) for index, piece in enumerate(name)] for name in pieces]
 
 
-def named_paths(source: Source) -> list[Path]:
+def named_paths(source: Source) -> list[AnyPath]:
     """The paths and globs in `source`, as it names them."""
-    entries = [source] if isinstance(source, str | os.PathLike) else source
-    if not isinstance(entries, Sequence) or not all(isinstance(entry, str | os.PathLike) for entry in entries):
+    entries = [source] if isinstance(source, PATH_TYPES) else source
+    if not isinstance(entries, Sequence) or not all(isinstance(entry, PATH_TYPES) for entry in entries):
         raise TrajframeError(f"a source is a folder, a file, a glob or a list of them, not {type(source).__name__}.")
     if "" in entries:
         raise TrajframeError("nothing is at ''. Give a folder of runs, a file or a glob.")
@@ -115,8 +116,9 @@ def located(given: _Given, storage_options: StorageOptions) -> _Given:
         return cast(_Given, [located(entry, storage_options) for entry in given])
     if isinstance(given, dict):
         return cast(_Given, {name: located(entry, storage_options) for name, entry in given.items()})
-    is_path = isinstance(given, str | os.PathLike)
-    return cast(_Given, (is_path and as_remote(user_path(cast(StrPath, given), storage_options))) or given)
+    if isinstance(given, PATH_TYPES) and isinstance(path := user_path(given, storage_options), RemotePath):
+        return cast(_Given, path)
+    return given
 
 
 def source_text(source: Source) -> str:
@@ -124,12 +126,13 @@ def source_text(source: Source) -> str:
     return ", ".join(map(str, named_paths(source))) or "an empty list"
 
 
-def expand(source: Source) -> list[Path]:
+def expand(source: Source) -> list[AnyPath]:
     """The files and folders that `source` names, with globs expanded. Each must exist."""
-    paths = []
+    paths: list[AnyPath] = []
+    found: Sequence[AnyPath]
     for path in named_paths(source):
-        if remote := as_remote(path):
-            found = cast(list[Path], remote.expand())
+        if isinstance(path, RemotePath):
+            found = path.expand()
         else:
             found = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         if not found:
@@ -138,33 +141,40 @@ def expand(source: Source) -> list[Path]:
     return paths
 
 
-def list_files(source: Source) -> list[Path]:
-    """Every file in `source`, once each, in natural order. In a folder, names that start with . or _ are skipped."""
-    seen: set[Path] = set()
-    return [file for path in expand(source) for file in _walk(path, seen)]
+def list_files(source: Source, *, with_metrics: bool = False) -> list[AnyPath]:
+    """Every file in `source`, once each, in natural order. In a folder, names that start with . or _ are skipped.
+
+    `with_metrics` adds the metrics file of each folder that is not skipped.
+    """
+    seen: set[AnyPath] = set()
+    return [file for path in expand(source) for file in _walk(path, seen, with_metrics)]
 
 
-def _walk(path: Path, seen: set[Path]) -> Iterator[Path]:
+def _walk(path: AnyPath, seen: set[AnyPath], with_metrics: bool) -> Iterator[AnyPath]:
     if (real := real_path(path)) in seen:
         return
     seen.add(real)
     if not path.is_dir():
         yield path
         return
-    if remote := as_remote(path):
-        shown = [file for file in remote.files() if all(name[0] not in "._" for name in file.parts[len(path.parts) :])]
-        yield from (found for file in sorted(cast(list[Path], shown), key=natural_key) for found in _walk(file, seen))
-        return
+    for entry in sorted(_entries(path, with_metrics), key=natural_key):
+        names = ((with_metrics and run_of_metrics(entry)) or entry).parts
+        if all(name[0] not in "._" for name in names[len(path.parts) :]):
+            yield from _walk(entry, seen, with_metrics)
+
+
+def _entries(folder: AnyPath, with_metrics: bool) -> Sequence[AnyPath]:
+    """A local folder's children, or the files at any depth of a remote one, which one request lists."""
+    if isinstance(folder, RemotePath):
+        return folder.files()
     try:
-        entries = sorted(path.iterdir(), key=natural_key)
+        children = list(folder.iterdir())
     except OSError as error:
-        raise PathError(path, f"cannot list {path}: {error.strerror}", "Check its permissions") from error
-    for entry in entries:
-        if entry.name[0] not in "._":
-            yield from _walk(entry, seen)
+        raise PathError(folder, f"cannot list {folder}: {error.strerror}", "Check its permissions") from error
+    return [*children, metrics_path(folder)] if with_metrics and exists(metrics_path(folder)) else children
 
 
-def includes(source: Source, run: Path) -> bool:
+def includes(source: Source, run: AnyPath) -> bool:
     """Whether the folder `run` is in `source` or holds some of it, by whatever links, or would once it has files."""
     real = real_path(run)
     if any(is_within(real, path) or is_within(path, real) for path in map(real_path, expand(source))):
@@ -178,16 +188,16 @@ def _would_match(pattern: tuple[str, ...], path: tuple[str, ...]) -> bool:
     return len(fixed) <= len(path) and all(map(fnmatch, path, fixed))
 
 
-def fingerprint(paths: Sequence[Path]) -> dict[str, int]:
+def fingerprint(paths: Sequence[AnyPath]) -> dict[str, int]:
     """The size and a checksum of these files together, which tell later whether they have changed."""
     files = [path for path in paths if path.is_file()]
     checksums = map_threads(_checksum, files, usable_threads())
     return {"bytes": sum(path.stat().st_size for path in files), "crc32": zlib.crc32(repr(checksums).encode())}
 
 
-def _checksum(path: Path) -> int:
-    if remote := as_remote(path):
-        return zlib.crc32(remote.described().version.encode())
+def _checksum(path: AnyPath) -> int:
+    if isinstance(path, RemotePath):
+        return zlib.crc32(path.head().version.encode())
     checksum = 0
     try:
         with path.open("rb") as file:
@@ -199,7 +209,7 @@ def _checksum(path: Path) -> int:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: AnyPath) -> Iterator[None]:
     """Turn any failure to read `path` into a `DamagedFile`."""
     try:
         yield
@@ -208,18 +218,18 @@ def reading(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
+def open_parquet(path: AnyPath) -> Iterator[pq.ParquetFile]:
     """A file whose pages are verified as they are read."""
     with reading(path), _open(path) as stream, pq.ParquetFile(stream, page_checksum_verification=True) as file:
         yield file
 
 
-def _open(path: Path) -> Any:
-    return path.open("rb") if as_remote(path) else pa.OSFile(str(path))
+def _open(path: AnyPath) -> BinaryIO:
+    return path.open("rb") if isinstance(path, RemotePath) else pa.OSFile(str(path))
 
 
 @contextmanager
-def _open_for_rows(path: Path) -> Iterator[tuple[pq.ParquetFile, Callable[[Any], Any]]]:
+def _open_for_rows(path: AnyPath) -> Iterator[tuple[pq.ParquetFile, Callable[[Any], Any]]]:
     """The file, and a function that gives what is read from it its true types."""
     with open_parquet(path) as file, _open(path) as stream:
         schema = file.schema_arrow
@@ -233,13 +243,13 @@ def _open_for_rows(path: Path) -> Iterator[tuple[pq.ParquetFile, Callable[[Any],
                 )
 
 
-def prefetch_footers(paths: Sequence[Path]) -> None:
+def prefetch_footers(paths: Sequence[AnyPath]) -> None:
     """Fetch the remote Parquet files' footers side by side, which `open_part` would do one after another."""
-    remote = [found for path in paths if (found := as_remote(path)) and path.suffix.lower() == ".parquet"]
+    remote = [path for path in paths if isinstance(path, RemotePath) and path.suffix.lower() == ".parquet"]
     map_threads(RemotePath.tail, remote, REQUESTS_AT_ONCE)
 
 
-def open_part(path: Path) -> Part:
+def open_part(path: AnyPath) -> Part:
     with open_parquet(path) as file:
         schema, metadata = file.schema_arrow.remove_metadata(), file.metadata
         # Decoding the footer's text finds damage that pyarrow overlooks and that polars panics at.
@@ -262,7 +272,7 @@ def _all_names(fields: Iterable[pa.Field]) -> list[str]:
 
 
 def read_part(
-    path: Path, columns: Sequence[str] | None = None, *, rows: range | None = None, threads: bool = True
+    path: AnyPath, columns: Sequence[str] | None = None, *, rows: range | None = None, threads: bool = True
 ) -> pa.Table:
     """A file's rows, or some of them, with the checksum of each page verified."""
     with _open_for_rows(path) as (file, typed):
@@ -275,7 +285,7 @@ def read_part(
         return table.slice(rows.start - starts[groups[0]], len(rows)) if groups else table
 
 
-def read_batches(path: Path, rows: int, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+def read_batches(path: AnyPath, rows: int, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
     """`read_part`, up to `rows` rows at a time."""
     with _open_for_rows(path) as (file, typed):
         yield from map(typed, file.iter_batches(rows, columns=columns))
@@ -290,7 +300,7 @@ class Position(NamedTuple):
     part: int = 0
 
 
-def find_position(run: Path, *reached: Position) -> Position:
+def find_position(run: AnyPath, *reached: Position) -> Position:
     """Above the run's files, its metrics and each of `reached`. After a kill, any of them may be the furthest."""
     logged = [Position(row.get("iteration", -1) + 1, row.get("global_step", 0)) for row in read_metrics(run)]
     seen = [Position(), *reached, *logged]
@@ -299,40 +309,3 @@ def find_position(run: Path, *reached: Position) -> Position:
         iteration, step, episode = (int(arrow.to_numpy(column).max(initial=-1)) + 1 for column in columns)
         seen.append(Position(iteration, step, episode, numbers[0] + 1))
     return Position(*map(max, zip(*seen, strict=True)))
-
-
-def group_runs(parts: Iterable[Part]) -> list[StoredRun]:
-    """The runs that steps-table files hold, in order of appearance. Two runs of one name are refused."""
-    members: dict[str, list[Part]] = {}
-    infos: dict[str, RunInfo] = {}
-    for part in parts:
-        for info in _runs_in(part):
-            name = str(info.run)
-            others = members.setdefault(name, [])
-            known = infos.setdefault(name, info)
-            differs = bool(info.run_id and known.run_id) and info.run_id != known.run_id
-            if others and (differs or others[0].path.parent.resolve() != part.path.parent.resolve()):
-                raise TrajframeError(
-                    f"two runs are named {name!r}: one in {others[0].path} and one in {part.path}. "
-                    "Read them separately, or store one under another name with "
-                    + phrase(python="tj.convert(run, out, name=...).", shell="`trajframe convert --name`.")
-                )
-            others.append(part)
-            infos[name] = info if part.footer else known
-    return [StoredRun(name, infos[name], tuple(files)) for name, files in members.items()]
-
-
-def _runs_in(part: Part) -> list[RunInfo]:
-    if part.footer is not None:
-        return [part.footer.info]
-    names = [name for name in ("run", "env") if name in part.schema.names]
-    pairs = read_part(part.path, names).group_by(names, use_threads=False).aggregate([]).to_pylist()
-    envs = {pair["run"]: pair.get("env") for pair in pairs} or {part.path.parent.name: None}
-    return [RunInfo(run=str(run), run_id="", env=env, versions={}) for run, env in envs.items()]
-
-
-def stored_runs(source: Source) -> list[StoredRun]:
-    """The runs among the Parquet steps tables in `source`. There may be none."""
-    prefetch_footers(files := list_files(source))
-    parts = (open_part(path) for path in files if path.suffix.lower() == ".parquet")
-    return group_runs(part for part in parts if part.is_steps_table)

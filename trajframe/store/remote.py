@@ -1,4 +1,4 @@
-"""Addresses such as s3://bucket/runs, which the rest of trajframe handles as it does a `Path`."""
+"""Addresses such as s3://bucket/runs, as a type that has those methods of `Path` that runs need."""
 
 import io
 import re
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import total_ordering
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO, NamedTuple, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal, NamedTuple, NoReturn, TypeAlias
 from urllib.parse import unquote
 
 from trajframe.errors import TrajframeError
@@ -48,9 +48,10 @@ class _Status(NamedTuple):
 @total_ordering
 @dataclass(frozen=True, repr=False)
 class RemotePath:
-    """The part of `Path` that runs need. It carries its credentials to the workers, and never shows them.
+    """A file or folder in object storage or on the web.
 
-    A folder is whatever has objects below it. `known` is what a listing has said of a file.
+    It carries its credentials to the workers, and never shows them. A folder is whatever has objects below it.
+    `known` is what a listing has said of a file.
     """
 
     root: str
@@ -91,10 +92,12 @@ class RemotePath:
     def __repr__(self) -> str:
         return f"RemotePath({str(self)!r})"
 
-    def __fspath__(self) -> NoReturn:
-        raise TrajframeError(f"{self} is not on this machine, and this needs a local path.")
+    if not TYPE_CHECKING:  # so that mypy, too, refuses a RemotePath where a local path is needed
 
-    def __lt__(self, other: "RemotePath") -> bool:
+        def __fspath__(self) -> NoReturn:
+            raise TrajframeError(f"{self} is not on this machine, and this needs a local path.")
+
+    def __lt__(self, other: "RemotePath | Path") -> bool:
         return self.parts < other.parts
 
     def _at(self, names: tuple[str, ...], known: Stored | None = None) -> "RemotePath":
@@ -156,17 +159,18 @@ class RemotePath:
     def exists(self) -> bool:
         return self.is_dir() or self.is_file()
 
-    def described(self) -> Stored:
+    def head(self) -> Stored:
+        """The object's size and version, from the listing that found it or else from a HEAD request."""
         if (found := self._find()) is None:
             raise RemoteError(f"nothing is at {str(self)!r}.")
         return found
 
     def as_file(self) -> "RemotePath":
         """This file, which then needs no more requests to tell its size."""
-        return self if self.known else self._at(self.names, self.described())
+        return self if self.known else self._at(self.names, self.head())
 
     def stat(self) -> _Status:
-        return _Status(self.described().size)
+        return _Status(self.head().size)
 
     def files(self, most: int | None = None) -> list["RemotePath"]:
         """Every file below this folder, at any depth."""
@@ -220,11 +224,10 @@ class RemotePath:
         with self._service("read") as found:
             return found.read(self._key, start, min(stop, size)) if start < stop else b""
 
-    def open(self, mode: str = "rb") -> BinaryIO:
+    def open(self, mode: Literal["rb"] = "rb") -> BinaryIO:
         if mode != "rb":
-            self.__fspath__()
-        file: Any = _Ranges(self.as_file())
-        return file  # type: ignore[no-any-return]
+            raise TrajframeError(f"{self} is not on this machine, and opens only as 'rb'.")
+        return _RangeReader(self.as_file())
 
     def read_bytes(self) -> bytes:
         return self.open().read()
@@ -273,7 +276,7 @@ def _matches(names: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
     return is_visible and fnmatchcase(names[0], pattern[0]) and _matches(names[1:], pattern[1:])
 
 
-class _Ranges(io.RawIOBase):
+class _RangeReader(io.RawIOBase, BinaryIO):
     """A remote file that fetches just the bytes that are read."""
 
     def __init__(self, path: RemotePath) -> None:

@@ -6,8 +6,8 @@ They are lines of an episode's number, a tab and its snapshot, compressed with z
 import base64
 import zlib
 from collections.abc import Mapping
-from pathlib import Path
 
+from trajframe.store.files import AnyPath
 from trajframe.store.parts import open_parquet
 
 RESETS_KEY = "trajframe.resets"
@@ -20,7 +20,7 @@ def encode_resets(snapshots: Mapping[int, bytes]) -> str:
     return base64.b64encode(zlib.compress(lines, 1)).decode()
 
 
-def read_resets(path: Path) -> bytes | None:
+def read_resets(path: AnyPath) -> bytes | None:
     """A file's snapshots, still encoded."""
     with open_parquet(path) as file:
         encoded: bytes | None = (file.metadata.metadata or {}).get(RESETS_KEY.encode())

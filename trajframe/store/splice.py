@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trajframe.store import thrift
-from trajframe.store.files import DamagedFile, as_remote, atomic_file
+from trajframe.store.files import AnyPath, DamagedFile, atomic_file
 from trajframe.store.info import FOOTER_KEY, Footer
 from trajframe.store.pages import (
     CHUNK_COLUMN,
@@ -34,6 +34,7 @@ from trajframe.store.pages import (
 )
 from trajframe.store.parts import Part, open_part, read_part
 from trajframe.store.reading import whole
+from trajframe.store.remote import RemotePath
 from trajframe.store.resets import read_resets
 from trajframe.store.writer import parquet_writer, write_part
 
@@ -70,14 +71,16 @@ def with_columns(steps: pa.Table, columns: pa.Table, drop: Collection[str] = ())
     return steps
 
 
-def copy_part(source_path: Path, path: Path, footer: Footer, columns: pa.Table, drop: Collection[str] = ()) -> None:
+def copy_part(
+    source_path: AnyPath, path: AnyPath, footer: Footer, columns: pa.Table, drop: Collection[str] = ()
+) -> None:
     """Publish `path`: `with_columns` of the rows at `source_path`, under `footer`.
 
     A file that cannot be spliced, or whose splice does not read back, is decoded and written plainly.
     """
-    if remote := as_remote(source_path):  # one request, where the splice would make one for each column
+    if isinstance(source_path, RemotePath):  # one request, where the splice would make one for each column
         with tempfile.TemporaryDirectory(prefix="trajframe-") as scratch:
-            return copy_part(remote.download(Path(scratch, remote.name)), path, footer, columns, drop)
+            return copy_part(source_path.download(Path(scratch, source_path.name)), path, footer, columns, drop)
     source, resets = open_part(source_path), read_resets(source_path)
     empty = with_columns(pa.Table.from_batches([], source.schema), columns[:0], drop)
     with suppress(_CannotSplice), atomic_file(path) as temporary:

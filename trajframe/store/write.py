@@ -1,20 +1,19 @@
 """Storing any steps table in the full format."""
 
-import os
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
 from trajframe.errors import TrajframeError, counted, option, warn
-from trajframe.store.files import StrPath
+from trajframe.store.files import PATH_TYPES, AnyPath, StrPath
 from trajframe.store.info import RunInfo
-from trajframe.store.parts import located, source_text, stored_runs
+from trajframe.store.parts import located, source_text
 from trajframe.store.remote import StorageOptions
+from trajframe.store.runs import stored_runs
 from trajframe.store.writer import FILE_BYTES, RunWriter, new_runs
 from trajframe.table import arrow
 from trajframe.table.assembler import MEMORY_BUDGET
@@ -42,7 +41,7 @@ def write(
     name: str | None = None,
     info: RunInfo | StrPath | None = None,
     storage_options: StorageOptions = None,
-) -> Path:
+) -> AnyPath:
     """Store `steps` as new runs in the folder `out`. Returns the run's folder, or `out` if there are several runs.
 
     A run is called `name`, else as its `run` column says. Missing keys are worked out, other missing columns are null,
@@ -85,7 +84,7 @@ def write(
 def _provenance(info: RunInfo | StrPath | None) -> list[RunInfo]:
     if info is None or isinstance(info, RunInfo):
         return [info or RunInfo()]
-    if not isinstance(info, str | os.PathLike):
+    if not isinstance(info, PATH_TYPES):
         raise TrajframeError(
             f"info must be a stored run's folder or a tj.RunInfo, as in tj.RunInfo(env='CartPole-v1'), not {info!r}."
         )

@@ -4,7 +4,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, partial
 from typing import cast
@@ -35,9 +35,7 @@ def one_blas_thread() -> AbstractContextManager[object]:
 
 
 @cache
-def _pool() -> Executor:
-    from concurrent.futures import ThreadPoolExecutor  # this import, too, fails once the main thread has ended
-
+def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(MOST_THREADS, thread_name_prefix="trajframe")
 
 

@@ -6,8 +6,9 @@ from dataclasses import asdict, dataclass, replace
 import polars as pl
 
 from trajframe.errors import TrajframeError, phrase
-from trajframe.formats.errors import RepeatedRun, SourceError
+from trajframe.formats.errors import SourceError
 from trajframe.store.files import PathError, StrPath
+from trajframe.store.runs import RepeatedRun
 from trajframe.table.boundaries import BrokenEpisode
 
 SEVERITIES = ("error", "warning", "note")
@@ -109,6 +110,7 @@ def refusal(error: TrajframeError, path: StrPath | None) -> Finding:
         found = replace(found, message=error.problem, remedy=error.remedy)
         found = replace(found, file=error.place.file) if error.place and error.place.file else found
     if isinstance(error, RepeatedRun):
+        found = replace(found, message=error.problem, remedy=error.remedy)
         return replace(found, finding="repeated_run", run=error.run, file=None)
     if isinstance(error, BrokenEpisode) and error.kind:
         return replace(found, finding=error.kind, message=f"{found.message}; the rest of the file is not checked")

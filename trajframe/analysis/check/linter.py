@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import polars as pl
@@ -22,7 +21,7 @@ from trajframe.formats.errors import NotSteps, listed
 from trajframe.formats.names import USUAL_NAMES, ColumnNames, check_roles
 from trajframe.formats.sources import Run, open_runs
 from trajframe.rollout.behaviors import PolicySource
-from trajframe.store.files import DamagedFile, StrPath, numbered_parts, part_name
+from trajframe.store.files import AnyPath, DamagedFile, StrPath, numbered_parts, part_name
 from trajframe.store.info import RunInfo
 from trajframe.store.metrics_log import metrics_path, read_metrics
 from trajframe.store.parts import Part, Source, StoredRun, located, read_batches, source_text
@@ -133,7 +132,7 @@ class _Linter:
         except NotSteps as error:
             return self._report(source_text(source), error)
         # Files without footers can hold several runs, and are read once for them all.
-        neighbours: dict[tuple[Path, str], list[StoredRun]] = {}
+        neighbours: dict[tuple[AnyPath, str], list[StoredRun]] = {}
         for run in runs:
             if run.stored is None:
                 self._check_runs(self._imported_pieces(run), [run.info])
@@ -153,13 +152,13 @@ class _Linter:
             self.found.append(refusal(error, path))
 
     @contextmanager
-    def _reporting(self, path: Path | None) -> Iterator[None]:
+    def _reporting(self, path: AnyPath | None) -> Iterator[None]:
         try:
             yield
         except TrajframeError as error:
             self._report(path, error)
 
-    def _stored_pieces(self, parts: Iterable[Part]) -> Iterator[tuple[pl.DataFrame, Path | None]]:
+    def _stored_pieces(self, parts: Iterable[Part]) -> Iterator[tuple[pl.DataFrame, AnyPath | None]]:
         for part in parts:
             with self._reporting(part.path):
                 unread = part.rows
@@ -169,12 +168,12 @@ class _Linter:
                 if unread:
                     raise DamagedFile(part.path, "its counts of rows disagree")
 
-    def _imported_pieces(self, run: Run) -> Iterator[tuple[pl.DataFrame, Path | None]]:
+    def _imported_pieces(self, run: Run) -> Iterator[tuple[pl.DataFrame, AnyPath | None]]:
         with self._reporting(run.path):
             for batch in run.batches():
                 yield from ((rows, run.path) for rows in self._keyed_pieces(pl.DataFrame(batch), run.path))
 
-    def _keyed_pieces(self, steps: Table, file: Path | None) -> Iterator[pl.DataFrame]:
+    def _keyed_pieces(self, steps: Table, file: AnyPath | None) -> Iterator[pl.DataFrame]:
         schema = steps.collect_schema()
         if faults := [replace(fault, file=file) for fault in row_checks.unusable_columns(schema)]:
             self.found += [fault for fault in faults if fault not in self.found]
@@ -183,7 +182,7 @@ class _Linter:
         else:
             yield from with_keys(steps).collect_batches(chunk_size=rows_within(_PIECE_BYTES, schema))
 
-    def _check_runs(self, pieces: Iterable[tuple[pl.DataFrame, Path | None]], infos: Sequence[RunInfo]) -> None:
+    def _check_runs(self, pieces: Iterable[tuple[pl.DataFrame, AnyPath | None]], infos: Sequence[RunInfo]) -> None:
         """`pieces` hold every row of their runs, each beside its file."""
         audits: dict[str | None, _RunAudit] = {}
         for piece, file in pieces:
@@ -194,7 +193,7 @@ class _Linter:
                 audits[name].add(rows, file)
         self.found += [replace(finding, run=name) for name, audit in audits.items() for finding in audit.findings()]
 
-    def _start(self, name: str | None, info: RunInfo | None, file: Path | None) -> "_RunAudit":
+    def _start(self, name: str | None, info: RunInfo | None, file: AnyPath | None) -> "_RunAudit":
         facts = _EnvFacts(time_limit=self._time_limit)
         if info is not None:
             with self._reporting(file):
@@ -238,7 +237,7 @@ class _RunAudit:
         self._unknown = set(row_checks.OPTIONAL_COLUMNS)
         self._found: list[Finding] = []
 
-    def add(self, rows: pl.DataFrame, file: Path | None) -> None:
+    def add(self, rows: pl.DataFrame, file: AnyPath | None) -> None:
         """`rows` have been through `with_keys`."""
         episode = pl.col("episode").cast(pl.Int64 if rows["episode"].dtype.is_numeric() else pl.String, strict=False)
         place = pl.lit(file and str(file), pl.Categorical)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -18,7 +17,7 @@ from trajframe.store.checkpoints import (
     kept_checkpoints,
     run_of_checkpoint,
 )
-from trajframe.store.files import real_path
+from trajframe.store.files import AnyPath, real_path
 
 
 @dataclass(frozen=True)
@@ -26,8 +25,8 @@ class Policies:
     """The policy that the user named and, if it lies in a run, the checkpoints that acted in that run's iterations."""
 
     policy: Behavior
-    folder: Path | None
-    checkpoints: dict[int, Path]
+    folder: AnyPath | None
+    checkpoints: dict[int, AnyPath]
 
     @classmethod
     def open(cls, given: PolicySource) -> "Policies":
@@ -40,7 +39,7 @@ class Policies:
         named = {number: path for number, path in kept.items() if path == file}
         return cls(as_scorer(file), folder, named or kept)
 
-    def belong_to(self, run: str | None, file: Path | None) -> bool:
+    def belong_to(self, run: str | None, file: AnyPath | None) -> bool:
         """Whether the checkpoints are this run's. Tables and derived runs keep its name; a moved folder its files."""
         if self.folder is None:
             return False

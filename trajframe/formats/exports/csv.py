@@ -2,20 +2,19 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
 
 import polars as pl
 
 from trajframe.formats import limits
 from trajframe.formats.exports.contents import Contents, leaf_columns
 from trajframe.formats.readers.column_types import NEEDS_GUARD
-from trajframe.store.files import atomic_file
+from trajframe.store.files import AnyPath, atomic_file
 
 # A state or action of up to this many entries gets a column for each.
 MAX_SPREAD = 512
 
 
-def export_csv(contents: Contents, path: Path) -> None:
+def export_csv(contents: Contents, path: AnyPath) -> None:
     with atomic_file(path) as temporary, temporary.open("wb") as file:
         for frame in contents.frames():
             rows = max(1, int(frame.height * limits.CHUNK_BYTES / 4 / max(frame.estimated_size(), 1)))

@@ -4,7 +4,6 @@ import tempfile
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from trajframe.errors import TrajframeError, warn
 from trajframe.formats.errors import listed
 from trajframe.formats.exports.contents import Contents, cannot_hold, leaf_columns
 from trajframe.formats.readers.arrays import PRESENT
-from trajframe.store.files import atomic_file
+from trajframe.store.files import AnyPath, atomic_file
 from trajframe.store.info import FOOTER_KEY, Footer
 from trajframe.table import arrow
 
@@ -30,7 +29,7 @@ class _Spool:
     offsets: list[int]
 
 
-def export_npz(contents: Contents, path: Path) -> None:
+def export_npz(contents: Contents, path: AnyPath) -> None:
     """A column with nulls is zero there, and has a companion, <name>__present."""
     spools: dict[str, _Spool] = {}
     unfit: set[str] = set()

@@ -1,11 +1,9 @@
 """Advantages for whole stored runs, file by file."""
 
-import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -27,9 +25,19 @@ from trajframe.jobs.recompute.pieces import (
     cut_into_pieces,
     write_piece,
 )
-from trajframe.jobs.recompute.plan import FITTED_CRITIC, RunPlan, plan_run, with_fitted_critic
+from trajframe.jobs.recompute.plan import RunPlan, plan_run, with_fitted_critic
 from trajframe.jobs.recompute.settings import AdvantageSettings
-from trajframe.store.files import StrPath, check_run_name, part_name, remove_temporaries, require_writable, user_path
+from trajframe.store.checkpoints import checkpoint_path
+from trajframe.store.files import (
+    PATH_TYPES,
+    AnyPath,
+    StrPath,
+    check_run_name,
+    part_name,
+    remove_temporaries,
+    require_writable,
+    user_path,
+)
 from trajframe.store.info import Footer
 from trajframe.store.metrics_log import copy_metrics
 from trajframe.store.parts import Names, Source, fingerprint, includes, list_files, located
@@ -83,7 +91,7 @@ def recompute(
     address: str | None = None,
     progress: StepsProgress | None = None,
     report: RunReport | None = None,
-) -> Path:
+) -> AnyPath:
     """Copy each run in `source` to the folder `out` with `advantage`, `returns` and `lambda_returns`. Returns `out`.
 
     Memory does not grow with a run's size, and after an interruption the same call finishes the job. Columns that
@@ -128,7 +136,7 @@ def recompute(
     uses_stored_values = critic is None and asked.method.needs_values
     given = {"lam": lam is not None, "reward": reward is not _EACH_RUNS_OWN or not uses_stored_values}
 
-    def job(launcher: Launcher) -> Path:
+    def job(launcher: Launcher) -> AnyPath:
         settings = _with_models(asked, None if fit_seed is not None else critic, policy)
         reading: dict[str, Any] = {"columns": columns, "time_limit": time_limit} | (
             {"layout": layout} if layout else {}
@@ -149,11 +157,11 @@ def recompute(
     return engine.run(job)
 
 
-def _report_in(out: Path, report: RunReport | None, summary: dict[str, Any]) -> None:
+def _report_in(out: AnyPath, report: RunReport | None, summary: dict[str, Any]) -> None:
     """The workers need absolute paths. The caller is told of them as it wrote `out`."""
     folder = out / summary["path"].name
     if report is not None:
-        report(summary | {"path": folder, "fitted_critic": summary["fitted_critic"] and folder / FITTED_CRITIC})
+        report(summary | {"path": folder, "fitted_critic": summary["fitted_critic"] and checkpoint_path(folder)})
 
 
 def _refuse_idle_options(settings: AdvantageSettings, *, has_policy: bool) -> None:
@@ -179,7 +187,7 @@ def _with_models(settings: AdvantageSettings, critic: "CriticSource | None", pol
     from trajframe.nets.policy import Policy
     from trajframe.rollout.behaviors import as_critic
 
-    if isinstance(policy, str | os.PathLike):
+    if isinstance(policy, PATH_TYPES):
         policy = Policy.load(policy)
     if policy is not None and not isinstance(policy, Policy):
         raise TrajframeError(
@@ -189,7 +197,7 @@ def _with_models(settings: AdvantageSettings, critic: "CriticSource | None", pol
     return replace(settings, critic=None if critic is None else as_critic(critic), policy=policy)
 
 
-def _output_folder(source: Source | None, out: StrPath, run: Run) -> Path:
+def _output_folder(source: Source | None, out: StrPath, run: Run) -> AnyPath:
     folder = user_path(out).absolute() / check_run_name(str(run.info.run))
     require_writable(folder)
     if source is not None and includes(source, folder):
@@ -312,7 +320,7 @@ def _write_run(plan: RunPlan, runner: _PieceRunner) -> dict[str, Any]:
         "files_kept": sum(result.was_kept for result in results),
         "columns": list(settings.method.columns),
         **settings.record,
-        "fitted_critic": None if plan.fit_seed is None else plan.folder / FITTED_CRITIC,
+        "fitted_critic": None if plan.fit_seed is None else checkpoint_path(plan.folder),
     }
 
 

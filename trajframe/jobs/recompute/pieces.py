@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ import pyarrow as pa
 from trajframe.errors import TrajframeError, phrase
 from trajframe.jobs.recompute.settings import AdvantageSettings, Estimates
 from trajframe.kernels.types import Floats
-from trajframe.store.files import exists
+from trajframe.store.files import AnyPath, exists
 from trajframe.store.info import Footer
 from trajframe.store.parts import Part, StoredRun, open_part, read_part
 from trajframe.store.reading import RowRange, row_ranges
@@ -128,7 +127,7 @@ class PieceJob:
     """One output file. `rows` are a stored piece, or whole episodes that were read from another tool's file."""
 
     number: int
-    path: Path
+    path: AnyPath
     footer: Footer
     rows: Piece | pa.Table
     settings: AdvantageSettings
@@ -170,7 +169,7 @@ def write_piece(job: PieceJob) -> PieceResult:
     return PieceResult(job.number, steps.num_rows, stand_ins)
 
 
-def _file_to_copy(rows: Piece | pa.Table) -> Path | None:
+def _file_to_copy(rows: Piece | pa.Table) -> AnyPath | None:
     """The file that holds just these rows, if its columns are already the format's."""
     if not isinstance(rows, Piece) or not rows.is_own_file:
         return None

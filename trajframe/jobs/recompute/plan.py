@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
@@ -14,7 +13,8 @@ from trajframe.analysis.check.scale import HELD_ROWS, scale_columns, values_off_
 from trajframe.errors import TrajframeError, note, option, warn
 from trajframe.formats.sources import Run
 from trajframe.jobs.recompute.settings import AdvantageSettings, critic_digest
-from trajframe.store.files import TRAIN_FOLDER, claim_run_folder, exists
+from trajframe.store.checkpoints import checkpoint_path, load_checkpoint, save_checkpoint
+from trajframe.store.files import AnyPath, claim_run_folder, exists
 from trajframe.store.info import RunInfo
 from trajframe.store.parts import list_files, open_part
 from trajframe.table.flags import holds_numbers
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 COMMAND = "advantages"
 # Where Critic.load looks in a run's folder.
-FITTED_CRITIC = Path(TRAIN_FOLDER, "checkpoint.npz")
 
 HistoryEntry = dict[str, Any]
 
@@ -36,7 +35,7 @@ class RunPlan:
     """One run's job. `entry` is its record for the footers' history; `earlier` is that of an earlier attempt."""
 
     run: Run
-    folder: Path
+    folder: AnyPath
     settings: AdvantageSettings
     fit_seed: int | None
     columns: list[str]
@@ -71,7 +70,7 @@ class RunPlan:
 
 
 def plan_run(
-    run: Run, folder: Path, settings: AdvantageSettings, *, fit_seed: int | None, origin: Mapping[str, object]
+    run: Run, folder: AnyPath, settings: AdvantageSettings, *, fit_seed: int | None, origin: Mapping[str, object]
 ) -> RunPlan:
     """Check all that can be checked before anything is written. `origin` identifies the run's files as they now are."""
     schema = _require_inputs(run, settings, fits=fit_seed is not None)
@@ -92,12 +91,11 @@ def plan_run(
 
 def with_fitted_critic(plan: RunPlan, seed: int) -> RunPlan:
     """Fit a critic and save it in the output, or load the one that an earlier attempt saved."""
-    from trajframe.nets.checkpoint import save_checkpoint
     from trajframe.nets.critic import Critic
     from trajframe.offline.critic_fit import fit_critic
     from trajframe.table.space_json import space_from_json
 
-    path, settings, info = plan.folder / FITTED_CRITIC, plan.settings, plan.run.info
+    path, settings, info = checkpoint_path(plan.folder), plan.settings, plan.run.info
     if not exists(path):
         space = info.observation_space and space_from_json(info.observation_space)
         gammas = sorted(set(settings.gammas))
@@ -113,20 +111,18 @@ def _earlier_jobs(info: RunInfo) -> list[HistoryEntry]:
     return [entry for entry in info.history if entry.get("command") == COMMAND]
 
 
-def _earlier_attempt(folder: Path) -> HistoryEntry | None:
+def _earlier_attempt(folder: AnyPath) -> HistoryEntry | None:
     """The record of whatever is in `folder`: None if nothing is, and empty if it has no record."""
     files = list_files(folder) if exists(folder) else []
     if parts := [path for path in files if path.suffix == ".parquet"]:
         footer = open_part(parts[0]).footer
         return footer.info.history[-1] if footer and footer.info.history else {}
-    if exists(folder / FITTED_CRITIC):
-        from trajframe.nets.checkpoint import load_checkpoint
-
-        return load_checkpoint(folder / FITTED_CRITIC, lambda sections: dict(sections.get(COMMAND, {})))
+    if exists(checkpoint_path(folder)):
+        return load_checkpoint(checkpoint_path(folder), lambda sections: dict(sections.get(COMMAND, {})))
     return {} if files else None
 
 
-def _require_same_job(folder: Path, earlier: HistoryEntry, entry: HistoryEntry) -> None:
+def _require_same_job(folder: AnyPath, earlier: HistoryEntry, entry: HistoryEntry) -> None:
     remedy = f"Choose another {option('out')}"
     if earlier.get("command") != COMMAND:
         raise TrajframeError(f"{folder} already exists, and this command did not make it. {remedy}.")

@@ -5,13 +5,13 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 from trajframe.errors import TrajframeError
 from trajframe.jobs.suite.flags import IGNORED, Flag, as_name, combinations, keywords
 from trajframe.learn.settings import given_settings
-from trajframe.store.files import StrPath, check_run_name, user_path
+from trajframe.store.files import AnyPath, StrPath, check_run_name, user_path
 
 # What the TRPO-GAE gist's command lines say, and what its code does without being told.
 GIST_SETTINGS: dict[str, Any] = {
@@ -87,7 +87,7 @@ def load_suite(name_or_file: StrPath) -> list[Experiment]:
     return list(experiments.values())
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
+def _lines(path: AnyPath) -> Iterator[tuple[int, str]]:
     """Each command with its first line's number. A backslash continues a line, and # starts a comment."""
     try:
         if path.stat().st_size > _MOST_BYTES:

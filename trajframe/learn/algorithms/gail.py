@@ -12,7 +12,6 @@ from trajframe.learn.algorithms.trpo import natural_step
 from trajframe.learn.experience import BatchShard, Iteration, Minibatch, RandomStream, minibatch_schedule
 from trajframe.learn.settings import Settings
 from trajframe.nets.adam import Adam
-from trajframe.nets.checkpoint import Section
 from trajframe.nets.critic import Critic
 from trajframe.nets.distributions import Coordinates
 from trajframe.nets.features import Features, encode
@@ -20,6 +19,7 @@ from trajframe.nets.heads import CategoricalHead, GaussianHead
 from trajframe.nets.mlp import MLP
 from trajframe.nets.normalizer import Normalizer
 from trajframe.nets.policy import Policy
+from trajframe.store.checkpoints import Section
 from trajframe.table.spaces import Space, SpaceValues
 
 REWARD_COLUMN = "imitation_reward"
