@@ -147,6 +147,7 @@ def test_every_source_and_policy_may_be_there(bucket, cli):
     run = ROOT / "data" / "cartpole" / "lam95-s0"
     bucket.upload(run, "runs/lam95-s0")
     bucket.client.put_object(Bucket=bucket.name, Key="runs/", Body=b"")
+    bucket.upload(run, "runs/_old/skipped")
     url = f"{bucket.url}/runs"
     for verb in (tj.runs, tj.metrics, tj.describe, tj.check, tj.compare):
         assert_frame_equal(verb(url), verb(run))
