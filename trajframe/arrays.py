@@ -9,6 +9,8 @@ entry for each γ, and the values may then have that axis too. Sums are taken in
 
 `mask` is true on the steps that the policy chose. The others are passed over without discounting, and their result
 is 0. A reward on one of them goes to the last chosen step before it.
+
+An entry that `numpy.ma` masks is a null, and it is an error if a result depends on it.
 """
 
 import math
@@ -24,6 +26,7 @@ from trajframe.errors import TrajframeError, counted, require_between, require_w
 from trajframe.kernels.scans import frozen, gae_lane, gae_lanes, reverse_scan
 from trajframe.kernels.segments import nstep_segments, pass_over_masked, vtrace_segments
 from trajframe.kernels.types import Flags, Floats, Integers
+from trajframe.table.flag_numbers import is_strict_flag
 from trajframe.workers.threads import map_threads, usable_threads
 
 __all__ = ["VTrace", "gae", "geometric_cumsum", "lambda_returns", "nstep_returns", "returns", "td_error", "vtrace"]
@@ -311,6 +314,7 @@ class _Lanes:
     dtype: type[np.floating[Any]]
     gamma: Floats
     numbers: dict[str, Floats]
+    nulls: dict[str, Flags]
 
     @classmethod
     def of(cls, gamma: Discounts, gamma_name: str = "gamma", /, **given: ArrayLike) -> "_Lanes":
@@ -320,14 +324,18 @@ class _Lanes:
             raise TrajframeError(f"{first} has shape {shape}, but must be [T] or time-major [T, N].")
         sizes = [array.itemsize for array in arrays.values() if array.dtype.kind == "f"]
         heads = (len(gamma),) if isinstance(gamma, list | tuple) else ()
-        lanes = cls(first, shape, heads, np.float32 if max(sizes, default=8) <= 4 else np.float64, np.empty(0), {})
+        lanes = cls(first, shape, heads, np.float32 if max(sizes, default=8) <= 4 else np.float64, np.empty(0), {}, {})
         lanes.gamma = lanes._discounts(gamma_name, gamma)
         lanes.numbers = {name: lanes._spread(name, array, lanes.dtype) for name, array in arrays.items()}
+        masks = {name: np.ma.getmaskarray(numbers) for name, numbers in given.items() if _has_nulls(numbers)}
+        lanes.nulls = {name: lanes._spread(name, mask, np.bool_) for name, mask in masks.items()}
         return lanes
 
     def flags(self, name: str, flags: ArrayLike) -> Flags:
+        if _has_nulls(flags):
+            raise _null_error(name)
         array = _numbers(name, flags)
-        if array.dtype != np.bool_ and (wrong := array[(array != 0) & (array != 1)]).size:
+        if array.dtype != np.bool_ and (wrong := array[~is_strict_flag(array)]).size:
             raise TrajframeError(f"{name} must hold True and False, or 1 and 0, not {wrong[0]}.")
         return self._spread(name, array, np.bool_)
 
@@ -354,7 +362,10 @@ class _Lanes:
     ) -> list[Floats]:
         """Each result of `estimator` on the chosen steps alone, with 0 on the others."""
         given, stops = self.as_segments(terminated, truncated)
-        chosen = Chosen.by(self.flags("mask", mask).T.ravel(), given["reward"], stops)
+        is_chosen = self.flags("mask", mask).T.ravel()
+        if "reward" in self.nulls:
+            given["reward"] = np.where(self.nulls["reward"].T.ravel() & ~is_chosen, 0, given["reward"])
+        chosen = Chosen.by(is_chosen, given["reward"], stops)
         if len(chosen.unclaimed):
             warn_of_unclaimed_rewards(len(chosen.unclaimed) // math.prod(self.heads))
         kept = {name: each[chosen.span_ends if name == "next_value" else chosen.rows] for name, each in given.items()}
@@ -367,6 +378,8 @@ class _Lanes:
         return list(map(self.from_segments, spread))
 
     def result(self, out: Floats) -> Floats:
+        if self.nulls and np.isnan(out).any():
+            raise _null_error(" or ".join(self.nulls))
         return out.astype(self.dtype, copy=False).reshape(self.shape + self.heads)
 
     @property
@@ -393,10 +406,19 @@ class _Lanes:
 
 
 def _numbers(name: str, given: Any) -> NDArray[Any]:
+    """A null becomes NaN, which reaches exactly the results that depend on it."""
     try:
         array = np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:
         raise TrajframeError(f"{name} is not an array of numbers that NumPy can read: {error}") from error
     if array.dtype.kind not in "biuf":
         raise TrajframeError(f"{name} holds {array.dtype}, not numbers.")
-    return array
+    return np.where(np.ma.getmaskarray(given), np.nan, array) if _has_nulls(given) else array
+
+
+def _has_nulls(given: object) -> bool:
+    return isinstance(given, np.ma.MaskedArray) and bool(np.ma.is_masked(given))
+
+
+def _null_error(name: str) -> TrajframeError:
+    return TrajframeError(f"{name} has masked entries where values are needed. Fill them, as with numpy.ma.filled.")

@@ -8,6 +8,7 @@ import polars as pl
 from trajframe.errors import TrajframeError
 from trajframe.estimators.arguments import Inputs, over_episodes
 from trajframe.table import arrow
+from trajframe.table.endings import is_stored
 
 
 def next_state() -> pl.Expr:
@@ -32,11 +33,10 @@ def _next_states(inputs: Inputs) -> pl.Series:
     source, known = np.roll(order, -1), np.ones(inputs.length, np.bool_)
     known[index.last_rows] = False
     if "final_state" in inputs.given:
-        finals = inputs["final_state"].gather(order[index.last_rows])
-        ends = index.last_rows[finals.is_not_null().to_numpy()]
+        ends = index.last_rows[is_stored(inputs["final_state"].gather(order[index.last_rows]))]
         source[ends], known[ends] = inputs.length + np.arange(len(ends)), True
         if len(ends):
-            states = pl.concat([states, as_states(finals.drop_nulls(), states.dtype)])
+            states = pl.concat([states, as_states(inputs["final_state"].gather(order[ends]), states.dtype)])
     return states.gather(pl.Series(arrow.masked(index.restore(np.where(known, source, 0)), index.restore(known))))
 
 

@@ -17,6 +17,8 @@ from trajframe.kernels.types import Flags, Floats, Integers
 from trajframe.table import arrow
 from trajframe.table.boundaries import NullColumn
 from trajframe.table.chunks import Bits, Chunks, map_blocks, merge_rows
+from trajframe.table.endings import is_stored, unflagged_ends, what_follows
+from trajframe.table.flag_numbers import is_strict_flag
 from trajframe.table.flags import FLAGS, holds_numbers
 
 
@@ -65,13 +67,13 @@ def scan_segments(
         return [_as_column(out, discount) for out in outs]
     names = (*needs, *([discount.name] if discount.column is not None else []))
     mask = read_mask(inputs)
-    has_final = _has_final(inputs) if bootstrap else None
-    cuts = has_final if "value" in needs else None
+    final = _final_values(inputs) if bootstrap else None
+    cuts = final if "value" in needs else None
     rows = (
         _all_rows(inputs, names, discount, cuts) if mask is None else _chosen_rows(inputs, names, discount, cuts, mask)
     )
     columns, order, last_rows, _ = rows
-    ahead = _ahead(inputs, discount, rows, has_final) if bootstrap else np.zeros((len(last_rows), 1))
+    ahead = _ahead(inputs, discount, rows, final) if bootstrap else np.zeros((len(last_rows), 1))
 
     def work(first: int, stop: int) -> None:
         block = slice(int(last_rows[first - 1]) + 1 if first else 0, int(last_rows[stop - 1]) + 1)
@@ -93,13 +95,15 @@ def scan_segments(
     return [where_chosen(_as_column(out, discount), mask) for out in outs]
 
 
-def _all_rows(inputs: Inputs, names: tuple[str, ...], discount: Discount, cuts: Bits | None) -> _Rows:
+def _all_rows(inputs: Inputs, names: tuple[str, ...], discount: Discount, cuts: pl.Series | None) -> _Rows:
     columns = {name: read_numbers(inputs, name, inputs[name], discount) for name in names}
     order, ends = inputs.index.order, _segment_ends(inputs, cuts)
     return _Rows({name: Chunks(column, order) for name, column in columns.items()}, order, ends, ends)
 
 
-def _chosen_rows(inputs: Inputs, names: tuple[str, ...], discount: Discount, cuts: Bits | None, mask: Flags) -> _Rows:
+def _chosen_rows(
+    inputs: Inputs, names: tuple[str, ...], discount: Discount, cuts: pl.Series | None, mask: Flags
+) -> _Rows:
     index, ends = inputs.index, _segment_ends(inputs, cuts)
     chosen = Chosen.by(index.arrange(mask), index.arrange(read_rewards(inputs, names[0], mask)), ends + 1)
     chosen_before = np.append(0, chosen.stops[:-1])
@@ -121,7 +125,7 @@ def read_mask(inputs: Inputs) -> Flags | None:
     column, label = inputs["mask"], inputs.labels["mask"]
     if column.has_nulls():
         raise NullColumn.of(label, column, "Make it true on the rows that the policy chose, and false on the others")
-    if column.dtype != pl.Boolean and not (column.dtype.is_numeric() and ((column == 0) | (column == 1)).all()):
+    if column.dtype != pl.Boolean and not (column.dtype.is_numeric() and is_strict_flag(column).all()):
         raise TrajframeError(
             f"{label} must hold true and false, or 1 and 0, with one on each row to say whether the policy chose it."
         )
@@ -195,26 +199,23 @@ def _checked(column: pl.Series, label: str, *, heads: Discount | None) -> pl.Ser
     return entries if widths == {1} else column
 
 
-def _has_final(inputs: Inputs) -> Bits | None:
+def _final_values(inputs: Inputs) -> pl.Series | None:
     # Only the stored column may be missing.
     if "final_value" in inputs.given or inputs.labels.get("final_value", "final_value") != "final_value":
-        return Bits.present_in(inputs["final_value"])
+        return inputs["final_value"]
     return None
 
 
-def _ahead(inputs: Inputs, discount: Discount, rows: _Rows, has_final: Bits | None) -> Floats:
+def _ahead(inputs: Inputs, discount: Discount, rows: _Rows, final: pl.Series | None) -> Floats:
     """V' on each segment's last row."""
     index, ends = inputs.index, inputs.index.source_rows(rows.ends)
-    if index.terminated.has_nulls() and (
-        unknown := index.terminated.gather(index.source_rows(index.last_rows)).null_count()
-    ):
+    endings = what_follows(index.terminated, final, ends)
+    # A batch cut is no episode's end, so its flags may be null.
+    if endings.is_unflagged.any() and (unflagged := np.isin(rows.ends[endings.is_unflagged], index.last_rows).sum()):
         raise TrajframeError(
-            f"done is null at the end of {counted(unknown, 'episode')}, so it is unknown whether to "
-            "bootstrap. Fill done or terminated."
+            f"{unflagged_ends(int(unflagged))}, so it is unknown whether to bootstrap. Fill done or terminated."
         )
-    going_on = np.flatnonzero(~Bits.true_in(index.terminated).at(ends))
-    is_known = np.zeros(len(going_on), np.bool_) if has_final is None else has_final.at(ends[going_on])
-    segments = {"final_value": going_on[is_known], "value": going_on[~is_known]}
+    segments = {"final_value": np.flatnonzero(endings.has_final), "value": np.flatnonzero(endings.lacks_final)}
     values = {}
     if len(known := segments["final_value"]):
         values["final_value"] = _at(inputs, "final_value", ends[known], discount)
@@ -245,15 +246,16 @@ def _heads(inputs: Inputs, discount: Discount, rows: _Rows, ends: Mapping[str, F
     return max(widths.values(), default=1)
 
 
-def _segment_ends(inputs: Inputs, has_final: Bits | None) -> Integers:
+def _segment_ends(inputs: Inputs, final: pl.Series | None) -> Integers:
     """The episodes' last rows, and those with a final value whose next row has another `iteration`."""
     index = inputs.index
-    if has_final is None or not len(inside := index.true_inside(has_final)):
+    if final is None or not len(inside := index.true_inside(Bits.present_in(final))):
         return index.last_rows
+    inside = inside[is_stored(final.gather(index.source_rows(inside)))]
     iteration = inputs.boundaries.get("iteration")
     if iteration is None or iteration.null_count() == inputs.length:
         # A final value on every row is a column of next values, or a constant, and marks no cuts.
-        if len(inside) < inputs.length - len(index.last_rows):
+        if 0 < len(inside) < inputs.length - len(index.last_rows):
             inputs.doubt(doubts.cuts_unknown, index.last_rows[np.unique(np.searchsorted(index.last_rows, inside))])
         return index.last_rows
     here, after = (iteration.gather(index.source_rows(rows)) for rows in (inside, inside + 1))
@@ -273,10 +275,8 @@ def doubt_partial_sums(inputs: Inputs) -> None:
     rows = cut_off_rows(inputs) if inputs.length else np.empty(0, np.int64)
     if not len(rows):
         return
-    has_final = np.zeros(len(rows), np.bool_)
-    if "final_value" in inputs.boundaries:
-        final = inputs.boundaries["final_value"].gather(inputs.index.source_rows(rows))
-        has_final = (final.fill_nan(None) if final.dtype.is_float() else final).is_not_null().to_numpy()
+    final = inputs.boundaries.get("final_value")
+    has_final = what_follows(inputs.index.terminated, final, inputs.index.source_rows(rows)).has_final
     inputs.doubt(doubts.cut_off_at_final_value, rows[has_final])
     inputs.doubt(doubts.cut_off, rows[~has_final])
 

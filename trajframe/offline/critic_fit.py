@@ -20,7 +20,9 @@ from trajframe.nets.features import encode
 from trajframe.nets.model import chunks
 from trajframe.offline.spaces import space_of
 from trajframe.table.boundaries import require_columns, require_table, with_keys
+from trajframe.table.endings import what_follows
 from trajframe.table.episode_index import find_episodes
+from trajframe.table.flags import FLAGS
 from trajframe.table.schema import KEY
 from trajframe.table.spaces import Space, as_batch
 from trajframe.workers.threads import one_blas_thread
@@ -62,7 +64,7 @@ def fit_critic(
     schema = steps.collect_schema()
     require_columns(schema, ["state", *([reward] if isinstance(reward, str) else [])], "fit_critic")
     states = [name for name in ("state", "final_state") if schema.get(name, pl.Null) != pl.Null]
-    rows = with_keys(steps.lazy()).select(*KEY, "done", "terminated", *states, reward=reward)
+    rows = with_keys(steps.lazy()).select(*KEY, *FLAGS, *states, reward=reward)
     if "state" not in states or rows.head(1).collect().is_empty():
         raise TrajframeError("fit_critic needs steps with states, and the table has none.")
     space = observation_space or space_of(rows, [pl.col(name) for name in states], schema["state"])
@@ -101,7 +103,9 @@ def _examples(table: pl.DataFrame, critic: Critic) -> tuple[Critic, _Examples]:
     space = critic.observation_space
     last_rows, step = find_episodes(table.to_dict(), len(table)).last_rows, table["step"].to_numpy()
     episode = np.repeat(np.arange(len(last_rows)), np.diff(last_rows, prepend=-1))
-    goes_on = ~table["terminated"].fill_null(False).to_numpy()[last_rows]
+    endings = what_follows(table["terminated"], table.get_column("final_state", default=None), last_rows)
+    endings.warn_if_unflagged()
+    goes_on = ~endings.terminated
     weight = (
         goes_on[episode, None] * np.array(critic.gammas) ** (last_rows[episode] + 1 - np.arange(len(table)))[:, None]
     )
@@ -110,8 +114,7 @@ def _examples(table: pl.DataFrame, critic: Critic) -> tuple[Critic, _Examples]:
     features = encode(space, as_batch(space, table["state"], "state"))
     # Where the final state is unknown the last one stands in, as in the estimators.
     ends = features[last_rows].astype(np.float64)
-    has_final = table["final_state"].is_not_null().to_numpy() if "final_state" in table else np.zeros(len(table), bool)
-    if len(known := np.flatnonzero(has_final[last_rows])):
+    if len(known := np.flatnonzero(endings.has_final)):
         finals = as_states(table["final_state"].gather(last_rows[known]), table["state"].dtype)
         ends[known] = encode(space, as_batch(space, finals, "final_state"))
     ends[~goes_on] = 0

@@ -16,11 +16,13 @@ from trajframe.rollout.behaviors import CriticSource, FunctionCritic, PolicySour
 from trajframe.rollout.scoring import as_numpy, as_scorer, mask_column, score
 from trajframe.table import arrow
 from trajframe.table.boundaries import Frame, require_columns, require_table, with_keys
+from trajframe.table.endings import what_follows
 from trajframe.table.flags import FLAGS
 from trajframe.table.schema import KEY
 
 BATCH_ROWS = 16_384
 BATCH_BYTES = 16 * 2**20
+_ENDS = pl.any_horizontal(f"={name}" for name in FLAGS)
 _TURNS: WeakKeyDictionary[object, threading.Lock] = WeakKeyDictionary()
 
 ValueFunction = Callable[[pl.Series, NDArray[Any]], NDArray[Any]]
@@ -48,20 +50,20 @@ def with_values(steps: Frame, critic: CriticSource) -> Frame:
 
     def value_rows(packed: pl.Series) -> pl.Series:
         rows = packed.struct.unnest()
-        step, ended = rows["=step"].to_numpy(), rows["=terminated"].fill_null(False).to_numpy()
-        final, known = np.zeros((len(rows), heads), np.float32), ended.copy()
-        if "final_state" in schema and len(at := np.flatnonzero(rows["final_state"].is_not_null().to_numpy() & ~ended)):
+        step, last_rows = rows["=step"].to_numpy(), rows["=is_last"].arg_true().to_numpy()
+        endings = what_follows(rows["=terminated"], rows.get_column("final_state", default=None), last_rows)
+        final, known = np.zeros((len(rows), heads), np.float32), last_rows[~endings.lacks_final]
+        if len(at := last_rows[endings.has_final]):
             finals = as_states(rows["final_state"].gather(at), rows["state"].dtype)
-            final[at], known[at] = _in_batches(values, finals, step[at] + 1, heads), True
-        lists = arrow.scatter(arrow.flat_lists(final[known]), np.flatnonzero(known), len(rows))
+            final[at] = _in_batches(values, finals, step[at] + 1, heads)
+        lists = arrow.scatter(arrow.flat_lists(final[known]), known, len(rows))
         value = arrow.from_numpy(_in_batches(values, rows["state"], step, heads))
         return pl.Series(pa.StructArray.from_arrays([value, lists], ["value", "final"]))
 
     dtype = pl.Struct({"value": pl.Array(pl.Float32, heads), "final": pl.List(pl.Float32)})
-    inputs = pl.struct("state", "=step", "=terminated", *(["final_state"] if "final_state" in schema else []))
-    both = pl.col("=values").struct
-    is_last = pl.col("=done") | (pl.col("=step") == pl.col("=open_end"))
-    value, final = both.field("value"), pl.when(is_last).then(both.field("final"))
+    is_last = (_ENDS | (pl.col("=step") == pl.col("=open_end"))).alias("=is_last")
+    inputs = pl.struct("state", "=step", "=terminated", is_last, *(["final_state"] if "final_state" in schema else []))
+    value, final = map(pl.col("=values").struct.field, ("value", "final"))
     columns = {"value": value.arr.last(), "final_value": final.list.last()}
     if heads > 1:
         columns |= {"value_heads": value, "final_value_heads": final}
@@ -73,10 +75,11 @@ def with_values(steps: Frame, critic: CriticSource) -> Frame:
 
 
 def _with_open_ends(keyed: pl.LazyFrame) -> pl.LazyFrame:
-    """With the last step of each episode that is not done. A window in place of the join would hold every row."""
-    episode = ["=run", "=episode"]
-    ends = keyed.group_by(episode).agg(pl.max("=step").alias("=open_end"), pl.col("=done").any())
-    ends = ends.filter(~pl.col("=done")).drop("=done")
+    """With the last step of each episode that no flag ends there. A window, unlike the join, would hold every row."""
+    episode, step = ["=run", "=episode"], pl.col("=step")
+    last_flagged = pl.when(_ENDS).then(step).max()
+    ends = keyed.group_by(episode).agg(step.max().alias("=open_end"), is_open=last_flagged.ne_missing(step.max()))
+    ends = ends.filter("is_open").drop("is_open")
     return keyed.join(ends, on=episode, how="left", nulls_equal=True, maintain_order="left")
 
 

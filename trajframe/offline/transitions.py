@@ -18,6 +18,7 @@ from trajframe.nets.masks import MASK_COLUMN
 from trajframe.rollout.scoring import has_masks
 from trajframe.store.info import RunInfo
 from trajframe.table.boundaries import require_columns, with_keys
+from trajframe.table.endings import what_follows
 from trajframe.table.episode_index import find_episodes
 from trajframe.table.flags import FLAGS, holds_numbers
 from trajframe.table.schema import KEY
@@ -106,7 +107,10 @@ def read_transitions(
         raise TrajframeError("an episode goes on after a row that is done, so its return is unclear. See tj.check.")
     last_rows, step = index.last_rows, table["step"].to_numpy().astype(np.int64)
     lengths = np.diff(last_rows, prepend=-1)
-    terminated = index.terminated.fill_null(False).to_numpy()
+    endings = what_follows(index.terminated, table.get_column("final_state", default=None), last_rows)
+    endings.warn_if_unflagged()
+    terminated = np.zeros(len(table), np.bool_)
+    terminated[last_rows] = endings.terminated
     is_done = index.done.fill_null(False).to_numpy()[last_rows]
     if not (step == 0).any():
         raise TrajframeError("no episode has its step 0, so it is not known where episodes begin.")
@@ -115,14 +119,12 @@ def read_transitions(
     successor = np.arange(1, len(table) + 1)
     successor[last_rows] = -1
     # No mask is stored for a final state, so under masks nobody knows what a policy would do there.
-    if "final_state" in table and masks is None:
-        ends = last_rows[table["final_state"].is_not_null().to_numpy()[last_rows] & ~terminated[last_rows]]
-        if len(ends):
-            successor[ends] = len(table) + np.arange(len(ends))
-            states = pl.concat([states, as_states(table["final_state"].gather(ends), states.dtype)], rechunk=True)
+    if masks is None and len(ends := last_rows[endings.has_final]):
+        successor[ends] = len(table) + np.arange(len(ends))
+        states = pl.concat([states, as_states(table["final_state"].gather(ends), states.dtype)], rechunk=True)
     logprob = table["logprob"] if "logprob" in table and not table["logprob"].has_nulls() else None
     if horizon is None:
-        horizon = _time_limit(runs, step[last_rows] + 1, is_done & ~terminated[last_rows])
+        horizon = _time_limit(runs, step[last_rows] + 1, is_done & ~endings.terminated)
     return Transitions(
         states=states,
         masks=masks,

@@ -20,12 +20,19 @@ def empty(length: int, dtype: type[np.generic]) -> NDArray[Any]:
 
 
 def from_numpy(values: NDArray[Any]) -> pa.Array:
-    """An entry for each row of `values`: a number, or a (nested) Array for further dimensions."""
+    """An entry for each row of `values`: a number, or a (nested) Array for further dimensions.
+
+    What a `numpy.ma` mask covers is null: the whole row, if the mask covers all of it.
+    """
     flat = np.ascontiguousarray(values).reshape(-1)
     data = np.packbits(flat, bitorder="little") if flat.dtype == np.bool_ else flat
-    array = pa.Array.from_buffers(pa.from_numpy_dtype(flat.dtype), flat.size, [None, pa.py_buffer(data)])
+    gaps = np.ma.getmaskarray(values) if type(values) is not np.ndarray and np.ma.is_masked(values) else None
+    present = None if gaps is None else from_numpy(~gaps.reshape(-1)).buffers()[1]
+    array = pa.Array.from_buffers(pa.from_numpy_dtype(flat.dtype), flat.size, [present, pa.py_buffer(data)])
     for size in reversed(values.shape[1:]):
         array = pa.FixedSizeListArray.from_arrays(array, size)
+    if gaps is not None and values.ndim > 1:
+        return array.take(masked(np.arange(len(values)), ~gaps.reshape(len(values), -1).all(axis=1)))
     return array
 
 

@@ -116,14 +116,14 @@ class StepBatch:
         numbers |= {"done": self.done, "value_heads": self.value_heads if has_heads else None, **self.annotations}
         finals = {"final_state": spaces.to_arrow(state_space, self.final_state, flat=True)}
         if self.final_value is not None:
-            finals["final_value"] = _to_arrow(self.final_value)
+            finals["final_value"] = arrow.from_numpy(self.final_value)
         if has_heads and self.final_value_heads is not None:
             finals["final_value_heads"] = arrow.flat_lists(self.final_value_heads)
         return pa.table(
             {
                 "state": spaces.to_arrow(state_space, self.state),
                 "action": spaces.to_arrow(action_space, self.action),
-                **{name: _to_arrow(values) for name, values in numbers.items() if values is not None},
+                **{name: arrow.from_numpy(values) for name, values in numbers.items() if values is not None},
                 **{name: arrow.scatter(values, self.final_rows, len(self)) for name, values in finals.items()},
                 **self.extras,
                 **({_RESETS: _resets_column(self.resets, len(self))} if self.resets else {}),
@@ -164,9 +164,3 @@ def _resets_column(resets: dict[int, bytes], length: int) -> pa.Array:
 def _taken(resets: dict[int, bytes], rows: NDArray[np.int64]) -> dict[int, bytes]:
     places = np.flatnonzero(np.isin(rows, list(resets))).tolist() if resets else []
     return {place: resets[int(rows[place])] for place in places}
-
-
-def _to_arrow(values: NDArray[Any]) -> pa.Array:
-    if type(values) is np.ndarray:
-        return arrow.from_numpy(values)
-    return arrow.masked(np.ma.getdata(values), ~np.ma.getmaskarray(values))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import polars as pl
 
 from trajframe.errors import TrajframeError
+from trajframe.table.flag_numbers import is_strict_flag
 
 FLAGS = ("done", "terminated", "truncated")
 
@@ -28,6 +29,12 @@ def flag(name: str, dtype: pl.DataType) -> pl.Expr:
         message = f"{name} holds {dtype}, but must hold true and false, or 1 and 0. Cast the column."
         raise WrongType(message, column=name)
     return (pl.col(name).fill_nan(None) if dtype.is_float() else pl.col(name)).cast(pl.Boolean)
+
+
+def strict_flags(numbers: pl.Series) -> pl.Series:
+    """Another tool's numbers as Booleans. Null and NaN are false, and any number but 0 and 1 gives null."""
+    numbers = (numbers.fill_nan(0) if numbers.dtype.is_float() else numbers).fill_null(0)
+    return (numbers == 1).set(~is_strict_flag(numbers), None)
 
 
 def flags(schema: Mapping[str, pl.DataType]) -> dict[str, pl.Expr]:

@@ -19,6 +19,7 @@ from trajframe.formats.readers.column_types import TypedTable, find_types
 from trajframe.formats.readers.raw import LINE
 from trajframe.store.info import RunInfo
 from trajframe.table import arrow
+from trajframe.table.endings import is_stored
 from trajframe.table.flags import FLAGS, ends_episode, flags
 from trajframe.table.schema import COLUMNS, KEY, final_type, with_all_columns
 from trajframe.table.spaces import flatten_states
@@ -240,7 +241,7 @@ def _with_flags(steps: pl.DataFrame, rules: Conventions, assumed: Counter[str]) 
 
 def _with_final_value(steps: pl.DataFrame) -> pl.DataFrame:
     """From a column of its own, the next value or a closing row. Those two give 0 where the episode terminated."""
-    known = [pl.col("final_value")] if "final_value" in steps.columns else []
+    known = [pl.col("final_value").fill_nan(None)] if "final_value" in steps.columns else []
     for name, holds in ((_NEXT_VALUE, IS_LAST), (_CLOSING_VALUE, pl.col(_CLOSING_VALUE).is_not_null())):
         if name in steps.columns:
             known.append(pl.when(holds).then(pl.when("terminated").then(pl.lit(0, pl.Float32)).otherwise(name)))
@@ -262,7 +263,7 @@ def _final_state(steps: pl.DataFrame, rows: pl.DataFrame, rules: Conventions, as
         if rows.height > steps.height and "state" in rows.columns:
             found.append((steps[CLOSING], rows["state"].filter(rows[CLOSING])))
         if "final_state" in steps.columns:
-            found.append((steps["final_state"].is_not_null(), steps["final_state"].drop_nulls()))
+            found.append((stored := pl.Series(is_stored(steps["final_state"])), steps["final_state"].filter(stored)))
         if not found:
             return None
         kind = final_type(steps.get_column("state", default=found[0][1]).head(0).to_arrow().type)

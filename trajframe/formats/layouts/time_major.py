@@ -16,6 +16,7 @@ from trajframe.formats.layouts.base import Rows
 from trajframe.formats.readers.arrays import as_frame
 from trajframe.formats.readers.raw import LINE, Raw
 from trajframe.table import arrow
+from trajframe.table.flag_numbers import is_strict_flag
 from trajframe.table.flags import FLAGS
 
 _Buffer: TypeAlias = dict[str, NDArray[Any]]
@@ -110,7 +111,9 @@ def _take_what_follows(arrays: _Buffer, roles: dict[str, str], steps: int, lanes
 
 
 def _flag(array: NDArray[Any], name: str, lanes: int | None = None) -> _Mask:
-    if not np.isin(array, (0, 1)).all() or array.size != array.shape[0] * (lanes or array.shape[1]):
+    if not is_strict_flag(array := np.ma.filled(array, 0)).all() or array.size != array.shape[0] * (
+        lanes or array.shape[1]
+    ):
         raise SourceError(f"{name} must hold one flag, true, false, 1 or 0, for each step of each lane")
     return array.reshape(array.shape[:2]).astype(bool)
 
@@ -160,7 +163,7 @@ def _finals(arrays: _Buffer, roles: dict[str, str], after: _Buffer, ended: _Mask
         last = (np.ones_like(ended[-1]) if has_resets else ~ended[-1]) & (role in after)
         time, lane = np.nonzero(np.concatenate([is_reset[1:], last[None]]))
         if len(time):
-            following = np.concatenate([values[1:], after.get(role, values[-1])[None]])[time, lane]
+            following = np.ma.concatenate([values[1:], after.get(role, values[-1])[None]])[time, lane]
             rows = time * ended.shape[1] + lane
             finals.append(pl.Series(column, arrow.scatter(arrow.flat_lists(following), rows, ended.size)))
     return finals

@@ -59,7 +59,7 @@ def _series(name: str, values: NDArray[Any]) -> pl.Series:
     if values.dtype.kind == "S":
         values = np.char.decode(values, "utf-8", "replace")
     if values.ndim == 1 and values.dtype.kind in "UMm":
-        return pl.Series(name, values)
+        return pl.Series(name, np.asarray(values)).scatter(np.flatnonzero(np.ma.getmask(values)), None)
     try:
         column = pl.Series(name, values.tolist(), strict=False)
     except (TypeError, ValueError, pl.exceptions.PolarsError) as error:

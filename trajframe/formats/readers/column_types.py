@@ -17,6 +17,7 @@ from trajframe.formats.errors import Place, SourceError
 from trajframe.formats.limits import check_columns, check_nesting
 from trajframe.formats.names import LABEL_ROLES, SPACE_ROLES, role_of, roles_of
 from trajframe.formats.readers.raw import LINE, Raw
+from trajframe.table.flags import strict_flags
 
 # Text that a spreadsheet would run, or that would be read back as something else, is exported behind an apostrophe.
 NEEDS_GUARD = (
@@ -241,11 +242,10 @@ def as_flags(column: pl.Series) -> pl.Series:
         return column.fill_null(False) if column.has_nulls() else column
     if column.dtype == pl.String:
         words = column.str.to_lowercase().replace(_FLAG_WORDS).str.replace(",", ".", literal=True)
-        column = words.fill_null("0").cast(pl.Float64, strict=False).fill_null(math.nan)
+        column = words.fill_null("0").cast(pl.Float64, strict=False).fill_null(math.inf)
     elif not column.dtype.is_numeric():
         return pl.Series(column.name, dtype=pl.Boolean).clear(len(column))
-    column = column.fill_null(0)
-    return (column == 1).set((column != 0) & (column != 1), None)
+    return strict_flags(column)
 
 
 def as_text(column: pl.Series) -> pl.Series:

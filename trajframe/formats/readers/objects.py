@@ -73,7 +73,8 @@ def named_arrays(table: Mapping[Any, Any], prefix: str = "") -> dict[str, NDArra
 def _array(value: Any) -> NDArray[Any]:
     items = [on_host(item) for item in value] if isinstance(value, list | tuple) else value
     try:
-        return np.asarray(items)
+        is_masked = any(map(np.ma.isMaskedArray, items if isinstance(items, list) else [items]))
+        return np.ma.array(items) if is_masked else np.asarray(items)
     except ValueError:
         return np.fromiter((item.tolist() if hasattr(item, "tolist") else item for item in items), object)
 

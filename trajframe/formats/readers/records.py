@@ -94,7 +94,7 @@ def _spread(arrays: Arrays, options: Options, where: object) -> tuple[Arrays, Ar
 
 def _joined(episodes: list[tuple[Arrays, Arrays]], exact: bool) -> pl.DataFrame:
     steps, closing = (
-        as_frame({name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, exact=exact)
+        as_frame({name: np.ma.concatenate([part[name] for part in parts]) for name in parts[0]}, exact=exact)
         for parts in zip(*episodes, strict=True)
     )
     if closing.is_empty():

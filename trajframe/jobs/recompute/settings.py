@@ -14,6 +14,7 @@ import pyarrow as pa
 from trajframe.estimators import expressions
 from trajframe.jobs.recompute.estimators import Estimator
 from trajframe.jobs.recompute.known import ESTIMATORS
+from trajframe.table.endings import what_follows
 from trajframe.table.episode_index import BOUNDARY_COLUMNS, find_episodes
 
 if TYPE_CHECKING:
@@ -133,8 +134,8 @@ class AdvantageSettings:
         table = table.with_columns(_value=value, _final=final)
         index = find_episodes(table.to_dict(), len(table))
         rows = index.source_rows(index.last_rows)
-        is_open = table["_final"].is_null().gather(rows) & ~index.terminated.gather(rows).fill_null(True)
-        if len(rows := rows[is_open.to_numpy()]):
+        endings = what_follows(index.terminated, table["_final"], rows)
+        if len(rows := rows[endings.lacks_final]):
             stands_in = pl.int_range(pl.len()).is_in(rows.tolist())
             table = table.with_columns(_final=pl.when(stands_in).then("_value").otherwise("_final"))
         if self.heads is not None and self.is_list:
