@@ -2,28 +2,43 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import trajframe as tj
+from trajframe.kernels import matmul
 from trajframe.nets.mlp import MLP
 
-WITHOUT_NUMPYS_LOOPS = """
+TRAINING = """
+import sys, tempfile, warnings
+import numba, numpy as np
+warnings.simplefilter("error")
+if "numpy" in sys.argv:
+    product = np.matmul
+    np.matmul = lambda *arguments, **keywords: product(*arguments, **keywords)
+if "numba" in sys.argv:
+    del numba.core.caching.CompileResultCacheImpl
+import trajframe as tj
+with tempfile.TemporaryDirectory() as out:
+    run = tj.train("CartPole-v1", n_iterations=3, batch_steps=256, workers=1, tuned=False, out=out)
+    print(tj.Policy.load(run).digest(), tj.read(run).select("logprob", "value").rows())
+"""
+PASSES = """
 import numpy as np
-product, np.matmul = np.matmul, None
-import trajframe.kernels.matmul
-np.matmul = product
-
 from trajframe.nets.mlp import MLP
 rng = np.random.default_rng(0)
-network, x = MLP.new([3, 5, 2], "relu", rng, head_gain=1), rng.standard_normal((4, 6, 3), np.float32)
-(first, _), (second, _) = network.layers
-hidden = np.maximum(x @ first, 0)
-np.testing.assert_allclose(network(x), hidden @ second, atol=1e-5)
-gradient = network.with_parameters(network.backward(network.forward(x[0]), hidden[0, :, :2]))
-np.testing.assert_allclose(gradient.layers[1][0], hidden[0].T @ hidden[0, :, :2], atol=1e-5)
+network, x = MLP.new([17, 64, 1, 6], "tanh", rng, head_gain=1), rng.standard_normal((4, 60, 17), np.float32)
+passed = network.forward(x[0])
+print(network(x).tolist(), network.backward(passed, passed.outputs).tolist())
 """
+CHANGED_UFUNCS = {
+    "no methods": {},
+    "another signature": {"_resolve_dtypes_and_context": lambda: None},
+    "no capsule": {"_resolve_dtypes_and_context": lambda dtypes: (dtypes, None), "_get_strided_loop": id},
+    "no loop": {"_resolve_dtypes_and_context": np.matmul._resolve_dtypes_and_context, "_get_strided_loop": id},
+}
 
 
 def relu_network(sizes):
@@ -48,5 +63,23 @@ def test_inputs_of_another_width_are_refused():
         relu_network([4, 2])(np.zeros((2, 3), np.float32))
 
 
-def test_a_numpy_that_hides_its_loops_is_done_without():
-    subprocess.run([sys.executable, "-c", WITHOUT_NUMPYS_LOOPS], check=True)
+@pytest.mark.parametrize("change", CHANGED_UFUNCS)
+def test_a_change_in_numpys_private_methods_is_noticed(monkeypatch, change):
+    assert matmul._strided_loop(np.dtype(np.float32))
+    monkeypatch.setattr(np, "matmul", SimpleNamespace(**CHANGED_UFUNCS[change]))
+    assert matmul._strided_loop(np.dtype(np.float32)) is None
+
+
+def test_without_numpys_private_methods_the_passes_have_the_same_bits():
+    def passes(before=""):
+        return subprocess.run([sys.executable, "-c", before + PASSES], stdout=subprocess.PIPE, check=True).stdout
+
+    assert passes() == passes("import numpy; numpy.matmul = None")
+
+
+@pytest.mark.slow
+def test_training_gives_the_same_bits_without_the_private_parts_of_numpy_and_numba():
+    def train(*without):
+        return subprocess.run([sys.executable, "-c", TRAINING, *without], stdout=subprocess.PIPE, check=True).stdout
+
+    assert train() == train("numpy", "numba")
