@@ -44,6 +44,13 @@ def test_it_learns_each_kind_of_action_from_nested_states(tmp_path, space):
     assert tj.evaluate(run, make)["mean_return"] > -0.1
 
 
+def shard_rows(shard):
+    """The trainer's rows. They have no episode numbers yet, so their key is the lane and the place in it."""
+    columns = {"lane": shard.steps.lane, "step": shard.steps.step, "logprob": shard.logprob}
+    rows = pl.DataFrame(columns | {"advantage": shard.advantage[:, -1]})
+    return rows.with_columns(place_in_lane=pl.int_range(pl.len()).over("lane"))
+
+
 @pytest.mark.parametrize(
     ("env", "options"),
     [("CartPole-v1", {}), ("Pendulum-v1", {"critic_time": True}), ("CartPole-v1", {"algo": "ppo", "gamma_heads": 3})],
@@ -54,7 +61,7 @@ def test_a_stored_batch_reproduces_what_the_trainer_used(tmp_path, monkeypatch, 
     monkeypatch.setattr(
         learner,
         "bind_and_sum",
-        lambda shard, policy: used.append((shard.logprob, shard.advantage)) or survey(shard, policy),
+        lambda shard, policy: used.append(shard_rows(shard)) or survey(shard, policy),
     )
     run = tj.train(
         env,
@@ -65,16 +72,20 @@ def test_a_stored_batch_reproduces_what_the_trainer_used(tmp_path, monkeypatch, 
         out=tmp_path,
         gamma=0.9,
         lam=0.8,
+        lane_column=True,
         **options,
     )
     steps, metrics = tj.read(run).with_columns(tj.gae(0.9, 0.8)), tj.metrics(run)
     assert_sound(steps)
     assert sorted(steps["global_step"]) == list(range(metrics["global_step"][-1]))
     assert len(used) == metrics.height == 4
-    for iteration, (logprob, advantage) in enumerate(used):
-        batch = steps.filter(iteration=iteration)
-        assert sorted(batch["logprob"]) == sorted(logprob)
-        assert np.sort(batch["advantage"]) == pytest.approx(np.sort(advantage[:, -1]), abs=1e-12)
+    for iteration, trainers in enumerate(used):
+        place = pl.col("global_step").rank("ordinal").over("lane").cast(pl.Int64) - 1
+        batch = steps.filter(iteration=iteration).with_columns(place_in_lane=place)
+        batch = batch.join(trainers, on=["lane", "place_in_lane"], how="full", suffix="_used", validate="1:1")
+        for name in ("step", "logprob"):
+            assert batch[name].to_list() == batch[f"{name}_used"].to_list()
+        assert batch["advantage"].to_list() == pytest.approx(batch["advantage_used"].to_list(), abs=1e-12)
         policy, critic = tj.Policy.load(run, iteration=iteration), tj.Critic.load(run, iteration=iteration)
         assert policy.logprob(batch["state"], batch["action"]) == pytest.approx(batch["logprob"].to_numpy(), abs=1e-5)
         assert critic(batch["state"], batch["step"]) == pytest.approx(batch["value"].to_numpy(), abs=1e-4)
