@@ -13,11 +13,11 @@ from trajframe.errors import TrajframeError, argument, counted, note, option, re
 from trajframe.formats.names import ColumnNames
 from trajframe.formats.sources import runs_from, select_runs, table_runs
 from trajframe.kernels.types import Integers
-from trajframe.offline.fitted_q import cross_fitted, fitted_value
 from trajframe.offline.intervals import Measured
+from trajframe.offline.q_estimates import cross_fitted, fitted_value
 from trajframe.offline.q_functions import States
 from trajframe.offline.support import neighborhoods, unsupported_share
-from trajframe.offline.targets import Target, named_policies
+from trajframe.offline.targets import TargetPolicy, named_policies
 from trajframe.offline.transitions import Transitions, read_transitions
 from trajframe.offline.weighting import Weights, behavior_returns
 from trajframe.rollout.behaviors import PolicySource
@@ -110,7 +110,9 @@ def estimate(
     else:
         runs = runs_from(source, run=run, env=env, columns=columns, time_limit=time_limit, layout=layout)
     steps = read_transitions(runs, reward=reward, gamma=gamma, horizon=horizon, seed=seed)
-    targets = [Target.of(name, each, steps, deterministic=deterministic, seed=seed) for name, each in policies.items()]
+    targets = [
+        TargetPolicy.of(name, each, steps, deterministic=deterministic, seed=seed) for name, each in policies.items()
+    ]
     _require_ratios(targets, methods)
 
     judge = _Judge(steps, States(steps.states, targets[0].observation_space), updates, seed, horizon is None)
@@ -121,7 +123,7 @@ def estimate(
     with one_blas_thread(), np.errstate(all="ignore"):
         while targets:
             target = targets.pop(0)  # and with it goes what it has cached
-            weights = None if target.why_no_ratios() else Weights.of(steps, target.log_ratios)
+            weights = None if target.missing_for_ratios() else Weights.of(steps, target.log_ratios)
             ess = None if weights is None else weights.effective_episodes
             doubted: dict[str, list[str]] = {}
             for name in methods:
@@ -144,9 +146,9 @@ def _methods(given: str | Sequence[str]) -> list[str]:
     return list(dict.fromkeys(map(str, names)))
 
 
-def _require_ratios(targets: Sequence[Target], methods: Sequence[str]) -> None:
+def _require_ratios(targets: Sequence[TargetPolicy], methods: Sequence[str]) -> None:
     for target in targets:
-        if (weighted := [name for name in methods if name != "fqe"]) and (needed := target.why_no_ratios()):
+        if (weighted := [name for name in methods if name != "fqe"]) and (needed := target.missing_for_ratios()):
             raise TrajframeError(f"{weighted[0]} needs {needed}. Use {option('method', 'fqe')}, which does not.")
 
 
@@ -160,7 +162,7 @@ class _Judge:
     seed: int
     is_horizon_assumed: bool
 
-    def measure(self, method: str, target: Target, weights: Weights | None) -> tuple[Measured, str | None]:
+    def measure(self, method: str, target: TargetPolicy, weights: Weights | None) -> tuple[Measured, str | None]:
         if method == "fqe":
             return self._fitted(target)
         assert weights is not None
@@ -174,7 +176,7 @@ class _Judge:
     def _neighborhoods(self) -> tuple[Integers, Integers]:
         return neighborhoods(self.states.inputs, len(self.steps), self.seed)
 
-    def _fitted(self, target: Target) -> tuple[Measured, str | None]:
+    def _fitted(self, target: TargetPolicy) -> tuple[Measured, str | None]:
         fit, remedy = fitted_value(target, self.states, self.updates), "Collect steps from a policy nearer to it"
         if fit.outlasts_data and self.is_horizon_assumed:
             note(
@@ -202,7 +204,7 @@ class _Judge:
                 f"the weights have collapsed to an effective sample of {weights.effective_episodes:.1f} in {episodes}. "
                 f"Use {option('method', 'fqe')}, or collect steps from a policy nearer to it"
             )
-        if (mean := weights.stray_mean()) is not None:
+        if (mean := weights.mean_if_not_one()) is not None:
             return (
                 f"the weights average {mean:.2g} and not 1. Either it acts where the data never did or seldom did, or "
                 "logprob is not the acting policy's"

@@ -1,9 +1,11 @@
-"""The two Q functions of fitted Q evaluation. Each is linear in its parameters, and knows one round of its fit."""
+"""The Q functions of fitted Q evaluation: a table where states are few, and otherwise a network's last layer.
+
+Each is linear in its parameters, so that a round of the fit is one product, whatever the number of steps.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
 
 import numpy as np
 import polars as pl
@@ -15,11 +17,9 @@ from trajframe.nets.features import Features, encode
 from trajframe.nets.mlp import MLP, count_parameters
 from trajframe.nets.model import chunks
 from trajframe.nets.normalizer import Normalizer
-from trajframe.offline.targets import MOST_LISTED, Choice, Target
+from trajframe.offline.fitted_q import Backup, bellman_target
+from trajframe.offline.targets import MOST_LISTED, Choice, TargetPolicy
 from trajframe.table.spaces import Space, as_batch
-
-# The parameters of Q[k] from those of Q[k−1], or from None for Q[0] = 0.
-Backup: TypeAlias = Callable[[Floats | None], Floats]
 
 HIDDEN = (64, 64)
 UPDATES = 8000
@@ -39,8 +39,8 @@ class States:
     column: pl.Series
     space: Space
 
-    def are_few(self, target: Target) -> bool:
-        """Whether a table serves for `target`."""
+    def is_tabular(self, target: TargetPolicy) -> bool:
+        """Whether the states and the actions of `target` are few enough for a table."""
         if target.action_count > MOST_LISTED:
             return False
         return self.column.dtype.is_integer() or (self.numbers.max() + 1) * _LEAST_VISITS <= len(self.column)
@@ -67,7 +67,7 @@ class TableQ:
     An action never taken in its state gets the mean value of the steps that were.
     """
 
-    def __init__(self, target: Target, state: Integers, used: Flags, fold: Integers) -> None:
+    def __init__(self, target: TargetPolicy, state: Integers, used: Flags, fold: Integers) -> None:
         steps, self._target, self._state = target.steps, target, state
         self._shape = (int(state.max()) + 1, int(target.action_count))
         self._pair = state[: len(steps)] * self._shape[1] + target.taken_numbers
@@ -80,55 +80,97 @@ class TableQ:
         self._origin, self._destination = np.divmod(moves, self._shape[0] + 1)
         self._used, self._fold = used, fold
 
-    def backup(self, without: int | None) -> Backup:
-        rows = self._used & (self._fold != without)
-        visits, follow = self._model(rows)
+    def backup(self, without_fold: int | None) -> Backup:
+        rows = self._used & (self._fold != without_fold)
+        visits, next_value = self._model(rows)
         reward = np.bincount(self._pair[rows], self._target.steps.reward[rows], len(visits)) / np.maximum(visits, 1)
 
         def backup(parameters: Floats | None) -> Floats:
-            fitted = reward if parameters is None else reward + follow(parameters)
+            # An entry's least-squares fit is the mean of its steps' targets.
+            fitted = bellman_target(reward, self._target.steps.gamma, next_value(parameters))
             return np.where(visits > 0, fitted, fitted @ visits / max(visits.sum(), 1))
 
         return backup
 
     def backup_of_unseen(self) -> Backup:
         """For a reward of 1, and an end, on each action that was never taken in its state."""
-        visits, follow = self._model(self._used)
-        return lambda parameters: np.where(visits > 0, 0.0 if parameters is None else follow(parameters), 1.0)
+        (visits, next_value), gamma = self._model(self._used), self._target.steps.gamma
+        return lambda parameters: np.where(visits > 0, gamma * next_value(parameters), 1.0)
 
-    def _model(self, rows: Flags) -> tuple[Integers, Callable[[Floats], Floats]]:
-        """How often each pair was taken, and γ·E V(s′) for each. One whose outcome was never stored stays in place."""
+    def _model(self, rows: Flags) -> tuple[Integers, Callable[[Floats | None], Floats]]:
+        """How often each state-action pair was taken, and a function from the parameters to each pair's mean V(s′).
+
+        A pair whose outcome was never stored is taken to stay in its state.
+        """
         steps, size = self._target.steps, self._policy.size
         counts = np.bincount(self._move[rows & steps.has_outcome], minlength=len(self._origin))
         outcomes = np.bincount(self._origin, counts, size)
         chance = counts / np.maximum(outcomes[self._origin], 1)
 
-        def follow(parameters: Floats) -> Floats:
+        def next_value(parameters: Floats | None) -> Floats:
+            if parameters is None:
+                return np.zeros(size)
             value = np.append((self._policy * parameters.reshape(self._shape)).sum(axis=1), 0)
             expected = np.bincount(self._origin, chance * value[self._destination], size)
-            return steps.gamma * np.where(outcomes > 0, expected, np.repeat(value[:-1], self._shape[1]))
+            return np.where(outcomes > 0, expected, np.repeat(value[:-1], self._shape[1]))
 
-        return np.bincount(self._pair[rows], minlength=size), follow
+        return np.bincount(self._pair[rows], minlength=size), next_value
 
-    def expected(self, parameters: Floats, rows: Integers) -> Floats:
-        """V at these places in the states."""
+    def state_values(self, parameters: Floats, rows: Integers) -> Floats:
         return np.asarray(
             (parameters.reshape(self._shape)[self._state[rows]] * self._target.probabilities[rows]).sum(1)
         )
 
-    def bounded(self, parameters: Floats, rows: Integers) -> tuple[Floats, Floats]:
+    def q_and_v(self, parameters: Floats, rows: Integers) -> tuple[Floats, Floats]:
         """Q of the stored action, and V, on these steps."""
-        return parameters[self._pair[rows]], self.expected(parameters, rows)
+        return parameters[self._pair[rows]], self.state_values(parameters, rows)
+
+
+class _Regressor:
+    """A network whose outputs are standardised by the mean and deviation of its latest targets (arXiv 1602.07714)."""
+
+    def __init__(self, network: MLP, least_scale: float) -> None:
+        self.network, self._adam = network, Adam.new(network.parameters)
+        self._least_scale, self._scale, self._shift = least_scale, least_scale, 0.0
+
+    def predict(self, inputs: Floats, weights: Floats) -> Floats:
+        """Each row's weighted mean of the outputs, in the targets' units."""
+        outputs = np.concatenate([self.network(inputs[part]) for part in chunks(len(inputs))])
+        return np.asarray(np.einsum("ij,ij->i", outputs, weights).astype(np.float64) * self._scale + self._shift)
+
+    def fit(self, inputs: Floats, weights: Floats, targets: Floats, learning_rate: float) -> None:
+        """One pass of Adam over the outputs' weighted squared errors."""
+        self._rescale(max(float(targets.std()), self._least_scale), float(targets.mean()))
+        standard = ((targets - self._shift) / self._scale).astype(np.float32)[:, None]
+        shares = weights / np.float32(BATCH_ROWS)
+        for start in range(0, len(inputs), BATCH_ROWS):
+            batch = slice(start, start + BATCH_ROWS)
+            passed = self.network.forward(inputs[batch])
+            gradient = self.network.backward(passed, (passed.outputs - standard[batch]) * shares[batch])
+            self._adam.descend(self.network.parameters, gradient, learning_rate)
+
+    def _rescale(self, scale: float, shift: float) -> None:
+        """Change the standardisation, and the last layer with it, so that predictions stay as they are."""
+        weight, bias = self.network.layers[-1]
+        weight *= self._scale / scale
+        bias[:] = (bias * self._scale + self._shift - shift) / scale
+        self._scale, self._shift = scale, shift
 
 
 class NetworkQ:
     """The last layer of a network that has learnt the policy's Q from the `used` steps."""
 
     def __init__(
-        self, target: Target, inputs: Floats, used: Flags, fold: Integers, updates: int | None, rng: np.random.Generator
+        self,
+        target: TargetPolicy,
+        inputs: Floats,
+        used: Flags,
+        fold: Integers,
+        updates: int | None,
+        rng: np.random.Generator,
     ) -> None:
         self._target, self._states, self.ridge = target, inputs, RIDGES[0]
-        network = self._trained(np.flatnonzero(used & target.steps.has_outcome), updates, rng)
+        network = self._train(np.flatnonzero(used & target.steps.has_outcome), updates, rng)
         sizes = network.sizes[:-1]
         self._trunk = MLP(sizes, network.activation, network.parameters[: count_parameters(sizes)])
         self._shape = (network.sizes[-1], HIDDEN[-1] + 1)
@@ -137,48 +179,30 @@ class NetworkQ:
     def _inputs(self, choice: Choice, rows: Integers) -> Floats:
         return np.concatenate([self._states.take(rows, axis=0), choice.inputs.take(rows, axis=0)], axis=1)
 
-    def _trained(self, rows: Integers, updates: int | None, rng: np.random.Generator) -> MLP:
-        """By rounds of regression on r + γ·V(s′), where V is that of the round before.
-
-        The outputs are standardised, and the last layer is rescaled each round to keep its values (arXiv 1602.07714).
-        """
+    def _train(self, rows: Integers, updates: int | None, rng: np.random.Generator) -> MLP:
+        """Learn the hidden layers by fitted Q evaluation, with a few Adam steps on sampled `rows` for each round."""
         steps, taken, chosen = self._target.steps, self._target.taken, self._target.chosen
         sizes = [self._states.shape[1] + taken.inputs.shape[1], *HIDDEN, taken.weights.shape[1]]
-        network = MLP.new(sizes, "relu", rng, head_gain=0.1)
-        adam, (weight, bias) = Adam.new(network.parameters), network.layers[-1]
+        q = _Regressor(MLP.new(sizes, "relu", rng, head_gain=0.1), 0.1 * float(np.abs(steps.reward).mean()) or 1.0)
         rounds = -(-(updates or min(UPDATES, 500 + len(rows) // 8)) // UPDATES_A_ROUND) if len(rows) else 0
         # A network that does not read the time learns the nearest discount that has no horizon.
         gamma = min(steps.gamma, 1 - 1 / min(steps.horizon, 1000))
         rewards = (steps.reward.min(), steps.reward.max(), *([0] if steps.terminated.any() else []))
         low, high = min(rewards) / (1 - gamma), max(rewards) / (1 - gamma)
-        least_scale = 0.1 * float(np.abs(steps.reward).mean()) or 1.0
-        scale, shift = least_scale, 0.0
-        pool = np.repeat(rows, self._target.emphasis[rows])
-        for number in range(rounds):
-            drawn, choice = rng.choice(pool, UPDATES_A_ROUND * BATCH_ROWS), chosen[number % len(chosen)]
+        pool = np.repeat(rows, self._target.sample_weights[rows])
+        for k in range(rounds):
+            drawn, choice = rng.choice(pool, UPDATES_A_ROUND * BATCH_ROWS), chosen[k % len(chosen)]
             after = steps.successor[drawn]
-            following = self._inputs(choice, after)
-            outputs = np.concatenate([network(following[part]) for part in chunks(len(drawn))])
-            value = np.einsum("ij,ij->i", outputs, choice.weights.take(after, axis=0)).astype(np.float64)
-            wanted = steps.reward[drawn] + gamma * np.where(after >= 0, np.clip(value * scale + shift, low, high), 0)
-            new_scale, new_shift = max(float(wanted.std()), least_scale), float(wanted.mean())
-            weight *= scale / new_scale
-            bias[:] = (bias * scale + shift - new_shift) / new_scale
-            scale, shift = new_scale, new_shift
-            inputs, shares = self._inputs(taken, drawn), taken.weights.take(drawn, axis=0) / np.float32(BATCH_ROWS)
-            standard = ((wanted - shift) / scale).astype(np.float32)[:, None]
-            for start in range(0, len(drawn), BATCH_ROWS):
-                batch = slice(start, start + BATCH_ROWS)
-                passed = network.forward(inputs[batch])
-                gradient = network.backward(passed, (passed.outputs - standard[batch]) * shares[batch])
-                adam.descend(network.parameters, gradient, LEARNING_RATE * (1 - number / rounds))
-        return network
+            next_value = q.predict(self._inputs(choice, after), choice.weights.take(after, axis=0))
+            y = bellman_target(steps.reward[drawn], gamma, np.where(after >= 0, np.clip(next_value, low, high), 0))
+            q.fit(self._inputs(taken, drawn), taken.weights.take(drawn, axis=0), y, LEARNING_RATE * (1 - k / rounds))
+        return q.network
 
-    def _units(self, choice: Choice, rows: Integers) -> Floats:
-        """The last hidden layer, and a constant."""
-        units = np.ones((len(rows), self._shape[1]))
-        np.maximum(self._trunk(self._inputs(choice, rows)), 0, out=units[:, :-1])
-        return units
+    def _features(self, choice: Choice, rows: Integers) -> Floats:
+        """φ: the last hidden layer, and a constant."""
+        features = np.ones((len(rows), self._shape[1]))
+        np.maximum(self._trunk(self._inputs(choice, rows)), 0, out=features[:, :-1])
+        return features
 
     def _moments(self, rows: Integers) -> list[Floats]:
         """For each output, weighted sums over its steps: φφᵀ and φ·r; where the outcome is known, φφᵀ and φ·E_π φ′ᵀ."""
@@ -188,36 +212,36 @@ class NetworkQ:
         for output in range(outputs):
             own = rows[taken.weights[rows, output] > 0]
             for part in (own[each] for each in chunks(len(own))):
-                units, after = self._units(taken, part), steps.successor[part]
-                following = sum(each.weights[after, :, None] * self._units(each, after)[:, None] for each in chosen)
-                weighted = units * self._target.emphasis[part, None]
+                features, after = self._features(taken, part), steps.successor[part]
+                following = sum(each.weights[after, :, None] * self._features(each, after)[:, None] for each in chosen)
+                weighted = features * self._target.sample_weights[part, None]
                 known = weighted * steps.has_outcome[part, None]
                 goes_on = known * (after >= 0)[:, None] / len(chosen)
-                sums[0][output] += weighted.T @ units
+                sums[0][output] += weighted.T @ features
                 sums[1][output] += weighted.T @ steps.reward[part, None]
-                sums[2][output] += known.T @ units
+                sums[2][output] += known.T @ features
                 sums[3][output] += goes_on.T @ np.reshape(following, (len(part), -1))
         return sums
 
-    def backup(self, without: int | None) -> Backup:
-        kept = [sums for fold, sums in enumerate(self._sums) if fold != without]
+    def backup(self, without_fold: int | None) -> Backup:
+        """Least squares is linear in its target. So the two terms of the Bellman target are each fitted just once."""
+        kept = [sums for fold, sums in enumerate(self._sums) if fold != without_fold]
         gram, rewards, known_gram, following = (np.sum(parts, axis=0) for parts in zip(*kept, strict=True))
         reward = _solve(gram, rewards, self.ridge).reshape(-1)
         transition = self._target.steps.gamma * _solve(known_gram, following, self.ridge).reshape(len(reward), -1)
         return lambda parameters: reward if parameters is None else reward + transition @ parameters
 
     def _value(self, parameters: Floats, choice: Choice, rows: Integers, limit: float = np.inf) -> Floats:
-        q = self._units(choice, rows) @ parameters.reshape(self._shape).T
+        q = self._features(choice, rows) @ parameters.reshape(self._shape).T
         return np.asarray((np.clip(q, -limit, limit) * choice.weights[rows]).sum(axis=1))
 
-    def expected(self, parameters: Floats, rows: Integers, limit: float = np.inf) -> Floats:
-        """V at these places in the states."""
+    def state_values(self, parameters: Floats, rows: Integers, limit: float = np.inf) -> Floats:
         return np.asarray(np.mean([self._value(parameters, each, rows, limit) for each in self._target.chosen], axis=0))
 
-    def bounded(self, parameters: Floats, rows: Integers) -> tuple[Floats, Floats]:
+    def q_and_v(self, parameters: Floats, rows: Integers) -> tuple[Floats, Floats]:
         """Q of the stored action, and V, on these steps. No Q is larger than the rewards allow."""
         limit = max(map(abs, self._target.steps.value_range))
-        return self._value(parameters, self._target.taken, rows, limit), self.expected(parameters, rows, limit)
+        return self._value(parameters, self._target.taken, rows, limit), self.state_values(parameters, rows, limit)
 
 
 def _solve(gram: Floats, moments: Floats, strength: float) -> Floats:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from trajframe.kernels.types import Floats, Integers
-from trajframe.offline.targets import MOST_OUTPUTS, Target
+from trajframe.offline.targets import MOST_OUTPUTS, TargetPolicy
 
 PROBES = 500
 NEIGHBORS = 100
@@ -20,7 +20,7 @@ def neighborhoods(inputs: Floats, count: int, seed: int) -> tuple[Integers, Inte
     return candidates[:probes], candidates[np.argpartition(distance, nearest - 1, axis=1)[:, :nearest]]
 
 
-def unsupported_share(target: Target, probes: Integers, neighbors: Integers) -> float:
+def unsupported_share(target: TargetPolicy, probes: Integers, neighbors: Integers) -> float:
     """The share of the policy's actions that nothing near their state resembles, beyond that of the stored actions."""
     taken = target.taken
     if target.action_count <= MOST_OUTPUTS:

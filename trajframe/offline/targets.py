@@ -1,4 +1,4 @@
-"""The policies that an estimate is about, and what each would do in the stored states."""
+"""The target policies of an off-policy estimate, and what each would do in the stored states."""
 
 import math
 from collections import Counter
@@ -32,7 +32,7 @@ MOST_LISTED, MOST_OUTPUTS = 256, 20
 DRAWS = 4
 _BATCH_ROWS = 16_384
 _TRACE_STEPS, _MOST_LOG_RATIO = 10, 2
-_MEAN_EMPHASIS, _MOST_EMPHASIS = 4, 120
+_MEAN_WEIGHT, _MOST_WEIGHT = 4, 120
 
 
 def named_policies(given: Any, *, checkpoints: bool) -> dict[str, Any]:
@@ -78,11 +78,11 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Target:
-    """One policy, asked about the stored `steps`."""
+class TargetPolicy:
+    """The policy π to evaluate, with its actions and probabilities in the stored `steps`. `adapter` calls it."""
 
     name: str
-    behavior: Behavior
+    adapter: Behavior
     steps: Transitions
     observation_space: Space
     action_space: Space
@@ -90,15 +90,15 @@ class Target:
     seed: int
 
     @classmethod
-    def of(cls, name: str, policy: Any, steps: Transitions, *, deterministic: bool, seed: int) -> "Target":
+    def of(cls, name: str, policy: Any, steps: Transitions, *, deterministic: bool, seed: int) -> "TargetPolicy":
         """Refuses a policy that was made for other spaces, or that needs the steps before a state."""
         stored = [
             None if described is None else space_from_json(described)
             for described in (steps.info.observation_space, steps.info.action_space)
         ]
-        behavior = _behavior(policy, stored[1])
-        behavior.require_no_memory()
-        own = [behavior.observation_space, behavior.action_space]
+        adapter = _adapter(policy, stored[1])
+        adapter.require_no_memory()
+        own = [adapter.observation_space, adapter.action_space]
         for ours, theirs in zip(own, stored, strict=True):
             if ours is not None and theirs is not None and not is_alike(ours, theirs):
                 raise TrajframeError(f"{name} was made for {ours}, but the steps have {theirs}.")
@@ -108,9 +108,9 @@ class Target:
         if state_space is None:
             state_space = _space_of(steps.states)
         if action_space is None:
-            action_space = _action_space(behavior, steps)
-            behavior = _behavior(policy, action_space)
-        return cls(name, behavior, steps, state_space, action_space, deterministic, seed)
+            action_space = _action_space(adapter, steps)
+            adapter = _adapter(policy, action_space)
+        return cls(name, adapter, steps, state_space, action_space, deterministic, seed)
 
     @cached_property
     def head(self) -> CategoricalHead | GaussianHead:
@@ -140,7 +140,7 @@ class Target:
     def probabilities(self) -> Floats:
         """Of each listed action in each of the states. A policy that gives only actions is sampled."""
         count, table = len(self.steps.states), np.zeros((len(self.steps.states), int(self.action_count)), np.float32)
-        if self.deterministic or not self.behavior.gives_logprobs:
+        if self.deterministic or not self.adapter.gives_logprobs:
             for drawn in self._draws:
                 table[np.arange(count), self._numbers(drawn)] += 1 / len(self._draws)
             return table
@@ -158,7 +158,7 @@ class Target:
 
         def draw() -> SpaceValues:
             parts = self._batches(len(self.steps.states))
-            return concatenate([self.behavior.sample(x, rng, mask, self.deterministic) for _, x, mask in parts])
+            return concatenate([self.adapter.sample(x, rng, mask, self.deterministic) for _, x, mask in parts])
 
         try:
             draws = [as_batch(self.action_space, draw(), "action") for _ in range(1 if self.deterministic else DRAWS)]
@@ -186,13 +186,13 @@ class Target:
 
     @cached_property
     def chosen(self) -> list[Choice]:
-        """The policy's own choice in each of the states: the mean of these."""
+        """The policy's actions in each of the states: their probabilities, or several draws of equal weight."""
         if self.action_count > MOST_OUTPUTS:
             return [Choice(self._inputs(drawn), np.ones((len(drawn), 1), np.float32)) for drawn in self._draws]
         return [Choice(self.probabilities[:, :0], self.probabilities)]
 
-    def why_no_ratios(self) -> str | None:
-        """What keeps importance weights from being computed, if anything does."""
+    def missing_for_ratios(self) -> str | None:
+        """What importance ratios need and do not have, in words for a message. None if they can be computed."""
         if self.steps.logprob is None:
             return "the acting policy's logprob on every step"
         if count := int(np.count_nonzero(~np.isfinite(self.steps.logprob))):
@@ -201,7 +201,7 @@ class Target:
             return "complete episodes"
         if self.deterministic and not self._counts:
             return f"discrete actions when {option('deterministic', True)}, as no stored action is exactly the policy's"
-        if not self.deterministic and not self.behavior.gives_logprobs:
+        if not self.deterministic and not self.adapter.gives_logprobs:
             return f"the logprobs of {self.name}, which gives only actions"
         return None
 
@@ -215,13 +215,13 @@ class Target:
         return np.asarray(self._logprob(self.steps.actions) - self.steps.logprob)
 
     @cached_property
-    def emphasis(self) -> Integers:
-        """How many times each step counts in a network's fit: more if it and those before it are like the policy's.
+    def sample_weights(self) -> Integers:
+        """How many times each step counts in a network's fit: more if the policy would take it and those before.
 
         A fit's errors matter where the policy goes, which may be a small part of the data. The counts depend on nothing
         that follows an action, so they do not bias what is learnt of it.
         """
-        if not self.why_no_ratios():
+        if not self.missing_for_ratios():
             ratio = np.exp(np.minimum(self.log_ratios, _MOST_LOG_RATIO))
         elif self.action_count <= MOST_OUTPUTS:
             ratio = self.probabilities[np.arange(len(self.steps)), self.taken_numbers]
@@ -231,13 +231,11 @@ class Target:
         trace = np.zeros(len(ratio))
         for _ in range(_TRACE_STEPS):
             trace = ratio * (1 + np.where(self.steps.step > 0, np.roll(trace, 1), 0))
-        return np.asarray(
-            1 + np.minimum(_MEAN_EMPHASIS * trace / (trace.mean() or 1), _MOST_EMPHASIS).round(), np.int64
-        )
+        return np.asarray(1 + np.minimum(_MEAN_WEIGHT * trace / (trace.mean() or 1), _MOST_WEIGHT).round(), np.int64)
 
     def _logprob(self, actions: pl.Series) -> Floats:
         parts = self._batches(len(actions))
-        logprob = np.concatenate([self.behavior.logprob(x, actions[rows], mask) for rows, x, mask in parts])
+        logprob = np.concatenate([self.adapter.logprob(x, actions[rows], mask) for rows, x, mask in parts])
         if not (logprob < np.inf).all():
             raise TrajframeError(f"{self.name} gave a logprob that is NaN or +inf. Is a state NaN? See tj.check.")
         return logprob
@@ -248,22 +246,22 @@ class Target:
         return [(rows, states[rows], None if masks is None else masks[rows]) for rows in spans]
 
 
-def _behavior(policy: Any, action_space: Space | None) -> Behavior:
+def _adapter(policy: Any, action_space: Space | None) -> Behavior:
     """A function of states and actions is taken to give their logprobs, as in `tj.with_logprobs`."""
-    behavior = as_behavior(policy, action_space)
-    is_scorer = isinstance(behavior, FunctionBehavior) and as_scorer(policy).gives_logprobs
-    return as_scorer(policy) if is_scorer else behavior
+    adapter = as_behavior(policy, action_space)
+    is_scorer = isinstance(adapter, FunctionBehavior) and as_scorer(policy).gives_logprobs
+    return as_scorer(policy) if is_scorer else adapter
 
 
-def _action_space(behavior: Behavior, steps: Transitions) -> Space:
+def _action_space(adapter: Behavior, steps: Transitions) -> Space:
     """One that holds the stored actions and, if they are whole numbers, the policy's own too."""
     actions = steps.actions
-    if isinstance(behavior, RandomBehavior) and not actions.dtype.is_integer():
+    if isinstance(adapter, RandomBehavior) and not actions.dtype.is_integer():
         raise TrajframeError("the random policy needs the action space, which only a stored run's files record.")
-    if actions.dtype.is_integer() and isinstance(behavior, AgentBehavior | FunctionBehavior):
+    if actions.dtype.is_integer() and isinstance(adapter, AgentBehavior | FunctionBehavior):
         rng = np.random.default_rng(0)
         rows = rng.permutation(len(steps))[:_BATCH_ROWS]
-        own = behavior.sample(steps.states[rows], rng, None if steps.masks is None else steps.masks[rows])
+        own = adapter.sample(steps.states[rows], rng, None if steps.masks is None else steps.masks[rows])
         actions = pl.concat([actions.cast(pl.Int64), pl.Series(np.ravel(own)).cast(pl.Int64, strict=False)])
     return _space_of(actions)
 

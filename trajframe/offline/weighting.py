@@ -70,7 +70,7 @@ class Weights:
     def have_collapsed(self) -> bool:
         return self.effective_episodes < min(LEAST_EFFECTIVE_EPISODES, len(self._starts) / 2)
 
-    def stray_mean(self) -> float | None:
+    def mean_if_not_one(self) -> float | None:
         """The episodes' mean weight, if it is not 1, as it must be where the data cover the policy."""
         mean = mean_of(np.exp(self._episode_weights))
         return None if abs(mean.value - 1) <= max(0.1, 5 * mean.error) else mean.value
@@ -83,7 +83,7 @@ class Weights:
         return self._mean(self._discounted(self.log_weight) * (self._reward - q) + self._discounted(before) * v)
 
     def weighted(self) -> Measured:
-        """Its error is by the delta method, from how much each episode moves the estimate."""
+        """The weighted estimate. Its error is by the delta method, from how much each episode moves it."""
         step, lengths, longest = self._step, self._lengths, int(self._lengths.max())
         last = self.log_weight[self._starts + lengths - 1]
         running, ending = np.full(longest, -np.inf), np.full(longest + 1, -np.inf)
@@ -110,7 +110,10 @@ class Weights:
         return self._widened(mean.value, mean.error)
 
     def _widened(self, value: float, error: float) -> Measured:
-        """A few episodes that carry all the weight agree with themselves, which must not pass for certainty."""
+        """`value`, with an error at least that of the effective episodes' returns if the weights have collapsed.
+
+        The few episodes that then carry all the weight would understate the spread.
+        """
         if self.have_collapsed:
             spread = mean_of(behavior_returns(self.steps)).error * math.sqrt(len(self._starts))
             error = max(error, spread / math.sqrt(max(self.effective_episodes, 1)))

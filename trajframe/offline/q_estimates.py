@@ -1,0 +1,148 @@
+"""Estimates from fitted Q evaluation: a value with its standard error and diagnostics, and Q for doubly robust."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+import numpy as np
+
+from trajframe.kernels.types import Flags, Floats, Integers
+from trajframe.offline.fitted_q import first_state_values, q_iterates
+from trajframe.offline.intervals import Measured, mean_of, with_errors
+from trajframe.offline.q_functions import RIDGES, NetworkQ, States, TableQ
+from trajframe.offline.targets import TargetPolicy
+from trajframe.offline.transitions import Transitions
+from trajframe.workers.threads import map_threads, usable_threads
+
+NETWORKS = 3
+FOLDS = 20
+_FEW_OUTPUTS = 6
+
+
+@dataclass(frozen=True)
+class Fit:
+    """`unseen` is the discounted chance that the policy takes an action that the data lack. Only a table can tell.
+
+    `outlasts_data` is true if there is no horizon, and much of the value comes after the longest stored episode's end.
+    """
+
+    measured: Measured
+    has_diverged: bool
+    unseen: float | None
+    outlasts_data: bool
+
+
+def fitted_value(target: TargetPolicy, states: States, updates: int | None) -> Fit:
+    """The mean of V over first states. With networks, it is the median of several such means."""
+    steps, everything = target.steps, np.ones(len(target.steps), np.bool_)
+    # A network's sums for one fold grow with the square of its outputs.
+    is_wide = not states.is_tabular(target) and target.taken.weights.shape[1] > _FEW_OUTPUTS
+    folds = min(FOLDS // 4 if is_wide else FOLDS, len(steps.last_rows))
+    make = partial(_q_function, target, states, everything, steps.episode % folds, updates)
+    functions = map_threads(make, range(1 if states.is_tabular(target) else NETWORKS), _threads(target, states))
+
+    values, are_stable = zip(*(_regularized_values(q, steps) for q in functions), strict=True)
+    means = np.array([each.mean() for each in values])
+    median = int(np.argsort(means)[len(means) // 2])
+    q, value = functions[median], float(np.clip(means[median], *steps.value_range))
+    errors = _errors(q, steps, values[median], means, folds)
+    return Fit(
+        with_errors(value, *errors)._replace(limits=steps.value_range),
+        has_diverged=sum(are_stable) <= len(functions) / 2,
+        unseen=_unseen_share(q, steps) if isinstance(q, TableQ) else None,
+        outlasts_data=steps.horizon == math.inf and _outlasts_data(q, steps, means[median]),
+    )
+
+
+def _plausible_range(steps: Transitions) -> tuple[float, float]:
+    """The range of possible values, widened by about half of itself on each side. A fit outside it has diverged."""
+    low, high = steps.value_range
+    slack = (high - low) / 2 + 0.01 * max(abs(low), abs(high))
+    return low - slack, high + slack
+
+
+def _regularized_values(q: TableQ | NetworkQ, steps: Transitions) -> tuple[Floats, bool]:
+    """The first states' values, and whether they are plausible with a weak ridge or none.
+
+    A network is left with the weakest of `RIDGES` that gives a plausible mean.
+    """
+    low, high = _plausible_range(steps)
+    if isinstance(q, TableQ):
+        values = first_state_values(q, steps)
+        return values, bool(low <= values.mean() <= high)
+    for ridge in RIDGES:
+        q.ridge = ridge
+        values = first_state_values(q, steps)
+        if low <= values.mean() <= high:
+            return values, ridge <= RIDGES[1]
+    return values, False
+
+
+def _errors(q: TableQ | NetworkQ, steps: Transitions, values: Floats, means: Floats, folds: int) -> list[Measured]:
+    """The standard errors from the first states' `values`, the transitions (a jackknife), and the networks' `means`."""
+
+    def clipped(numbers: Floats) -> Floats:
+        # The range is wider than the estimate's, so that fits which all overshoot do not seem to agree.
+        return np.clip(np.nan_to_num(numbers, nan=steps.value_range[1]), *_plausible_range(steps))
+
+    errors = [mean_of(clipped(values))]
+    if folds > 1:
+        left_out = np.array([first_state_values(q, steps, fold).mean() for fold in range(folds)])
+        errors.append(mean_of(clipped(left_out) * (folds - 1)))
+    if len(means) > 1:
+        errors.append(mean_of(clipped(means)))
+    return errors
+
+
+def cross_fitted(target: TargetPolicy, states: States, updates: int | None) -> tuple[Floats, Floats]:
+    """Q and V on the `counted_rows`, each from a fit to the other half of the episodes."""
+    steps = target.steps
+    rows = steps.counted_rows
+    q, v = np.zeros(len(rows)), np.zeros(len(rows))
+
+    def fill(half: int) -> None:
+        others = steps.episode % 2 != half
+        function = _q_function(target, states, others, np.zeros(len(steps), np.int64), updates, half)
+        own = np.flatnonzero(~others[rows])
+        own = own[np.argsort(-steps.step[rows[own]], kind="stable")]
+        to_go, start = steps.horizon - steps.step[rows[own]], 0
+        for rounds, (parameters, is_last) in enumerate(q_iterates(function.backup(None), steps.horizon), 1):
+            stop = len(own) if is_last else np.searchsorted(to_go, rounds, side="right")
+            if len(places := own[start:stop]):
+                q[places], v[places] = function.q_and_v(parameters, rows[places])
+            start = int(stop)
+
+    if len(steps.last_rows) > 1:
+        map_threads(fill, range(2), _threads(target, states))
+    return q, v
+
+
+def _threads(target: TargetPolicy, states: States) -> int:
+    """How many threads may fit. The policy's answers are cached first, as a user's model may not be thread-safe."""
+    if states.is_tabular(target):
+        return 1
+    _ = target.chosen, target.taken, target.sample_weights, states.inputs
+    return usable_threads()
+
+
+def _q_function(
+    target: TargetPolicy, states: States, used: Flags, fold: Integers, updates: int | None, number: int
+) -> TableQ | NetworkQ:
+    if states.is_tabular(target):
+        return TableQ(target, states.numbers, used, fold)
+    return NetworkQ(target, states.inputs, used, fold, updates, np.random.default_rng([target.seed, number, *b"fqe"]))
+
+
+def _outlasts_data(q: TableQ | NetworkQ, steps: Transitions, value: float) -> bool:
+    """Whether the value over as many steps as the longest stored episode has is more than 5% from `value`."""
+    iterates = islice(q_iterates(q.backup(None), steps.horizon), int(steps.step.max()) + 1)
+    parameters, _ = deque(iterates, maxlen=1)[0]
+    return bool(abs(q.state_values(parameters, steps.first_rows).mean() - value) > 0.05 * abs(value))
+
+
+def _unseen_share(table: TableQ, steps: Transitions) -> float:
+    """The discounted probability that an episode of the policy reaches an action never taken in its state."""
+    parameters, _ = deque(q_iterates(table.backup_of_unseen(), steps.horizon), maxlen=1)[0]
+    return float(table.state_values(parameters, steps.first_rows).mean())
