@@ -40,7 +40,8 @@ def batch(rows, *, first=0, iteration=0):
 
 def stored(batches, **options):
     sink = Sink(memory := InMemory(), (Discrete(1000), Discrete(1000)), assembler=Assembler(**options))
-    sink.add(lambda: batches)
+    for each in batches:
+        sink.add(each)
     sink.close()
     return pa.concat_tables(memory.tables)
 

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from trajframe.envs.resets import LaneResets, before_reset
 from trajframe.envs.steppers import seeded_reset
 from trajframe.envs.task import Task, environment_error
-from trajframe.envs.vectors import VectorReader, copy_batch, host
+from trajframe.envs.vectors import VectorReader
 from trajframe.errors import TrajframeError, option, warn
 from trajframe.kernels.types import Flags
 from trajframe.table import spaces
+from trajframe.table.copies import copy_values, host
 from trajframe.table.spaces import NUMERIC, Space, SpaceValues
 
 StepResult: TypeAlias = tuple[SpaceValues, NDArray[np.float64], Flags, Flags]
@@ -247,7 +248,7 @@ class VectorLanes(Lanes):
         if type(observations) is np.ndarray and (observations.shape, observations.dtype) == self._usual_form:
             return observations.copy()
         try:
-            return copy_batch(self._task.observation_space, observations, self._count)
+            return copy_values(self._task.observation_space, observations, self._count)
         except (ValueError, TypeError, LookupError) as error:
             raise self._misfit(error) from error
 

@@ -10,35 +10,13 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError, argument, warn
-from trajframe.table import spaces
-from trajframe.table.spaces import NUMERIC, Space, SpaceValues
+from trajframe.table.copies import host
 
 AnyVectorEnv: TypeAlias = "VectorEnv[Any, Any, Any]"
 
 # ManiSkill keeps the name that Gymnasium used before 1.0.
 _FINAL_STATE_KEYS = ("final_obs", "final_observation")
 _ENVPOOL_UNLIMITED = 2**31 - 1
-
-
-def host(value: Any) -> Any:
-    """A tensor, wherever it is, as something that NumPy reads."""
-    if not hasattr(value, "detach"):
-        return value
-    tensor = value.detach().cpu()
-    return (tensor.float() if "bfloat16" in str(getattr(tensor, "dtype", "")) else tensor).numpy()
-
-
-def copy_batch(space: Space, values: Any, count: int) -> SpaceValues:
-    """`count` values, batched as a vector environment does it, in new arrays of the types that are stored.
-
-    Raises ValueError, TypeError or LookupError if they do not fit.
-    """
-    if isinstance(space, NUMERIC):
-        return spaces.conform(space, host(values), (count,)).copy()
-    if (inner := spaces.parts(space)) is None:
-        return spaces.stack(space, [values[lane] for lane in range(count)])
-    copies = {key: copy_batch(part, values[key], count) for key, part in inner.items()}
-    return copies if isinstance(space, Mapping) else tuple(copies.values())
 
 
 def require_mode(mode: AutoresetMode | str) -> AutoresetMode:

@@ -17,19 +17,19 @@ from trajframe.envs.task import own_time_limit
 from trajframe.envs.vectors import (
     VectorReader,
     final_state_in,
-    host,
     keep_final_states,
     vector_time_limit,
     warn_of_clipped_rewards,
 )
 from trajframe.errors import TrajframeError, warn
-from trajframe.record.recorder import Recorder, unstarted
+from trajframe.record.recorder import Recorder, is_refused_action, unstarted
 from trajframe.record.recording import Recording, identity, warn_of_altering_wrappers
-from trajframe.record.steps import RecordedStep, as_reward, copier, unpacked, with_finals
+from trajframe.record.steps import RecordedStep, as_reward, unpacked, with_finals
 from trajframe.rollout.columns import ChosenColumns
 from trajframe.store.files import StrPath
 from trajframe.store.info import RunInfo
 from trajframe.table import spaces
+from trajframe.table.copies import host
 from trajframe.table.spaces import Space, SpaceValues
 
 
@@ -42,6 +42,17 @@ class _GymnasiumRecorder(Recorder):
         warn_of_altering_wrappers(description, "Wrap the other way round, with the recorder inside.")
         return replace(labels, **identity(self.env.spec, description), max_episode_steps=time_limit)
 
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self._recording.check()
+        try:
+            return self._reset(seed, options)
+        except BaseException as error:
+            self._recording.break_off(error)
+            raise
+
+    def _reset(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+        raise NotImplementedError
+
     @property
     def next_state(self) -> Any:
         return copy.deepcopy(unpacked(self._next_state, self._recording.state_space))
@@ -52,47 +63,56 @@ class SingleRecorder(_GymnasiumRecorder, gymnasium.Wrapper[Any, Any, Any, Any]):
         env, description = self.env, str(self.env)
         info = self._provenance(labels, description, own_time_limit(env))
         self._recording = Recording(out, info, (env.observation_space, env.action_space), columns, lanes=None)
-        self._copy_state = copier(env.observation_space)
         self._mode = mode or (AutoresetMode.NEXT_STEP if "<Autoreset<" in description else AutoresetMode.DISABLED)
         self._has_ended = False
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def _reset(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
         reset = before_reset(self.env, seed, options)
         observation, info = self.env.reset(seed=seed, options=options)
         recording = self._recording
         recording.next_resets = None if reset is None else {0: reset}
-        if not self._has_ended:
-            recording.cut()
+        state = recording.copy_state(observation)
         if self._state is None:
-            recording.begin(self._copy_state(observation), seed)
-            self._dtypes = [_vector_dtype(space) for space in (recording.state_space, recording.action_space)]
-        is_plain = type(observation) is ndarray and observation.dtype is self._dtypes[0]
-        self._state, self._has_ended = observation.tobytes() if is_plain else self._copy_state(observation), False
+            recording.begin(state, seed)
+            self._vectors = (*_vector_type(recording.state_space), *_vector_type(recording.action_space))
         self._state_info = recording.state_infos.pick(info)
+        self._state, self._has_ended = state.tobytes() if self._is_plain_state(state) else state, False
+        recording.restart()
         return observation, info
+
+    def _is_plain_state(self, state: SpaceValues) -> bool:
+        return type(state) is ndarray and state.dtype is self._vectors[0]
 
     def step(self, action: Any) -> Any:
         # A simulator's step leaves the caches cold, so each call here costs a microsecond: the usual case makes few.
         recording, state = self._recording, self._state
         if state is None:
             raise unstarted()
-        state_dtype, action_dtype = self._dtypes
-        is_plain = type(action) is ndarray and action.dtype is action_dtype
+        recording.check()
+        state_dtype, state_shape, action_dtype, action_shape = self._vectors
+        is_plain = type(action) is ndarray and action.dtype is action_dtype and action.shape == action_shape
         given = action.tobytes() if is_plain else recording.copy_action(action)
         is_real = not self._has_ended or self._goes_on_unreset()
         reset = None if is_real else before_reset(self.env)
-        result = observation, reward, terminated, truncated, info = self.env.step(action)
-        is_plain = type(observation) is ndarray and observation.dtype is state_dtype
-        after = self._state = self._next_state = observation.tobytes() if is_plain else self._copy_state(observation)
-        terminated, truncated = bool(terminated), bool(truncated)
-        self._has_ended = terminated or truncated
-        reward = reward if isinstance(reward, float) else as_reward(reward)
-        step = RecordedStep(state, given, reward, terminated, truncated, after, is_real)
-        own_info = self._undo_reset(step, info) if self._has_ended and self._mode is AutoresetMode.SAME_STEP else info
-        if recording.keeps_infos:
-            step.infos, step.state_infos = [recording.infos.pick(own_info)], [self._state_info]
-            self._state_info = recording.state_infos.pick(info)
-        recording.add(step, is_real)
+        result = None
+        try:
+            result = seen, reward, terminated, truncated, info = self.env.step(action)
+            is_plain = type(seen) is ndarray and seen.dtype is state_dtype and seen.shape == state_shape
+            after = self._state = self._next_state = seen.tobytes() if is_plain else recording.copy_state(seen)
+            terminated, truncated = bool(terminated), bool(truncated)
+            self._has_ended = terminated or truncated
+            reward = reward if isinstance(reward, float) else as_reward(reward)
+            step = RecordedStep(state, given, reward, terminated, truncated, after, is_real)
+            has_reset = self._has_ended and self._mode is AutoresetMode.SAME_STEP
+            own_info = self._undo_reset(step, info) if has_reset else info
+            if recording.keeps_infos:
+                step.infos, step.state_infos = [recording.infos.pick(own_info)], [self._state_info]
+                self._state_info = recording.state_infos.pick(info)
+            recording.add(step, is_real)
+        except BaseException as error:
+            if result is not None or not is_refused_action(error, self.env.action_space, action):
+                recording.break_off(error)
+            raise
         if reset is not None:
             recording.next_resets = {0: reset}
         return result
@@ -101,7 +121,7 @@ class SingleRecorder(_GymnasiumRecorder, gymnasium.Wrapper[Any, Any, Any, Any]):
         """Give a step in which the environment reset itself its true next state. Returns its true info."""
         if (final := final_state_in(info)) is None:
             raise TrajframeError('the environment resets in the same step, but its info has no "final_obs" to store.')
-        step.next_state = self._next_state = self._copy_state(final)
+        step.next_state = self._next_state = self._recording.copy_state(final)
         self._has_ended = False
         return info.get("final_info") or {}
 
@@ -111,9 +131,9 @@ class SingleRecorder(_GymnasiumRecorder, gymnasium.Wrapper[Any, Any, Any, Any]):
         return self._mode is not AutoresetMode.NEXT_STEP
 
 
-def _vector_dtype(space: Space) -> np.dtype[Any] | None:
-    """Only a vector is kept as its bytes, which would hide that a matrix was transposed."""
-    return space.dtype if isinstance(space, Box) and len(space.shape) == 1 else None
+def _vector_type(space: Space) -> tuple[np.dtype[Any] | None, tuple[int, ...] | None]:
+    """The dtype and shape of the values that are kept as their bytes, which are those of a Box with one axis."""
+    return (space.dtype, space.shape) if isinstance(space, Box) and len(space.shape) == 1 else (None, None)
 
 
 class VectorRecorder(_GymnasiumRecorder, VectorWrapper):  # type: ignore[override]
@@ -128,17 +148,16 @@ class VectorRecorder(_GymnasiumRecorder, VectorWrapper):  # type: ignore[overrid
         info = self._provenance(labels, f"{env!r}{first_lane}", vector_time_limit(env))
         own = env.single_observation_space, env.single_action_space
         self._recording = Recording(out, info, own, columns, lanes=lanes)
-        self._copy_state = copier(env.single_observation_space, lanes)
         self._has_ended, self._is_fresh = np.zeros(lanes, bool), np.ones(lanes, bool)
         self._state_infos: list[tuple[object, ...]] = [()] * lanes
         self._lane_resets = LaneResets(env)
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def _reset(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
         mask = (options or {}).get("reset_mask", True)  # the environment takes it out of `options`
         observations, info = self.env.reset(seed=seed, options=options)
-        state = self._copy_state(observations)
+        state = self._recording.copy_state(observations)
         lanes = self._lanes_reset(np.broadcast_to(np.array(host(mask), bool), self.num_envs), state)
-        self._recording.cut(lanes)
+        self._recording.restart(lanes)
         self._state, self._has_ended, self._is_fresh = state, self._has_ended & ~lanes, self._is_fresh | lanes
         self._recording.begin(state, seed[0] if isinstance(seed, list | tuple) else seed)
         self._reader.saw_reset(info)
@@ -173,17 +192,29 @@ class VectorRecorder(_GymnasiumRecorder, VectorWrapper):  # type: ignore[overrid
     def step(self, actions: Any) -> Any:
         if self._state is None:
             raise unstarted()
-        recording, reader, state = self._recording, self._reader, self._state
+        recording = self._recording
+        recording.check()
         given = recording.copy_action(actions)
+        try:
+            return self._step(actions, given)
+        except BaseException as error:
+            recording.break_off(error)
+            raise
+
+    def _step(self, actions: Any, given: SpaceValues) -> Any:
+        """`given` is the copy of `actions` to store."""
+        recording, reader, state = self._recording, self._reader, self._state
         recording.next_resets = self._lane_resets.take(self._is_fresh)
         result = observations, rewards, terminations, truncations, info = self.env.step(actions)
         terminated, truncated = np.array(host(terminations), bool), np.array(host(truncations), bool)
         is_real = ~self._has_ended if reader.mode is AutoresetMode.NEXT_STEP else np.ones(self.num_envs, bool)
-        self._state, self._has_ended = self._copy_state(observations), terminated | truncated
+        self._state, self._has_ended = self._recording.copy_state(observations), terminated | truncated
         finals = reader.final_states(self._has_ended, info)
         self._is_fresh = self._has_ended if finals else ~is_real
         self._next_state = with_finals(recording.state_space, self._state, finals)
         reward = np.array(host(rewards), np.float64)
+        if reward.size != self.num_envs:
+            raise TrajframeError(f"cannot record rewards of shape {reward.shape}: each lane's must be one number.")
         step = RecordedStep(state, given, reward, terminated, truncated, self._next_state, is_real)
         if keys := recording.infos.keys:
             own = (reader.step_info(info, lane, keys, restarted=lane in finals) for lane in range(self.num_envs))

@@ -1,7 +1,8 @@
 """The recorder for PettingZoo's games, in which each agent's part is an episode."""
 
 import copy
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,16 @@ from gymnasium.vector import AutoresetMode
 from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper
 
 from trajframe.errors import TrajframeError, require_whole, warn
-from trajframe.record.recorder import Recorder, unstarted
+from trajframe.record.recorder import Recorder, is_refused_action, unstarted
 from trajframe.record.recording import Recording, closing_at_exit
-from trajframe.record.steps import RecordedStep, as_reward, copier
+from trajframe.record.steps import RecordedStep, as_reward
 from trajframe.rollout.columns import ChosenColumns
 from trajframe.store.files import StrPath, claim_run_folder, release_run_folder, safe_name
 from trajframe.store.info import RunInfo
+from trajframe.store.sink import status_after
 from trajframe.store.writer import named
 from trajframe.table import spaces
+from trajframe.table.copies import copier
 from trajframe.table.spaces import Space, SpaceValues
 
 _OWN_COLUMNS = ("agent", "game")
@@ -25,12 +28,16 @@ _OWN_COLUMNS = ("agent", "game")
 
 @dataclass
 class _Seat:
-    """An agent's place in a recording. Its latest `step` waits here, as it may yet be rewarded, annotated or cut."""
+    """An agent's place in a recording. Its latest `step` waits here, as it may yet be rewarded, annotated or cut.
+
+    `break_status` is set from a call that failed until the agent's next step, since steps may be missing between.
+    """
 
     recording: Recording
     lane: int
     step: RecordedStep | None = None
     awaits_outcome: bool = False
+    break_status: str | None = None
 
 
 class Games:
@@ -43,6 +50,7 @@ class Games:
         self._info = named(replace(labels, env=name, settings={"players": list(map(str, agents))}), labels.run)
         self._recordings: list[tuple[tuple[Space, Space], Recording]] = []
         self._seats: dict[Hashable, _Seat] = {}
+        self._copiers: dict[Hashable, Callable[[Any], SpaceValues]] = {}
         # The last steps of the agents that have left, in the order they left. The game may still pay them.
         self._departed: dict[Hashable, RecordedStep] = {}
         self._has_one_run = bool(agents) and all(self._spaces(agent) == self._spaces(agents[0]) for agent in agents)
@@ -76,7 +84,9 @@ class Games:
         return self._seats[agent]
 
     def copy_state(self, agent: Hashable, observation: Any) -> SpaceValues:
-        return copier(self._env.observation_space(agent))(observation)
+        if agent not in self._copiers:
+            self._copiers[agent] = copier(self._env.observation_space(agent), None, "an observation")
+        return self._copiers[agent](observation)
 
     def pick_state_info(self, agent: Hashable, info: Mapping[str, Any]) -> tuple[object, ...]:
         return self._seat(agent).recording.state_infos.pick(info)
@@ -86,6 +96,7 @@ class Games:
             self._hand_on_departed(agent)
         for seat in self._seats.values():
             self._hand_on(seat, is_last=True)
+            seat.break_status = None
         self._seed = seed if self._seed is None and not self._game and not self._is_played else self._seed
         self._game, self._is_played, self._latest = self._game + self._is_played, False, []
 
@@ -110,8 +121,29 @@ class Games:
             elif seat.step is not None and (seat.step.terminated or seat.step.truncated):
                 self._departed[agent], seat.step = seat.step, None
         for agent, step in steps.items():
-            self._seats[agent].step, self._seats[agent].awaits_outcome = step, True
+            seat = self._seats[agent]
+            if seat.break_status is not None:
+                seat.recording.warn_of_gap(seat.break_status)
+                seat.recording.join_midway([seat.lane])
+            seat.step, seat.awaits_outcome, seat.break_status = step, True, None
         self._next_columns, self._latest, self._is_played = {}, list(steps), True
+
+    def check(self) -> None:
+        for _, recording in self._recordings:
+            recording.check()
+
+    def break_off(self, agents: Iterable[Hashable], error: BaseException) -> None:
+        """`error` stopped a call in which `agents` may have moved. Their episodes end at their last settled steps."""
+        for seat in (self._seats[agent] for agent in agents if agent in self._seats):
+            seat.step = None if seat.awaits_outcome else seat.step
+            self._hand_on(seat, is_last=True)
+            seat.break_status = status_after(error)
+            seat.recording.abandon([seat.lane])
+            seat.recording.mark_status(error)
+
+    def lacks_steps(self, agent: Hashable) -> bool:
+        """Whether the agent's latest step may be missing, so that no row can hold what that step earned."""
+        return agent in self._seats and self._seats[agent].break_status is not None
 
     def pass_turn(self, agent: Hashable) -> None:
         """The turn that an agent gets after its end. A value annotated for it is its final value."""
@@ -152,7 +184,8 @@ class Games:
 
     def _hand_on_departed(self, agent: Hashable) -> None:
         if agent in self._departed:
-            self._seats[agent].recording.add_whole(self._departed.pop(agent))
+            self._seats[agent].recording.add_whole(self._departed[agent])
+            del self._departed[agent]
 
     def _hand_on(self, seat: _Seat, *, is_last: bool) -> None:
         if seat.step is not None:
@@ -195,9 +228,11 @@ class Games:
 
     def close(self, status: str) -> None:
         self.new_game(None)
-        for _, recording in self._recordings:
-            recording.close(status)
-        release_run_folder(self._folder)
+        with ExitStack() as closing:
+            for _, recording in self._recordings:
+                closing.callback(recording.close, status)
+        if not self._has_one_run:
+            release_run_folder(self._folder)
 
 
 class _GameRecorder(Recorder):
@@ -234,9 +269,11 @@ class _GameRecorder(Recorder):
 
 class ParallelRecorder(_GameRecorder, BaseParallelWrapper):  # type: ignore[misc]
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        result = observations, infos = self.env.reset(seed=seed, options=options)
+        self._recording.check()
         self._settle_all()
+        self._is_started = False
         self._recording.new_game(seed)
+        result = observations, infos = self.env.reset(seed=seed, options=options)
         self._states: dict[Hashable, SpaceValues] = {}
         self._state_infos: dict[Hashable, tuple[object, ...]] = {}
         # What agents were paid while they had no step to hold it, and their terminated and truncated.
@@ -254,13 +291,28 @@ class ParallelRecorder(_GameRecorder, BaseParallelWrapper):  # type: ignore[misc
         if not self._is_started:
             raise unstarted()
         games = self._recording
+        games.check()
         # Loops often go on giving actions to agents that have left.
         acting = [agent for agent in self.env.agents if actions.get(agent) is not None and agent in self._states]
         steps = {x: games.prepare(x, self._states[x], self._state_infos[x], actions[x]) for x in acting}
-        result = observations, rewards, terminations, truncations, infos = self.env.step(actions)
-        games.take(steps)
-        agents = dict.fromkeys([*acting, *rewards, *self.env.agents])
+        present, result = list(self.env.agents), None
+        try:
+            result = self.env.step(actions)
+            self._take(steps, *result)
+        except BaseException as error:
+            refusals = (is_refused_action(error, self.env.action_space(x), actions.get(x)) for x in present)
+            if result is not None or not any(refusals):
+                games.break_off(present, error)
+                self._states, self._unclaimed = {}, {}
+            raise
+        return result
+
+    def _take(self, steps: Mapping[Hashable, RecordedStep], *result: Mapping[Hashable, Any]) -> None:
+        """Give `steps` the `result` of the game's `step`."""
+        games, (observations, rewards, terminations, truncations, infos) = self._recording, result
+        agents = dict.fromkeys([*steps, *rewards, *self.env.agents])
         self._see(observations, infos, agents)
+        games.take(steps)
         for agent in agents:
             reward = as_reward(rewards.get(agent, 0)) + self._unclaimed.pop(agent, (0,))[0]
             ends = terminations.get(agent, False), truncations.get(agent, False)
@@ -268,9 +320,8 @@ class ParallelRecorder(_GameRecorder, BaseParallelWrapper):  # type: ignore[misc
                 games.settle(agent, self._states[agent], reward, ends, infos.get(agent, {}))
             elif reward and games.has_played(agent) and agent not in self.env.agents:
                 games.pay(agent, reward)
-            elif reward:  # it has only just joined, so the reward goes with its first action
+            elif reward and not games.lacks_steps(agent):  # it has just joined, so this goes with its first action
                 self._unclaimed[agent] = reward, ends
-        return result
 
     def _settle_all(self) -> None:
         games = self._recording
@@ -292,12 +343,13 @@ class TurnRecorder(_GameRecorder, BaseWrapper):  # type: ignore[misc]
     """`last` tells an agent what its previous action led to, so a step is settled on that agent's next turn."""
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
+        self._recording.check()
         self._settle_all()
         self._recording.new_game(seed)
         self.env.reset(seed=seed, options=options)
-        self._is_started = True
         self._observed: dict[Hashable, SpaceValues] = {}
         self._has_left: set[Hashable] = set()
+        self._is_started = True
 
     def agent_iter(self, max_iter: int = 2**63) -> Any:
         return self.env.agent_iter(max_iter)
@@ -313,7 +365,11 @@ class TurnRecorder(_GameRecorder, BaseWrapper):  # type: ignore[misc]
     def _seen(self, agent: Hashable, observation: Any) -> Any:
         """Observing may draw random numbers, so what the caller saw is kept and not asked for again."""
         if observation is not None and self._is_started:
-            self._observed[agent] = self._recording.copy_state(agent, observation)
+            try:
+                self._observed[agent] = self._recording.copy_state(agent, observation)
+            except TrajframeError as error:
+                self._recording.break_off([agent], error)
+                raise
         return observation
 
     def _state_of(self, agent: Hashable) -> SpaceValues:
@@ -327,6 +383,17 @@ class TurnRecorder(_GameRecorder, BaseWrapper):  # type: ignore[misc]
         if not self.env.agents:
             return self.env.step(action)  # type: ignore[no-any-return]
         games, agent = self._recording, self.env.agent_selection
+        games.check()
+        try:
+            self._take_turn(agent, action)
+        except BaseException as error:
+            if not is_refused_action(error, self.env.action_space(agent), action):
+                games.break_off([agent], error)
+                self._observed = {}
+            raise
+
+    def _take_turn(self, agent: Hashable, action: Any) -> None:
+        games = self._recording
         _, reward, terminated, truncated, info = self.env.last(False)
         unclaimed = self._settle(agent, reward, (terminated, truncated), info)
         if terminated or truncated:
@@ -348,6 +415,8 @@ class TurnRecorder(_GameRecorder, BaseWrapper):  # type: ignore[misc]
     def _settle(self, agent: Hashable, reward: Any, ends: tuple[Any, Any], info: Mapping[str, Any]) -> float:
         """Returns the reward that came before the agent's first action, which joins that action's."""
         games = self._recording
+        if games.lacks_steps(agent):
+            return 0.0
         if agent in self._has_left and not any(ends):  # it has joined again
             return as_reward(reward)
         if agent in self._has_left and games.has_played(agent):  # it is back only to be paid

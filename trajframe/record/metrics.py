@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from trajframe.envs.vectors import host
 from trajframe.errors import TrajframeError, require_whole
 from trajframe.store.metrics_log import MetricsWriter
 from trajframe.store.writer import FILE_SECONDS
+from trajframe.table.copies import host
 
 
 class MetricsLog:

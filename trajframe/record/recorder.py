@@ -12,12 +12,13 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from trajframe.envs.vectors import require_mode
 from trajframe.errors import TrajframeError, require_between
-from trajframe.record.recording import chosen_columns, status_after
+from trajframe.record.recording import chosen_columns
 from trajframe.rollout.columns import ChosenColumns
 from trajframe.store.files import StrPath
 from trajframe.store.info import RunInfo
 from trajframe.store.parts import located
 from trajframe.store.remote import StorageOptions
+from trajframe.store.sink import status_after
 
 
 def _wrapper_for(env: object) -> type:
@@ -35,14 +36,14 @@ def _wrapper_for(env: object) -> type:
     raise TrajframeError(f"Recorder wraps a Gymnasium or PettingZoo environment, not {type(env).__name__}.{advice}")
 
 
-class _OfItsKind:
+class _WrapperFactory:
     # In a class of its own, since `help` would show the signature of a `__new__` beside `__init__` in place of that.
     def __new__(cls, env: Any, *_: Any, **__: Any) -> Self:
         """Make a wrapper of the environment's own kind."""
         return object.__new__(_wrapper_for(env))
 
 
-class Recorder(_OfItsKind):
+class Recorder(_WrapperFactory):
     """Wrap an environment, and store its steps as a new run in the folder `out`.
 
     `env` is a Gymnasium environment, single or vector, or a PettingZoo one, parallel or turn-based. Nothing that the
@@ -165,6 +166,11 @@ class Recorder(_OfItsKind):
 
     def __reduce__(self) -> Any:
         raise TrajframeError("a recorder cannot be pickled. Make one in each process; they can share one out folder.")
+
+
+def is_refused_action(error: BaseException, space: gymnasium.Space[Any], action: Any) -> bool:
+    """Whether an environment raised `error` for an action outside its `space`, and so is taken not to have moved."""
+    return isinstance(error, Exception) and not isinstance(error, TrajframeError) and not space.contains(action)
 
 
 def unstarted() -> TrajframeError:

@@ -2,14 +2,18 @@
 
 import concurrent.futures.thread  # noqa: F401  closing may load libraries that import it, which Python forbids at exit
 import copy
+import os
 import re
 import sys
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
@@ -17,17 +21,16 @@ from numpy.typing import NDArray
 
 from trajframe.envs.infos import InfoColumns, info_columns
 from trajframe.envs.task import as_given
-from trajframe.envs.vectors import host
 from trajframe.errors import TrajframeError, require_whole, warn
 from trajframe.record.metrics import MetricsLog
-from trajframe.record.steps import ESTIMATES, LaneFlags, RecordedStep, copier, joined, to_batch
+from trajframe.record.steps import ESTIMATES, LaneFlags, RecordedStep, to_batch
 from trajframe.rollout.columns import ChosenColumns
 from trajframe.store.files import StrPath
 from trajframe.store.info import RunInfo
-from trajframe.store.sink import Sink
+from trajframe.store.sink import Sink, status_after
 from trajframe.store.writer import RunWriter
-from trajframe.table.assembler import Assembler
 from trajframe.table.batch import StepBatch
+from trajframe.table.copies import copier, host
 from trajframe.table.schema import COLUMNS, LANE_COLUMN
 from trajframe.table.space_json import space_to_json
 from trajframe.table.spaces import Space, SpaceValues, arrow_type, leaves
@@ -42,7 +45,11 @@ def chosen_columns(info: Iterable[str], state_info: Iterable[str], lane_column: 
 
 
 class Recording:
-    """Keeps steps as they are and hands them on in batches. The latest stays, as it may yet be annotated or cut."""
+    """Keeps steps as they are, and gives them to a `Sink` in batches. The latest stays, to be annotated or cut.
+
+    A recorder calls `check` before it steps or resets its environment, and `add` or `restart` afterwards. If anything
+    raises in between, it calls `break_off`. Ctrl-C may land on any line of these methods without losing an added step.
+    """
 
     def __init__(
         self,
@@ -62,7 +69,8 @@ class Recording:
         """
         self.state_space, self.action_space = spaces
         arrow_type(self.state_space), arrow_type(self.action_space)  # refuses a space that cannot be stored
-        self.copy_action = copier(self.action_space, lanes)
+        self.copy_action = copier(self.action_space, lanes, "an action")
+        self.copy_state = copier(self.state_space, lanes, "an observation")
         reserved = {*reserved, *([LANE_COLUMN] if columns.lane else [])}
         self.infos, self.state_infos = info_columns(columns.info, columns.state_info, taken=reserved)
         self.keeps_infos = bool(columns.info or columns.state_info)
@@ -71,8 +79,8 @@ class Recording:
         self._next_annotations: dict[str, Any] | None = None
         self.next_resets: dict[int, bytes] | None = None
         self._annotated_columns: dict[str, InfoColumns] = {}
-        self._lanes, self._lane_column, self._midway_lanes = lanes, columns.lane, midway_lanes
-        self.global_step = self._batched_steps = first_global_step
+        self._lanes, self._lane_column, self._midway_lanes = lanes, columns.lane, set(midway_lanes)
+        self.global_step = self._batched_until = first_global_step
         settings = {**info.settings, "lanes": lanes or 1}
         info = replace(info, action_space=space_to_json(self.action_space), settings=settings)
         self._writer = RunWriter.create(out, info, name=info.run)
@@ -81,28 +89,52 @@ class Recording:
         self.metrics = MetricsLog(self._writer.folder)
         self._steps: list[RecordedStep] = []
         self._batch_steps = 1
-        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._lock = threading.Lock()
         self._sink: Sink | None = None
-        self._is_annotated = False
+        self._untold: list[Any] = []
+        self._is_annotated = self._is_closing = self._is_closed = self._is_foreign = False
+        self._break_status: str | None = None  # set while the environment's state is unknown
+        self._status = "finished"
+        self._claim = _Claim()
+        _recordings.add(self)
         self._at_exit = closing_at_exit(self.close)
 
     def begin(self, state: SpaceValues, seed: object = None) -> None:
         """Take the first observation, which settles the type of `state`. Later calls do nothing."""
-        if self._sink is not None or self._closed.is_set():
+        if self._sink is not None or self._is_closing:
             return
+        if not self._claim.take():
+            raise _used_by_two_processes()
         self.state_space = as_given(self.state_space, state)
-        batch = joined(self.state_space, [state], self._lanes or 1, "an observation")
-        step_bytes = sum(array.nbytes + 64 * len(array) for _, array in leaves(self.state_space, batch))
+        step_bytes = sum(array.nbytes for _, array in leaves(self.state_space, state)) + 64 * (self._lanes or 1)
         self._batch_steps = min(4096, 2 + BATCH_BYTES // step_bytes)
         known = self._writer.info
         if known.seed is None and isinstance(seed, int | np.integer):
             known = replace(known, seed=int(seed))
         self._writer.info = replace(known, observation_space=space_to_json(self.state_space))
-        own, assembler = (self.state_space, self.action_space), Assembler(midway_lanes=self._midway_lanes)
-        self._sink = Sink(self._writer, own, assembler=assembler, lane_column=self._lane_column)
-        self._at_exit.cancel()
-        self._at_exit = closing_at_exit(self.close)  # this may be a fork of the process that made the recorder
-        threading.Thread(target=self._hand_on_in_time, name="trajframe-recorder", daemon=True).start()
+        self._at_exit, earlier = closing_at_exit(self.close), self._at_exit  # a fork has not inherited that
+        earlier.cancel()
+        sink = Sink(self._writer, (self.state_space, self.action_space), lane_column=self._lane_column)
+        self._sink, self._untold = sink, sink.untold
+        threading.Thread(target=self._submit_on_time, args=(sink,), name="trajframe-recorder", daemon=True).start()
+
+    def check(self) -> None:
+        """Submit a full batch, and raise what has gone wrong on other threads. No step is lost if this raises."""
+        if self._untold or len(self._steps) > self._batch_steps:
+            self._require_own_process()
+            self._submit()
+            if self._sink is not None:
+                self._sink.check()
+
+    def _require_own_process(self) -> None:
+        if self._is_foreign:
+            raise _used_by_two_processes()
+
+    def after_fork(self) -> None:
+        """In the child, which has none of the parent's threads. A recording that has begun stays the parent's."""
+        self._lock = threading.Lock()
+        if self._sink is not None and not self._is_closed:
+            self._is_foreign, self._batch_steps = True, -1
 
     def add(self, step: RecordedStep, real_rows: int) -> None:
         """Take a step, and give it what was announced for the next one."""
@@ -112,13 +144,54 @@ class Recording:
             self._next_annotations = None
         if self.next_resets:
             step.resets, self.next_resets = self.next_resets, None
+        if self._break_status is not None:
+            return self._add_without_state(step, real_rows, self._break_status)
+        if self._midway_lanes:
+            self.join_midway(self._midway_lanes)
+            self._midway_lanes = set()
         self.add_whole(step, real_rows)
 
     def add_whole(self, step: RecordedStep, real_rows: int = 1) -> None:
-        self.global_step += real_rows
-        self._steps.append(step)
-        if len(self._steps) > self._batch_steps:
-            self._hand_on()
+        """Take a step that has all its columns. One that comes a second time, after Ctrl-C, is ignored."""
+        if step.global_step < 0:
+            step.global_step = self.global_step
+            self.global_step += real_rows
+            self._steps.append(step)
+
+    def _add_without_state(self, step: RecordedStep, real_rows: int, status: str) -> None:
+        """The first step after a break is not stored, since nobody saw the state that it began in."""
+        step.is_real = False
+        self.add_whole(step, real_rows)
+        has_ended = np.broadcast_to(step.terminated | step.truncated, self._lanes or 1)
+        self._midway_lanes, self._break_status = set(np.flatnonzero(~has_ended).tolist()), None
+        self.warn_of_gap(status)
+
+    def warn_of_gap(self, status: str) -> None:
+        """The loop has gone on after a break with no reset, so the run ends with `status`."""
+        self._status = status
+        warn(
+            "the last call of step() or reset() did not return, so the environment may have moved unseen. Its open "
+            "episodes are stored in two parts, neither complete, without the steps between. Reset after such an error."
+        )
+
+    def break_off(self, error: BaseException) -> None:
+        """`error` stopped a step or a reset, and the environment may have moved. The open episodes end here."""
+        self._break_status, self._next_annotations, self.next_resets = status_after(error), None, None
+        self.cut()
+        self.mark_status(error)
+
+    def mark_status(self, error: BaseException) -> None:
+        """Ctrl-C and a refused value may each cost a step. An environment's own error is for the caller to judge."""
+        if isinstance(error, KeyboardInterrupt | TrajframeError) and self._status != "failed":
+            self._status = status_after(error)
+
+    def restart(self, lanes: LaneFlags = True) -> None:
+        """`lanes` have been reset."""
+        self.cut(lanes)
+        if self._break_status is not None and np.all(lanes):
+            self._break_status = None
+        if self._midway_lanes:
+            self._midway_lanes -= set(np.flatnonzero(np.broadcast_to(lanes, self._lanes or 1)).tolist())
 
     def cut(self, lanes: LaneFlags = True) -> None:
         """The open episodes of `lanes` go no further."""
@@ -129,9 +202,19 @@ class Recording:
     def skip(self, midway_lanes: Collection[int]) -> None:
         """The environment has moved on unseen. Open episodes end, and `midway_lanes` are now partway through others."""
         self.cut()
-        self._hand_on(settled=self._steps[-1] if self._steps else None)
+        self._midway_lanes = set(midway_lanes)
+
+    def abandon(self, lanes: Collection[int]) -> None:
+        """The open episodes of `lanes` are stored as unfinished, whichever step was their last."""
+        self._submit_all()
         if self._sink is not None:
-            self._sink.join_midway(midway_lanes)
+            self._sink.abandon(lanes, keep=True)
+
+    def join_midway(self, lanes: Collection[int]) -> None:
+        """The next steps of `lanes` belong to episodes whose earlier steps are missing."""
+        self._submit_all()
+        if self._sink is not None:
+            self._sink.join_midway(lanes)
 
     def annotate(self, columns: Mapping[str, Any]) -> None:
         self._is_annotated = True
@@ -149,6 +232,7 @@ class Recording:
             self._steps[-1].annotate(checked)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
+        self._require_own_process()
         self.metrics.add(metrics, self.iteration if self._has_iterations else None, self.global_step)
 
     def checked(self, columns: Mapping[str, Any]) -> dict[str, Any]:
@@ -161,7 +245,6 @@ class Recording:
                 checked[name] = value if type(value) is float else self._estimate(name, host(value))
             elif name == "action":
                 checked[name] = self.copy_action(value)
-                joined(self.action_space, [checked[name]], self._lanes or 1, "the annotated action")
             elif name == "iteration":
                 checked[name], self._has_iterations = require_whole(name, value, least=self.iteration), True
             elif name in self._filled_in:
@@ -198,62 +281,101 @@ class Recording:
             )
         return list(value)
 
-    def _hand_on(self, *, settled: object = None) -> None:
-        """All but the latest step, and that too if it is the `settled` one."""
+    def _submit_all(self) -> None:
+        self._submit(settled=self._steps[-1] if self._steps else None)
+
+    def _submit(self, *, settled: object = None) -> None:
+        """Give the sink all but the latest step, and that too if it is the `settled` one."""
         with self._lock:
             ready = self._steps[:]
             if ready and ready[-1] is not settled:
                 ready.pop()
-            # Only by position: the caller's thread may be appending.
-            del self._steps[: len(ready)]
-            if ready and self._sink is not None:
-                self._sink.add(lambda: [self._batch(ready)])
-            elif ready and self._closed.is_set():
+            if ready and self._is_closed:
                 warn("the recorder was closed, so later steps are not stored. Wrap the environment again.")
+            elif ready and (sink := self._sink) is not None:
+                rows = self._global_step_after(ready[-1]) - ready[0].global_step
+                sink.add_lazily(lambda: self._batches(ready, sink), rows)
+            # Only now, so that Ctrl-C loses none; and by position, since the caller's thread may be appending.
+            del self._steps[: len(ready)]
 
-    def _batch(self, steps: list[RecordedStep]) -> StepBatch:
-        """On the sink's thread, and in the order of the steps."""
-        lanes = self._lanes or 1
+    def _global_step_after(self, step: RecordedStep) -> int:
+        return step.global_step + int(np.broadcast_to(step.is_real, self._lanes or 1).sum())
+
+    def _batches(self, steps: list[RecordedStep], sink: Sink) -> list[StepBatch]:
+        """On the sink's thread. Steps that were submitted a second time, after Ctrl-C, are left out."""
+        if not (steps := [step for step in steps if step.global_step >= self._batched_until]):
+            return []
+        self._batched_until = self._global_step_after(steps[-1])
+        try:
+            extras = self._extra_columns(steps)
+        except Exception as error:  # the steps themselves are good
+            extras = {}
+            sink.fail(
+                TrajframeError(f"cannot store the infos and annotations of some steps, so they are null: {error}")
+            )
+        return [to_batch(steps, self.state_space, self.action_space, lanes=self._lanes or 1, extras=extras)]
+
+    def _extra_columns(self, steps: list[RecordedStep]) -> dict[str, Any]:
         extras = self.infos.columns([row for step in steps for row in step.infos])
         extras |= self.state_infos.columns([row for step in steps for row in step.state_infos])
-        absent = [None] * lanes
+        absent = [None] * (self._lanes or 1)
         for name in dict.fromkeys(name for step in steps if step.annotations for name in step.annotations):
             if name not in ESTIMATES:
                 values = [(value,) for step in steps for value in (step.annotations or {}).get(name, absent)]
                 extras |= self._annotated_columns.setdefault(name, InfoColumns([name])).columns(values)
-        own = self.state_space, self.action_space
-        batch = to_batch(steps, *own, lanes=lanes, first_global_step=self._batched_steps, extras=extras)
-        self._batched_steps += len(batch)
-        return batch
+        return extras
 
-    def _hand_on_in_time(self) -> None:
-        """So that finished episodes reach the disk while the caller is busy elsewhere."""
+    def _submit_on_time(self, sink: Sink) -> None:
+        """The timer's thread, so that finished episodes reach the disk while the caller is busy elsewhere."""
         waited = None
-        while not self._closed.wait(BATCH_SECONDS):
-            latest = self._steps[-1] if self._steps else None
-            is_over = latest is not None and latest is waited and np.all(latest.terminated | latest.truncated)
-            try:
-                self._hand_on(settled=latest if is_over and not self._is_annotated else None)
-            except Exception:  # the sink raises it again, on the caller's thread
+        while True:
+            time.sleep(BATCH_SECONDS)
+            if self._is_closing:
                 return
-            waited = latest
+            try:
+                latest = self._steps[-1] if self._steps else None
+                is_over = latest is not None and latest is waited and np.all(latest.terminated | latest.truncated)
+                self._submit(settled=latest if is_over and not self._is_annotated else None)
+                waited = latest
+            except Exception as error:
+                return sink.fail(error)
 
     def close(self, status: str = "finished") -> None:
-        """Store everything, with open episodes as unfinished. Later calls do nothing."""
-        if self._closed.is_set():
+        """Store everything, with open episodes as unfinished. Ctrl-C waits for that, unless it comes twice.
+
+        Later calls do nothing, and nor does a call in a process that the recording does not belong to.
+        """
+        try:
+            self._close(status)
+        except KeyboardInterrupt:
+            self._close(status)
+            raise
+
+    def _close(self, status: str) -> None:
+        if self._is_closed or self._is_foreign:
             return
-        self._closed.set()
-        self._at_exit.cancel()
+        self._is_closing = True
         if self._sink is None:
-            return self._writer.close()
+            if self._claim.take():
+                self._writer.close()
+            return self._mark_closed()
         self.cut()
-        self._hand_on(settled=self._steps[-1] if self._steps else None)
-        with self._lock:
-            sink, self._sink, self._batch_steps = self._sink, None, 1
-        sink.close(status)
+        self._submit_all()
+        try:
+            self._sink.close(self._status if status == "finished" else status)
+        except Exception:
+            self._mark_closed()
+            with suppress(TrajframeError):  # the error about the steps is the one to tell
+                self.metrics.publish()
+            raise
+        self._mark_closed()
         self.metrics.publish()
         if self._writer.folder.exists():
             self._warn_of_missing_columns()
+
+    def _mark_closed(self) -> None:
+        self._is_closed, self._batch_steps, self._sink, self._untold = True, 1, None, []
+        self._at_exit.cancel()
 
     def _warn_of_missing_columns(self) -> None:
         self.infos.warn_of_unseen()
@@ -262,13 +384,42 @@ class Recording:
             warn(f"reward_column is {reward!r}, but no step has it. After each step, call annotate_last({reward}=...).")
 
 
+class _Claim:
+    """The right to write a run. Of a process and its forks, the first to ask has it: it reads a pipe's only byte."""
+
+    def __init__(self) -> None:
+        self._pipe, writing_end = os.pipe()
+        os.write(writing_end, b"x")
+        os.close(writing_end)
+        self._has_asked, self._owner = False, 0
+
+    def take(self) -> bool:
+        if not self._has_asked:
+            self._has_asked, self._owner = True, os.getpid() if os.read(self._pipe, 1) else 0
+            os.close(self._pipe)
+        return self._owner == os.getpid()
+
+
+def _used_by_two_processes() -> TrajframeError:
+    return TrajframeError(
+        "another process is using this recorder, and a fork cannot share it. Make a recorder in each process: inside "
+        "the function that you give AsyncVectorEnv, or in a DataLoader's __iter__. They can share one out folder."
+    )
+
+
+def _after_fork() -> None:
+    for recording in _recordings:
+        recording.after_fork()
+
+
+_recordings: WeakSet[Recording] = WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
 def closing_at_exit(close: Callable[[str], None], priority: int = 10) -> Finalize:
     """Unlike atexit's, this runs when a multiprocessing child ends too, and never in a child for its parent."""
     return Finalize(None, lambda: close(status_after(getattr(sys, "last_value", None))), exitpriority=priority)
-
-
-def status_after(error: BaseException | None) -> str:
-    return "finished" if error is None else "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
 
 
 def warn_of_altering_wrappers(description: str, remedy: str) -> None:

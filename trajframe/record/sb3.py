@@ -8,17 +8,18 @@ import numpy as np
 from gymnasium.spaces import Box
 from numpy.typing import NDArray
 
-from trajframe.envs.vectors import host
 from trajframe.errors import TrajframeError, import_extra, warn
 from trajframe.nets.masks import MASK_COLUMN
-from trajframe.record.recording import Recording, chosen_columns, identity, warn_of_altering_wrappers
+from trajframe.record.recording import Recording, chosen_columns, closing_at_exit, identity, warn_of_altering_wrappers
 from trajframe.record.sb3_tap import Tap, has_separate_lanes, innermost, lanes_attribute
-from trajframe.record.steps import RecordedStep, snapshot
+from trajframe.record.steps import RecordedStep
 from trajframe.rollout.columns import ChosenColumns
 from trajframe.store.files import StrPath
 from trajframe.store.info import RunInfo
 from trajframe.store.parts import located
 from trajframe.store.remote import StorageOptions
+from trajframe.store.sink import status_after
+from trajframe.table.copies import copier, host
 
 _SETTINGS = ("n_steps", "batch_size", "n_epochs", "learning_rate", "ent_coef", "vf_coef", "target_kl")
 
@@ -81,7 +82,7 @@ class _Callback:
         self._iteration, self._rows_in_rollout, self._has_warned = 0, 0, False
         self._seen_timesteps = model.num_timesteps
         is_fresh = np.broadcast_to(np.array(self._begins_episodes(env), bool), env.num_envs)
-        self._recording = Recording(
+        recording = Recording(
             self._out,
             self._provenance(env),
             (env.observation_space, model.action_space),
@@ -90,9 +91,11 @@ class _Callback:
             first_global_step=model.num_timesteps,
             midway_lanes=np.flatnonzero(~is_fresh).tolist(),
         )
-        self._recording.begin(state)
-        self._tap = Tap(env, state, is_fresh, lambda: model.num_timesteps, self._recording.state_infos)
-        self.path = self._recording.path
+        recording.begin(state)
+        self._tap = Tap(env, state, is_fresh, lambda: model.num_timesteps, recording.state_infos, self._fail)
+        # Only a `learn` that raised is still open when Python exits.
+        self._at_exit = closing_at_exit(lambda status: self._finish(status.replace("finished", "failed")), priority=11)
+        self._recording, self.path = recording, recording.path
 
     def _begins_episodes(self, env: Any) -> Any:
         """A model that goes on learning keeps its episodes, but one that was loaded resets the environment."""
@@ -140,6 +143,14 @@ class _Callback:
             raise _cannot_record(self.model)
 
     def _on_step(self) -> bool:
+        try:
+            self._record_step()
+        except BaseException as error:
+            self._fail(error)
+            raise
+        return True
+
+    def _record_step(self) -> None:
         self._require_every_step(has_stepped=True)
         recording, tapped, now = self._recording, self._tap.models_step(), self.locals
         assert recording is not None
@@ -155,7 +166,7 @@ class _Callback:
         step.state_infos, recording.next_resets = tapped.state_infos, tapped.resets
         recording.add(step, len(done))
         self._done, self._rows_in_rollout = done, self._rows_in_rollout + len(done)
-        return True
+        recording.check()
 
     def _skip(self, recording: Recording, midway_lanes: list[int]) -> None:
         if self._is_on_policy and self._rows_in_rollout:  # the model still holds, and has valued, the state before
@@ -227,10 +238,15 @@ class _Callback:
         self._require_every_step(has_stepped=False)
         self._finish("finished")
 
+    def _fail(self, error: BaseException) -> None:
+        """SB3 does not tell its callbacks that `learn` has raised, so the run is closed where the error is seen."""
+        self._finish(status_after(error))
+
     def _finish(self, status: str) -> None:
         if self._recording is not None:
             recording, self._recording = self._recording, None
             self._tap.remove()
+            self._at_exit.cancel()
             recording.close(status)
 
 
@@ -246,7 +262,7 @@ def _source(model: Any) -> tuple[Any, Any]:
     env = model.get_env()
     if (normalizer := model.get_vec_normalize_env()) is not None:
         return normalizer.venv, normalizer.get_original_obs()
-    state = snapshot(env.observation_space, model._last_obs)
+    state = copier(env.observation_space, env.num_envs, "an observation")(model._last_obs)
     if type(env).__name__ != "VecTransposeImage" or env.skip:
         return env, state
     if not isinstance(state, dict):

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from trajframe.envs.infos import InfoColumns
 from trajframe.envs.resets import LaneResets
 from trajframe.errors import TrajframeError
-from trajframe.record.steps import snapshot, with_finals
+from trajframe.record.steps import with_finals
+from trajframe.table.copies import copier
 from trajframe.table.spaces import SpaceValues
 
 
@@ -30,12 +31,19 @@ class Tap:
     """Copies what a VecEnv returns, before the wrappers around it change that.
 
     Another callback may reset and step the same environment. The model counts its step only after taking it, so its
-    own is the last one taken at each reading of its `clock`.
+    own is the last one taken at each reading of its `clock`. `on_error` is given any error that stops a step.
     """
 
     def __init__(
-        self, env: Any, state: SpaceValues, is_fresh: NDArray[np.bool_], clock: Callable[[], int], infos: InfoColumns
+        self,
+        env: Any,
+        state: SpaceValues,
+        is_fresh: NDArray[np.bool_],
+        clock: Callable[[], int],
+        infos: InfoColumns,
+        on_error: Callable[[BaseException], None],
     ) -> None:
+        self._copy_state, self._on_error = copier(env.observation_space, env.num_envs, "an observation"), on_error
         self._env, self._step_wait, self._reset, self._clock = env, env.step_wait, env.reset, clock
         env.step_wait, env.reset = self._tapped_step, self._tapped_reset
         self._lane_resets = LaneResets(env)
@@ -52,18 +60,25 @@ class Tap:
 
     def _tapped_reset(self) -> Any:
         observations = self._reset()
-        self._state, self._was_reset = snapshot(self._env.observation_space, observations), True
+        self._state, self._was_reset = self._copy_state(observations), True
         self._is_fresh = np.ones(self._env.num_envs, bool)
         self._before_step([{}] * self._env.num_envs)
         return observations
 
     def _tapped_step(self) -> Any:
+        try:
+            return self._copied_step()
+        except BaseException as error:
+            self._on_error(error)
+            raise
+
+    def _copied_step(self) -> Any:
         result = observations, rewards, dones, infos = self._step_wait()
         space, now = self._env.observation_space, self._clock()
         finals = {lane: infos[lane].get("terminal_observation") for lane in np.flatnonzero(dones).tolist()}
         if any(final is None for final in finals.values()):
             raise TrajframeError('the VecEnv ended an episode, but its info has no "terminal_observation" to record.')
-        state = snapshot(space, observations)
+        state = self._copy_state(observations)
         midway = np.flatnonzero(~self._is_fresh).tolist() if self._was_reset or now in self._steps else None
         reward, next_state = np.array(rewards, np.float64), with_finals(space, state, finals)
         self._steps[now] = TappedStep(self._state, self._state_infos, reward, next_state, self._resets, midway)

@@ -1,19 +1,17 @@
 """Copies of what an environment's `step` took and gave, and the `StepBatch` that several of them make."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from gymnasium.vector.utils import batch_space, iterate
 from numpy.typing import NDArray
 
-from trajframe.envs.vectors import host
 from trajframe.errors import TrajframeError
 from trajframe.table import arrow, spaces
 from trajframe.table.batch import StepBatch
+from trajframe.table.copies import fitting, host
 from trajframe.table.spaces import NUMERIC, Space, SpaceValues
 
 ESTIMATES = ("logprob", "value", "final_value")
@@ -28,6 +26,7 @@ class RecordedStep:
     A single environment's vector may be its bytes, which are far quicker to take and to join. `is_real` is false for a
     lane that was only being reset, and `cut` is true for one whose episode went no further. `resets` has the
     snapshots of the lanes whose episodes begin here. In a game a step is one agent's, whose `lane` it gives.
+    `global_step` is that of its first real row, once a recording has taken it.
     """
 
     state: SpaceValues
@@ -45,6 +44,7 @@ class RecordedStep:
     resets: dict[int, bytes] | None = None
     lane: int = 0
     has_action: bool = True
+    global_step: int = -1
 
     def annotate(self, columns: dict[str, Any]) -> None:
         self.action = columns.pop("action", self.action)
@@ -58,7 +58,6 @@ def to_batch(
     action_space: Space,
     *,
     lanes: int,
-    first_global_step: int,
     extras: dict[str, pa.Array],
 ) -> StepBatch:
     """The real steps of `steps`. `extras` have a row for each lane of each, real or not."""
@@ -74,13 +73,14 @@ def to_batch(
         has_final |= ~np.isnan(final_value)
         final_value = np.ma.masked_array(final_value, np.isnan(final_value))[has_final]
     final_rows = np.flatnonzero(has_final)
-    actions = joined(action_space, [step.action for step in steps], lanes, "an action")
+    first_global_steps = np.array([step.global_step for step in steps], np.int64)[:, None]
+    actions = joined(action_space, [step.action for step in steps], lanes)
     if not all(acted := [step.has_action for step in steps]):
         rows = np.flatnonzero(acted)
         extras["action"] = arrow.scatter(spaces.to_arrow(action_space, spaces.take(actions, rows)), rows, len(steps))
     return StepBatch(
         lane=np.add.outer([step.lane for step in steps], np.arange(lanes)).astype(np.int32).reshape(-1),
-        state=joined(state_space, [step.state for step in steps], lanes, "an observation"),
+        state=joined(state_space, [step.state for step in steps], lanes),
         action=actions,
         reward=_numbers([step.reward for step in steps], lanes, np.float64),
         terminated=terminated,
@@ -92,7 +92,7 @@ def to_batch(
         final_state=_next_states(steps, state_space, lanes, final_rows),
         final_value=final_value,
         iteration=np.repeat(np.array([step.iteration for step in steps], np.int32), lanes),
-        global_step=first_global_step + np.cumsum(is_real) - 1,
+        global_step=(first_global_steps + is_real.reshape(-1, lanes).cumsum(axis=1) - 1).reshape(-1),
         extras=extras,
         resets={
             tick * lanes + lane: reset
@@ -126,7 +126,7 @@ def _estimates(annotations: Sequence[dict[str, Any] | None], lanes: int) -> list
 
 def _next_states(steps: Sequence[RecordedStep], space: Space, lanes: int, rows: NDArray[np.int64]) -> SpaceValues:
     times, position = np.unique(rows // lanes, return_inverse=True)
-    states = joined(space, [steps[time].next_state for time in times.tolist() or [0]], lanes, "an observation")
+    states = joined(space, [steps[time].next_state for time in times.tolist() or [0]], lanes)
     return spaces.take(states, position * lanes + rows % lanes)
 
 
@@ -141,51 +141,28 @@ def as_reward(reward: Any) -> float:
         ) from None
 
 
-def copier(space: Space, lanes: int | None = None) -> Callable[[Any], SpaceValues]:
-    """A function that copies one value of `space`, or a vector environment's batch of `lanes` of them."""
-    if isinstance(space, NUMERIC):
-        return lambda value: value.copy() if type(value) is np.ndarray else np.array(host(value))
-    if all(isinstance(leaf, NUMERIC) for leaf, _ in spaces.leaves(space)):
-        return lambda value: snapshot(space, value)
-    if lanes is None:
-        return lambda value: spaces.stack(space, [value])
-    whole = batch_space(space, lanes)
-    return lambda value: spaces.stack(space, list(iterate(whole, value)))
-
-
-def snapshot(space: Space, value: Any) -> SpaceValues:
-    """A copy of a value of a numeric space or a Dict or Tuple of them, or of a batch of such values."""
-    if (inner := spaces.parts(space)) is None:
-        return np.array(value if type(value) is np.ndarray else host(value))
-    copies = {key: snapshot(part, value[key]) for key, part in inner.items()}
-    return copies if hasattr(space, "keys") else tuple(copies.values())
-
-
 def with_finals(space: Space, states: SpaceValues, finals: Mapping[int, Any]) -> SpaceValues:
     """`states` with the final ones, by lane, in place of those that a reset has put there."""
     states = spaces.map_batches(np.copy, states) if finals else states
     for lane, final in finals.items():
-        spaces.put(space, states, lane, final)
+        with fitting(space, "a final observation"):
+            spaces.put(space, states, lane, final)
     return states
 
 
-def joined(space: Space, values: Sequence[SpaceValues], lanes: int, name: str) -> SpaceValues:
-    """The values of several steps as one batch. Raises TrajframeError if they do not fit `space`."""
+def joined(space: Space, values: Sequence[SpaceValues], lanes: int) -> SpaceValues:
+    """Several steps' checked copies as one batch."""
     if (inner := spaces.parts(space)) is not None:
-        batches = {key: joined(part, [value[key] for value in values], lanes, name) for key, part in inner.items()}
+        batches = {key: joined(part, [value[key] for value in values], lanes) for key, part in inner.items()}
         return batches if hasattr(space, "keys") else tuple(batches.values())
     if not isinstance(space, NUMERIC):
         return np.concatenate(values)
     shape = (len(values) * lanes, *(space.shape or ()))
-    with suppress(ValueError):
+    try:
         return spaces.conform(space, _unpacked(values, space), (len(values), lanes)).reshape(shape)
-    try:  # they may be the same entries in several shapes, such as 1 and [1]
+    except ValueError:  # the same entries in several shapes, such as 1 and [1]
         leading = (lanes,) if lanes > 1 else ()
         return np.array([spaces.conform(space, unpacked(value, space), leading) for value in values]).reshape(shape)
-    except ValueError as error:
-        raise TrajframeError(
-            f"cannot record {name}: it does not fit the environment's space {space}, as {error}. Correct the space."
-        ) from error
 
 
 def _unpacked(values: Sequence[Any], space: Space) -> Any:

@@ -1,6 +1,7 @@
 """Where a rollout's rows are stored: by the driver, or by each worker on a disk that they share."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol, TypeAlias
@@ -76,10 +77,11 @@ class _ReportSink:
                 self._completed(report.batch.get(), report, clocks, iteration) for report in reports if report.batch
             ]
 
-        if self.sink.is_behind:  # this thread shares the work, so that neither core waits
+        was_behind = self.sink.is_behind
+        self.sink.add_lazily(build, sum(int(report.rows_by_tick.sum()) for report in reports))
+        if was_behind:  # this thread shares the work, so that neither core waits
             for batch in filter(None, (report.batch for report in reports)):
                 batch.get()
-        self.sink.add(build)
 
     def _completed(self, batch: StepBatch, report: BlockReport, clocks: Clocks, iteration: int) -> StepBatch:
         # Only its first answer tells whether an agent gives values.
@@ -116,6 +118,7 @@ class DriverStorage:
 
     def add(self, pool: Pool, reports: list[BlockReport], clocks: Clocks, iteration: int) -> Sequence[Lost | None]:
         self._reports.add(reports, clocks, iteration)
+        self._reports.sink.check()
         return ()
 
     def recover(self, block: int, lanes: range, reported: EpisodeCount, *, keep_open: bool) -> EpisodeCount:
@@ -195,8 +198,11 @@ def _add_on_worker(state: WorkerState, storage: WorkerStorage, clocks: Clocks, i
         if report.block not in sinks:
             sinks[report.block] = storage.open_sink(report.block, worker.plan.rollout)
         sinks[report.block].add([report], clocks, iteration)
+    for reports in sinks.values():  # only now, so that one block's failure loses no other block's rows
+        reports.sink.check()
 
 
 def _close_on_worker(state: WorkerState, status: str, keep_open: bool) -> None:
-    for reports in (state.take(_BlockSinks) or _BlockSinks()).by_block.values():
-        reports.sink.close(status, keep_open=keep_open)
+    with ExitStack() as closing:
+        for reports in (state.take(_BlockSinks) or _BlockSinks()).by_block.values():
+            closing.callback(reports.sink.close, status, keep_open=keep_open)

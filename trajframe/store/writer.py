@@ -9,11 +9,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from trajframe.errors import TrajframeError
+from trajframe.errors import TrajframeError, counted
 from trajframe.store.files import (
     RunExists,
     StrPath,
@@ -38,6 +39,7 @@ from trajframe.table.schema import with_all_columns
 FILE_BYTES = 64 * 2**20
 # Half of the ten seconds promised; the rest is for the rollout in progress and for the write itself.
 FILE_SECONDS = 5.0
+RETRY_SECONDS = 0.5
 ROW_GROUP_BYTES = 16 * 2**20
 # Version 2 pages leave images uncompressed.
 PAGE_OPTIONS = {"compression": "zstd", "compression_level": 1, "data_page_version": "1.0", "write_page_checksum": True}
@@ -83,14 +85,31 @@ def named(info: RunInfo, name: str | None) -> RunInfo:
     return replace(info, run=new_run_name(info.env, info.seed) if name is None else name)
 
 
+class StepsNotStored(TrajframeError):
+    """Some steps are not in their run's folder. The message says why, and what became of them."""
+
+
+def describe_error(error: BaseException) -> str:
+    """`error` as the first sentence of a message about storing."""
+    return str(error) if isinstance(error, TrajframeError) else f"storing failed with {error!r}."
+
+
+class _File(NamedTuple):
+    """The arguments of `write_part`."""
+
+    steps: pa.Table
+    footer: Footer
+    resets: str | bytes | None
+
+
 class RunWriter:
     """Gathers whole episodes, and publishes them as numbered files in a run's folder.
 
     Files are numbered from `first_part`. Where workers share a disk, each `block` of lanes has a series of its own
     under that one number, and its writer goes on after the files that the block already has.
 
-    If object storage fails, that file and the later ones go to a local folder. `failure` then says where, and `close`
-    raises it.
+    If a file cannot be published, the call raises and the file is kept. A later call tries it again, unchanged, since
+    an upload that seemed to fail may have arrived.
     """
 
     def __init__(self, folder: Path, info: RunInfo, *, first_part: int = 0, block: int | None = None) -> None:
@@ -101,9 +120,10 @@ class RunWriter:
         self._waiting_bytes = 0
         self._split: set[int] = set()
         self._resets: dict[int, bytes] = {}
-        self._published_at = time.monotonic()
+        self._unpublished: list[_File] = []
+        self._tried_at = time.monotonic()
         self._schema: pa.Schema | None = None
-        self.failure: RemoteError | None = None
+        self._has_last_file = False
 
     @classmethod
     def create(cls, out: StrPath, info: RunInfo, *, name: str | None = None) -> "RunWriter":
@@ -113,7 +133,12 @@ class RunWriter:
 
     @property
     def is_due(self) -> bool:
-        return time.monotonic() - self._published_at >= FILE_SECONDS
+        """Whether it is time for the next file, or for another try."""
+        return time.monotonic() - self._tried_at >= (RETRY_SECONDS if self.is_failing else FILE_SECONDS)
+
+    @property
+    def is_failing(self) -> bool:
+        return bool(self._unpublished)
 
     def add(self, episodes: pa.Table, *, split: Iterable[int] = (), resets: Mapping[int, bytes] | None = None) -> None:
         """Take episodes that are each contiguous and in step order.
@@ -126,40 +151,66 @@ class RunWriter:
             self._waiting_bytes += episodes.nbytes
             self._split.update(split)
             self._resets.update(resets or {})
-        if self._waiting_bytes >= FILE_BYTES or self.is_due:
+        if self.is_due or (self._waiting_bytes >= FILE_BYTES and not self.is_failing):
             self.publish()
 
     def publish(self) -> None:
         """Write what is waiting, if anything."""
+        self._write_unpublished()
         if self._waiting:
-            self._write(status=None)
+            self._make_file(status=None)
+            self._write_unpublished()
 
     def close(self, status: str | None = "finished") -> None:
         """Write the last file, whose footer says how the run ended. A run that never saw a table is removed."""
         if self._schema is None:
-            release_run_folder(self.folder)
-        else:
-            self._write(status)
-        if self.failure is not None:
-            raise self.failure
+            return release_run_folder(self.folder)
+        if not self._has_last_file:
+            self._make_file(status)
+            self._has_last_file = True
+        self._write_unpublished()
 
-    def _write(self, status: str | None) -> None:
+    def give_up(self, cause: Exception) -> StepsNotStored:
+        """After `close` has raised `cause`: try a temporary folder, and return the error that says how that went."""
+        run, missing = self.folder, self._count_unpublished()
+        with suppress(Exception):
+            self.folder = Path(tempfile.mkdtemp(prefix=f"trajframe-unsent-{run.name}-"))
+            self._write_unpublished()
+        spare, self.folder, lost = self.folder, run, self._count_unpublished()
+        outcomes = [describe_error(cause)]
+        if lost < missing or (self._has_last_file and not self._unpublished):
+            outcomes.append(
+                f"The rest of the run ({counted(missing - lost, 'step')}) is kept in {spare}: copy it into {run}."
+            )
+        elif spare is not run:
+            shutil.rmtree(spare, ignore_errors=True)
+        if lost:
+            outcomes.append(f"That lost {counted(lost, 'step')}.")
+        return StepsNotStored(" ".join(outcomes))
+
+    def _count_unpublished(self) -> int:
+        return sum(table.num_rows for table in (*self._waiting, *(file.steps for file in self._unpublished)))
+
+    def _make_file(self, status: str | None) -> None:
         tables = self._waiting or [pa.Table.from_batches([], self._schema)]
         steps = pa.concat_tables(tables, promote_options="permissive")
-        contents = (
-            with_all_columns(steps, run=str(self.info.run), env=self.info.env),
-            Footer(self.info, status, tuple(sorted(self._split))),
-            encode_resets(self._resets) if self._resets else None,
+        self._unpublished.append(
+            _File(
+                with_all_columns(steps, run=str(self.info.run), env=self.info.env),
+                Footer(self.info, status, tuple(sorted(self._split))),
+                encode_resets(self._resets) if self._resets else None,
+            )
         )
-        try:
-            write_part(self._next_path(), *contents)
-        except RemoteError as error:
-            remote, self.folder = self.folder, Path(tempfile.mkdtemp(prefix=f"trajframe-unsent-{self.folder.name}-"))
-            self.failure = RemoteError(f"{error} The rest of the run is kept in {self.folder}: copy it into {remote}.")
-            write_part(self._next_path(), *contents)
         self._waiting, self._waiting_bytes, self._split, self._resets = [], 0, set(), {}
-        self._published += 1
-        self._published_at = time.monotonic()
+
+    def _write_unpublished(self) -> None:
+        while self._unpublished:
+            try:
+                write_part(self._next_path(), *self._unpublished[0])
+            finally:
+                self._tried_at = time.monotonic()
+            del self._unpublished[0]
+            self._published += 1
 
     def _next_path(self) -> Path:
         if self._block is None:

@@ -72,15 +72,19 @@ class Assembler:
         self._new_bytes += rows.nbytes
 
     @property
-    def is_ripe(self) -> bool:
+    def is_worth_taking(self) -> bool:
         """Whether `take` is worth its cost now. Waiting for this keeps the time linear in rows."""
         return self._new_bytes >= max(self._held_bytes, 2**21) or self._held_bytes + self._new_bytes > self._budget
+
+    @property
+    def held_rows(self) -> int:
+        return sum(map(len, self._lanes))
 
     def take(self, *, unfinished: Collection[int] | bool = False) -> Assembled | None:
         """Give out the episodes that have ended, and the open ones of the `unfinished` lanes (True for all).
 
         Past the memory budget the longest open episodes are given out in pieces, and named in `split`.
-        Returns None if no table was ever added.
+        Returns None if no table was ever added. If the rows cannot be copied, as when memory runs out, they stay held.
         """
         if not self._tables:
             return None
@@ -108,12 +112,12 @@ class Assembler:
 
         rows = rows.combine_chunks()
         stale = _stale_finals(rows, done, label, last_row)
-        held = order[total:]
+        held, taken = order[total:], _take(rows, order[:total], stale)
         self._tables, self._lanes, self._closes = [_take(rows, held, stale)], [lane[held]], [done[held]]
         self._held_bytes, self._new_bytes = self._tables[0].nbytes, 0
         number, first_step, split = self._number(lane[last_row[chosen]], sizes, closing[chosen])
         step = np.arange(total, dtype=np.int32) - np.repeat((stop[chosen] - sizes - first_step).astype(np.int32), sizes)
-        return Assembled(_with_keys(_take(rows, order[:total], stale), np.repeat(number, sizes), step), split)
+        return Assembled(_with_keys(taken, np.repeat(number, sizes), step), split)
 
     def rank(self, episode: NDArray[np.int64]) -> NDArray[np.int64]:
         """The place of each episode number among those that this assembler gives."""

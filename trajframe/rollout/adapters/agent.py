@@ -14,7 +14,6 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from gymnasium.vector.utils import batch_space, iterate
 from numpy.typing import NDArray
 
-from trajframe.envs.vectors import copy_batch, host
 from trajframe.errors import TrajframeError, option, require_between, warn
 from trajframe.kernels.types import Flags, Floats
 from trajframe.nets.features import choice_indices
@@ -28,6 +27,7 @@ from trajframe.rollout.adapters.base import (
     one_each,
 )
 from trajframe.table import spaces
+from trajframe.table.copies import copy_values, host
 from trajframe.table.schema import COLUMNS, FINAL_COLUMNS
 from trajframe.table.spaces import NUMERIC, Space, SpaceValues
 
@@ -225,7 +225,7 @@ def _with_own_memory(agent: Agent) -> Agent:
 def _stored_actions(space: Space, actions: Any, valid: Flags) -> SpaceValues:
     if isinstance(actions, Mapping) and not isinstance(space, Mapping):
         raise ValueError(f"it is a dict of {', '.join(map(repr, actions))}, with no 'action'")
-    batch = copy_batch(space, actions, len(valid))
+    batch = copy_values(space, actions, len(valid))
     for leaf, values in spaces.leaves(space, batch):
         if isinstance(leaf, Discrete | MultiDiscrete | MultiBinary):
             choice_indices(leaf, values[valid], "agent's action")

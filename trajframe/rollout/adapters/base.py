@@ -10,13 +10,13 @@ import pyarrow as pa
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from trajframe.envs.vectors import host
 from trajframe.errors import TrajframeError
 from trajframe.kernels.types import Flags, Floats
 from trajframe.nets.features import choices
 from trajframe.nets.masks import as_masks
 from trajframe.nets.policy import LOGPROB_TOLERANCE
 from trajframe.table import arrow
+from trajframe.table.copies import host
 from trajframe.table.spaces import NUMERIC, Space, SpaceValues, parts
 
 

@@ -8,13 +8,13 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from gymnasium.vector.utils import batch_space
 
-from trajframe.envs.vectors import copy_batch
 from trajframe.errors import TrajframeError
 from trajframe.kernels.types import Flags, Floats
 from trajframe.nets.heads import CategoricalHead
 from trajframe.nets.policy import Policy
 from trajframe.rollout.adapters.base import Behavior, Decision, Situation, count_rows, misfit_action
 from trajframe.table import spaces
+from trajframe.table.copies import copy_values
 from trajframe.table.spaces import Space, SpaceValues
 
 
@@ -69,7 +69,7 @@ class RandomBehavior(Behavior):
             sampler = batch_space(copy.deepcopy(space), len(now.valid))
             sampler.seed(int(now.rng.integers(2**31)))
         if now.observations is None:
-            return Decision(copy_batch(space, sampler.sample(), len(now.valid)))
+            return Decision(copy_values(space, sampler.sample(), len(now.valid)))
         return _lane_by_lane(space, now.valid, lambda _: sampler.sample())
 
     def _logprob(self, states: SpaceValues, actions: SpaceValues, masks: Flags | None) -> Floats:
