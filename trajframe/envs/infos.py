@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from trajframe.envs.vectors import host
 from trajframe.errors import TrajframeError, warn
 from trajframe.table import arrow
+from trajframe.table.copies import host
 from trajframe.table.schema import COLUMNS
 
 # The whole numbers that each type of column holds exactly, in the order that the types are preferred.

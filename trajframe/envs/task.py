@@ -22,8 +22,9 @@ from gymnasium.wrappers import TimeLimit
 
 from trajframe.envs.registry import find_spec
 from trajframe.envs.steppers import ENVPOOL, Stepper, StepperSource, find_stepper, seeded_reset, vector_name
-from trajframe.envs.vectors import AnyVectorEnv, VectorReader, host, vector_time_limit, warn_of_clipped_rewards
+from trajframe.envs.vectors import AnyVectorEnv, VectorReader, vector_time_limit, warn_of_clipped_rewards
 from trajframe.errors import TrajframeError, install_hint, note, option, require_whole
+from trajframe.table.copies import host
 from trajframe.table.space_json import space_to_json
 from trajframe.table.spaces import NUMERIC, Space, arrow_type, leaves, parts
 

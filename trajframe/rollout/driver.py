@@ -17,6 +17,8 @@ from trajframe.rollout.plan import SEPARATE_BLOCK_LANES, EpisodeCount, RolloutPl
 from trajframe.rollout.storage import Clocks, Storage
 from trajframe.rollout.ticks import LazyBatch
 from trajframe.rollout.worker import WorkerPlan, close_blocks, roll_blocks
+from trajframe.store.sink import status_after
+from trajframe.store.writer import StepsNotStored
 from trajframe.workers.engines import Launcher
 from trajframe.workers.interrupts import deferred_interrupts
 from trajframe.workers.pool import MOST_LOSSES_IN_A_ROW, Lost, Pool, Result
@@ -194,12 +196,13 @@ def launch(
         driver = Driver(pool, plan, open_storage(), check_interrupt)
         try:
             yield driver
-        except KeyboardInterrupt:
-            driver.close("interrupted")
-            raise
-        except BaseException:
-            with suppress(TrajframeError):  # the first error is the one to tell
-                driver.close("failed")
+        except BaseException as error:
+            try:
+                driver.close(status_after(error))
+            except StepsNotStored:
+                raise  # it has the final count of what is lost
+            except TrajframeError as later:
+                error.add_note(f"Closing the run failed too: {later}")
             raise
         driver.close("finished")
 

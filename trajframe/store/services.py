@@ -4,14 +4,17 @@ Their errors can quote requests, and so credentials. What is raised here names o
 """
 
 import os
+import pickle
 import re
-from collections.abc import Iterator, Mapping
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cache
+from functools import cache, wraps
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from trajframe.errors import TrajframeError, import_extra
 
@@ -90,12 +93,52 @@ def _asking() -> Iterator[None]:
         raise _failure(error) from None
 
 
+_Request = TypeVar("_Request", bound=Callable[..., Any])
+# The process in which obstore started its threads.
+_obstore_process: int | None = None
+
+
+def _fork_safe(request: _Request) -> _Request:
+    """A fork lacks obstore's threads, and would wait on them for ever. There, a new process makes the request."""
+
+    @wraps(request)
+    def ask(bucket: "Bucket", *args: Any, **kwargs: Any) -> Any:
+        global _obstore_process
+        _obstore_process = _obstore_process or os.getpid()
+        if _obstore_process == os.getpid():
+            return request(bucket, *args, **kwargs)
+        with _asking():
+            helper = subprocess.run(
+                [sys.executable, "-P", "-c", f"import {__name__} as services; services._answer_request()"],
+                input=pickle.dumps((bucket.address, request.__name__, args, kwargs)),
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                capture_output=True,
+                check=True,
+                start_new_session=True,  # Ctrl-C must not stop an upload
+            )
+        if isinstance(answer := pickle.loads(helper.stdout), Exception):
+            raise answer
+        return answer
+
+    return cast(_Request, ask)
+
+
+def _answer_request() -> None:
+    """The new process's side of `_fork_safe`."""
+    address, name, args, kwargs = pickle.load(sys.stdin.buffer)
+    try:
+        answer = getattr(service(*address), name)(*args, **kwargs)
+    except (ServiceFailure, TrajframeError) as error:
+        answer = error
+    pickle.dump(answer, sys.stdout.buffer)
+
+
 class Bucket:
     """S3, Google Cloud Storage or Azure, through obstore."""
 
     def __init__(self, root: str, options: dict[str, str]) -> None:
         self._obstore = import_extra("obstore", extra="remote", purpose="object storage")
-        self._root, self._stores = root, dict[int, Any]()
+        self.address, self._root, self._stores = (root, frozen(options)), root, dict[int, Any]()
         options = {_OTHER_NAMES.get(key, key).removeprefix("aws_"): value for key, value in options.items()}
         self._client = {"allow_http": "true"} | {key: options.pop(key) for key in _CLIENT_OPTIONS if key in options}
         self._retries = _RETRIES | (
@@ -118,6 +161,7 @@ class Bucket:
     def _describe(self, key: str) -> Any:
         return self._store().head(key)
 
+    @_fork_safe
     def find(self, key: str) -> Stored | None:
         with _asking():
             try:
@@ -126,15 +170,18 @@ class Bucket:
                 return None
         return Stored(key, meta["size"], meta["e_tag"] or "")
 
+    @_fork_safe
     def below(self, key: str, most: int | None = None) -> list[Stored]:
         with _asking():
             listed = islice(chain.from_iterable(self._store().list(key or None, chunk_size=most or 1000)), most)
             return [Stored(meta["path"], meta["size"], meta["e_tag"] or "") for meta in listed]
 
+    @_fork_safe
     def read(self, key: str, start: int, stop: int) -> bytes:
         with _asking():
             return bytes(self._store(stop - start).get_range(key, start=start, end=stop))
 
+    @_fork_safe
     def put(self, key: str, contents: bytes, *, replace: bool) -> bool:
         """Whether it was stored, which without `replace` it is only if the key is free. That is one atomic request."""
         with _asking():
@@ -144,6 +191,7 @@ class Bucket:
                 return False
         return True
 
+    @_fork_safe
     def delete(self, key: str) -> None:
         with _asking():
             self._store().delete(key)
@@ -178,9 +226,11 @@ class WebServer(Bucket):
     def _describe(self, key: str) -> Any:
         return self._store().get(key).meta  # a signed address may allow no HEAD
 
+    @_fork_safe
     def below(self, key: str, most: int | None = None) -> list[Stored]:
         return []
 
+    @_fork_safe
     def read(self, key: str, start: int, stop: int) -> bytes:
         if (whole := self._whole)[0] != key:
             try:

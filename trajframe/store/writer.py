@@ -179,9 +179,8 @@ class RunWriter:
         spare, self.folder, lost = self.folder, run, self._count_unpublished()
         outcomes = [describe_error(cause)]
         if lost < missing or (self._has_last_file and not self._unpublished):
-            outcomes.append(
-                f"The rest of the run ({counted(missing - lost, 'step')}) is kept in {spare}: copy it into {run}."
-            )
+            kept = counted(missing - lost, "step")
+            outcomes.append(f"The rest of the run ({kept}) is kept in {spare}: copy it into {run}.")
         elif spare is not run:
             shutil.rmtree(spare, ignore_errors=True)
         if lost:
