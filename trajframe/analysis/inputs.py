@@ -5,9 +5,10 @@ from typing import TypeAlias
 
 import polars as pl
 
-from trajframe.errors import TrajframeError, option, phrase
+from trajframe.errors import phrase
 from trajframe.formats.names import ColumnNames
 from trajframe.formats.sources import Run, open_runs, select_runs, table_runs
+from trajframe.in_memory import open_table
 from trajframe.store.parts import Names, Source
 from trajframe.table.boundaries import Table
 
@@ -31,10 +32,9 @@ def opened(
     """`columns`, `time_limit` and `layout` are those of `tj.scan`."""
     if not isinstance(steps, Table | Opened):
         return Opened(steps, open_runs(steps, columns=columns, time_limit=time_limit, layout=layout))
-    if columns or time_limit or layout:
-        options = f"{option('columns')}, {option('time_limit')} and {option('layout')}"
-        raise TrajframeError(f"{options} are for files. For a table, give them to tj.as_steps first.")
-    return steps
+    if isinstance(steps, Opened):
+        return steps
+    return open_table(steps, columns=columns, time_limit=time_limit, layout=layout)
 
 
 def name_of_check() -> str:

@@ -54,6 +54,13 @@ def as_steps(
     return joined(steps.batches(), _ORIGIN)
 
 
+def as_polars(table: Any) -> Any:
+    """A pandas or Arrow table as a polars one. Anything else is returned as it is."""
+    if type(table).__module__.partition(".")[0] == "pandas" and hasattr(table, "columns"):
+        return from_pandas(table)
+    return from_arrow(pa.table(table), _ORIGIN) if hasattr(table, "__arrow_c_stream__") else table
+
+
 def _raw(table: Any, options: Options) -> Raw:
     if is_sb3_buffer(table):
         table = sb3_arrays(table)
@@ -69,10 +76,8 @@ def _raw(table: Any, options: Options) -> Raw:
 def _frame(table: Any, options: Options) -> pl.DataFrame:
     if isinstance(table, pl.DataFrame | pl.LazyFrame | Mapping):
         return from_polars(pl.DataFrame(table) if isinstance(table, Mapping) else table.lazy().collect())
-    if type(table).__module__.partition(".")[0] == "pandas" and hasattr(table, "columns"):
-        return from_pandas(table)
-    if hasattr(table, "__arrow_c_stream__"):
-        return from_arrow(pa.table(table), _ORIGIN)
+    if isinstance(table := as_polars(table), pl.DataFrame):
+        return table
     if hasattr(table, "__iter__") and not isinstance(table, str | bytes | np.ndarray):
         return _from_items([_as_mapping(item) for item in table], options)
     remedy = "Read a file with tj.read" if isinstance(table, str | os.PathLike) else "Convert it to one"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import polars as pl
 import pyarrow as pa
@@ -112,15 +112,6 @@ def open_runs(
 def is_source(given: object) -> bool:
     """Whether `given` names files, and is no table in memory."""
     return all(isinstance(item, PATH_TYPES) for item in (given if isinstance(given, list | tuple) else [given]))
-
-
-def runs_from(given: Any, *, run: Names = None, env: Names = None, **reading: Any) -> list[Run]:
-    """The runs of a source, or of any table that `as_steps` takes. `reading` has the other keywords of `open_runs`."""
-    if is_source(given):
-        return open_runs(given, run=run, env=env, **reading)
-    from trajframe.formats.memory import as_steps
-
-    return select_runs(table_runs(as_steps(given, **reading)), run=run, env=env)
 
 
 def table_runs(steps: pl.DataFrame | pl.LazyFrame) -> list[Run]:

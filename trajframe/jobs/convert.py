@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from trajframe.errors import TrajframeError, option
 from trajframe.formats.names import ColumnNames
-from trajframe.formats.sources import Run, runs_from
+from trajframe.formats.sources import Run
+from trajframe.in_memory import runs_from
 from trajframe.store.files import AnyPath, StrPath, exists, local_path, require_writable, user_path, writing
 from trajframe.store.info import RunInfo
 from trajframe.store.parts import Names, located
@@ -94,7 +95,7 @@ def run_conversion(
         raise TrajframeError(f"{labels} label a stored run. Leave them out of an export.")
     if to != "parquet" and exists(path):
         raise TrajframeError(f"{path} already exists. Choose another {option('out')}.")
-    found = runs_from(source, run=run, env=env, columns=columns, time_limit=time_limit, layout=layout)
+    found = runs_from(source, run=run, env=env, columns=columns, time_limit=time_limit, layout=layout, needs=None)
     if to != "parquet":
         return _export(found, path, to)
     if name is not None and len(found) > 1:

@@ -10,8 +10,8 @@ from gymnasium.spaces import Box
 
 from trajframe.envs.task import EnvSource, Task
 from trajframe.errors import TrajframeError, note, option, phrase, require_whole
-from trajframe.formats.memory import as_steps
 from trajframe.formats.sources import read
+from trajframe.in_memory import open_table
 from trajframe.learn.algorithms.cloning import Demonstrations
 from trajframe.learn.known import algorithm_names
 from trajframe.learn.loop import OnIteration
@@ -98,18 +98,14 @@ def _read(
     time_limit: int | None,
     layout: str | None,
 ) -> tuple[pl.DataFrame, str]:
-    """The steps, and where they came from. A table under other names than ours is read as its file would be."""
+    """The steps, and where they came from."""
     if not isinstance(source, pl.DataFrame | pl.LazyFrame):
         return read(source, columns=columns, time_limit=time_limit, layout=layout), source_text(source)
     table = source.lazy().collect()
     if table.is_empty():
         raise TrajframeError("the demonstrations have no rows. Check the filter that made them.")
-    if columns or layout or time_limit is not None or not {"state", "action"} <= set(table.columns):
-        # Under any names, a table in which nothing marks an end is one episode.
-        table = as_steps(
-            table, columns=columns, layout=layout, time_limit=table.height if time_limit is None else time_limit
-        )
-    return table, "a table"
+    steps = open_table(table, columns=columns, time_limit=time_limit, layout=layout, needs=("state", "action"))
+    return steps.lazy().collect(), "a table"
 
 
 def _first_episodes(steps: pl.DataFrame, limit: int | None) -> pl.DataFrame:

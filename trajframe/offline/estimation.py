@@ -11,14 +11,14 @@ import polars as pl
 
 from trajframe.errors import TrajframeError, argument, counted, note, option, require_between, require_whole, warn
 from trajframe.formats.names import ColumnNames
-from trajframe.formats.sources import runs_from, select_runs, table_runs
+from trajframe.in_memory import runs_from
 from trajframe.kernels.types import Integers
 from trajframe.offline.intervals import Measured
 from trajframe.offline.q_estimates import cross_fitted, fitted_value
 from trajframe.offline.q_functions import States
 from trajframe.offline.support import neighborhoods, unsupported_share
 from trajframe.offline.targets import TargetPolicy, named_policies
-from trajframe.offline.transitions import Transitions, read_transitions
+from trajframe.offline.transitions import ROLES_READ, Transitions, counted_from_zero, read_transitions
 from trajframe.offline.weighting import Weights, behavior_returns
 from trajframe.rollout.behaviors import PolicySource
 from trajframe.store.parts import Names, Source, located
@@ -105,10 +105,8 @@ def estimate(
     seed = require_whole("seed", seed, least=0, most=2**63 - 1)
     updates = None if updates is None else require_whole("updates", updates, most=10**8)
     policies = named_policies(policy, checkpoints=checkpoints)
-    if isinstance(source, Table) and not (columns or time_limit or layout):
-        runs = select_runs(table_runs(source), run=run, env=env)
-    else:
-        runs = runs_from(source, run=run, env=env, columns=columns, time_limit=time_limit, layout=layout)
+    reading = {"columns": columns, "time_limit": time_limit, "layout": layout}
+    runs = runs_from(source, run=run, env=env, needs=ROLES_READ, prepare=counted_from_zero, **reading)
     steps = read_transitions(runs, reward=reward, gamma=gamma, horizon=horizon, seed=seed)
     targets = [
         TargetPolicy.of(name, each, steps, deterministic=deterministic, seed=seed) for name, each in policies.items()

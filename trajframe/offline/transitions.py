@@ -12,12 +12,14 @@ from trajframe.errors import TrajframeError, counted, note, option, require_betw
 from trajframe.estimators.discounts import DEFAULT_GAMMA
 from trajframe.estimators.next_states import as_states
 from trajframe.formats.errors import listed
+from trajframe.formats.names import role_of
 from trajframe.formats.sources import Run
+from trajframe.in_memory import has_all_boundaries
 from trajframe.kernels.types import Flags, Floats, Integers
 from trajframe.nets.masks import MASK_COLUMN
 from trajframe.rollout.scoring import has_masks
 from trajframe.store.info import RunInfo
-from trajframe.table.boundaries import require_columns, with_keys
+from trajframe.table.boundaries import Table, require_columns, with_keys
 from trajframe.table.endings import what_follows
 from trajframe.table.episode_index import find_episodes
 from trajframe.table.flags import FLAGS, holds_numbers
@@ -25,6 +27,7 @@ from trajframe.table.schema import KEY
 
 MOST_ROWS = 2_000_000
 MOST_BYTES = 256 * 2**20
+ROLES_READ = ("state", "action", "reward", "logprob", "prob", "final_state", "next_state")
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,16 @@ class Transitions:
         lengths = self.step[ends] + 1.0
         is_short = ~self.terminated[ends] & (lengths < self.horizon)
         return float(np.sum(self.gamma ** lengths[is_short]) / max(len(ends), 1))
+
+
+def counted_from_zero(steps: Table) -> Table:
+    """`steps` with 1 taken off a `step` that begins at 1, unless trajframe made the table and so it lacks its heads."""
+    if has_all_boundaries(steps) or not steps.collect_schema().get("step", pl.Null()).is_numeric():
+        return steps
+    if steps.lazy().select(pl.min("step")).collect().item() != 1:
+        return steps
+    note("no episode has a step 0, so episodes are taken to begin at step 1.")
+    return steps.with_columns(pl.col("step") - 1)
 
 
 def read_transitions(
@@ -184,6 +197,8 @@ def _table(runs: Sequence[Run], reward: str, seed: int) -> pl.DataFrame:
 
 def _columns(steps: pl.LazyFrame, reward: str) -> pl.LazyFrame:
     schema = steps.collect_schema()
+    if reward not in schema and role_of(reward) == "reward" and "reward" in schema:
+        reward = "reward"  # importing has renamed it
     present = [name for name, dtype in schema.items() if dtype != pl.Null]
     require_columns(present, ["state", "action", reward], "estimate")
     if not holds_numbers(schema[reward]):

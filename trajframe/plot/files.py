@@ -53,7 +53,8 @@ def save(
     path, source = file_to_write(out, "a chart", (*_IMAGES, *_PAGES)), opened(source, columns, time_limit, layout)
     kind, size = path.suffix.lower(), {"width": width, "height": height}
     if chart is None and kind in _PAGES:
-        reading = {"columns": columns, "time_limit": time_limit, "layout": layout}
+        # A table has had its options applied already.
+        reading = {"columns": columns, "time_limit": time_limit, "layout": layout} if isinstance(source, Opened) else {}
         whole = source if isinstance(source, Opened) else Opened([], runs_of(source))
         last = require_whole("last", last, most=MOST_STEPS)
         html = Report(source, whole, by, run, env, episode, metrics, last, size, reading).html()

@@ -23,7 +23,8 @@ from trajframe.envs.resets import reset_again
 from trajframe.envs.task import EnvSource, GymEnv, Task, environment_error, find_task
 from trajframe.errors import TrajframeError, argument, counted, note, option, phrase, warn
 from trajframe.formats.names import ColumnNames
-from trajframe.formats.sources import Run, open_runs, select_runs, table_runs
+from trajframe.formats.sources import Run
+from trajframe.in_memory import runs_from
 from trajframe.rollout.stored_episode import StoredEpisode, find_episode
 from trajframe.store.files import AnyPath, StrPath
 from trajframe.store.info import RunInfo
@@ -115,10 +116,7 @@ def replay(
     """
     source = located(source, storage_options)
     path = None if video is None else videos.video_path(video)
-    if isinstance(source, pl.DataFrame | pl.LazyFrame):
-        runs = select_runs(table_runs(source), run=run)
-    else:
-        runs = open_runs(source, run=run, columns=columns, layout=layout, time_limit=time_limit)
+    runs = runs_from(source, run=run, columns=columns, layout=layout, time_limit=time_limit, needs=("state", "action"))
     stored = find_episode(runs, episode)
     shown = _show(stored, env)
     if path is not None:

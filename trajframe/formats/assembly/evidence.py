@@ -26,7 +26,7 @@ _AFTERTHOUGHTS = r"( (of|episode|ep|trajectory|traj|step|state|flags?|buf))*"
 _LANE = r"\b(agent|player|actor|robot|worker|env|environment|lane|seed|rank)( (id|idx|index|name|num|number|no))?$"
 
 
-def _looks_like(name: str) -> str | None:
+def role_hinted(name: str) -> str | None:
     words = re.sub(r"[\W_]+", " ", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name[-200:])).lower().strip()
     found = (role for role, ending in _ENDINGS.items() if re.search(rf"\b({ending}){_AFTERTHOUGHTS}$", words))
     return next(found, "lane" if re.search(_LANE, words) else None)
@@ -39,7 +39,7 @@ def sole_markers(table: TypedTable, roles: Roles, chosen: ColumnNames) -> Roles:
     found: Roles = {}
     used = {name for match in roles.values() for name in match.columns}
     for name in table.schema:
-        if (role := _looks_like(name)) in MARKER_ROLES and role not in (*chosen, *roles, *found) and name not in used:
+        if (role := role_hinted(name)) in MARKER_ROLES and role not in (*chosen, *roles, *found) and name not in used:
             flags = pl.concat(as_flags(table.column(chunk, name)) for chunk in table.chunks())
             is_padding = "mask" in name and (~flags & ~flags.shift()).any()
             fits = flags[0] if role == "start" else (flags != (role == "not_done")).any() and not is_padding
@@ -68,7 +68,7 @@ class Evidence:
 
     def __init__(self, unused: Mapping[str, str], rules: Conventions, chosen: ColumnNames, long_rows: str) -> None:
         self._rules, self._long_rows, self._counts = rules, long_rows, Counter[object]()
-        suspects = {name: role for name in unused if (role := _looks_like(name))}
+        suspects = {name: role for name in unused if (role := role_hinted(name))}
         # Whoever has named a role's column, or none, has settled it. A lane may need a second column, though.
         settled = {*chosen, *(["valid"] * ("not_done" in chosen))}
         if "lane" in rules.roles:

@@ -111,9 +111,8 @@ def _take_what_follows(arrays: _Buffer, roles: dict[str, str], steps: int, lanes
 
 
 def _flag(array: NDArray[Any], name: str, lanes: int | None = None) -> _Mask:
-    if not is_strict_flag(array := np.ma.filled(array, 0)).all() or array.size != array.shape[0] * (
-        lanes or array.shape[1]
-    ):
+    array = np.ma.filled(array, 0)
+    if not is_strict_flag(array).all() or array.size != array.shape[0] * (lanes or array.shape[1]):
         raise SourceError(f"{name} must hold one flag, true, false, 1 or 0, for each step of each lane")
     return array.reshape(array.shape[:2]).astype(bool)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import polars as pl
 import pyarrow as pa
 
 from trajframe.arrays import require_cap
@@ -14,7 +15,8 @@ from trajframe.estimators.arguments import Discount
 from trajframe.estimators.discounts import DEFAULT_GAMMA
 from trajframe.estimators.doubts import without_final_value
 from trajframe.formats.names import ColumnNames
-from trajframe.formats.sources import Run, is_source, runs_from
+from trajframe.formats.sources import Run, is_source
+from trajframe.in_memory import runs_from
 from trajframe.jobs.recompute.known import require_estimator
 from trajframe.jobs.recompute.pieces import (
     Piece,
@@ -42,6 +44,8 @@ from trajframe.store.info import Footer
 from trajframe.store.metrics_log import copy_metrics
 from trajframe.store.parts import Names, Source, fingerprint, includes, list_files, located
 from trajframe.store.remote import StorageOptions
+from trajframe.table.boundaries import Table
+from trajframe.table.episode_index import BOUNDARY_COLUMNS, find_episodes
 from trajframe.workers.engines import Engine, Launcher
 from trajframe.workers.pool import InProcess, Pool, available_cores, map_items
 from trajframe.workers.threads import map_threads, one_blas_thread
@@ -141,7 +145,7 @@ def recompute(
         reading: dict[str, Any] = {"columns": columns, "time_limit": time_limit} | (
             {"layout": layout} if layout else {}
         )
-        runs = runs_from(source, run=run, env=env, **reading)
+        runs = runs_from(source, run=run, env=env, needs=None, prepare=_require_unbroken_episodes, **reading)
         files = source if is_source(source) else None
         folders = [_output_folder(files, out, found) for found in runs]
         origins = [_table_origin(found) for found in runs] if files is None else _origins(files, runs, reading)
@@ -155,6 +159,13 @@ def recompute(
         return user_path(out)
 
     return engine.run(job)
+
+
+def _require_unbroken_episodes(steps: Table) -> Table:
+    """Refuse what the estimators do, in their words and before anything is written."""
+    boundaries = steps.lazy().select(pl.selectors.by_name(BOUNDARY_COLUMNS, require_all=False)).collect()
+    find_episodes(boundaries.to_dict(), len(boundaries))
+    return steps
 
 
 def _report_in(out: AnyPath, report: RunReport | None, summary: dict[str, Any]) -> None:
