@@ -148,3 +148,13 @@ def test_neither_polars_nor_gymnasium_is_imported():
     script = "import sys, trajframe; trajframe.arrays.geometric_cumsum([1], 1); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert not {"polars", "gymnasium", "pyarrow"} & set(loaded)
+
+
+def test_a_masked_entry_is_refused_where_a_result_depends_on_it():
+    ends, last_masked = {"terminated": [0, 1], "truncated": [0, 0]}, np.ma.array([1, 99], mask=[False, True])
+    assert arrays.gae([1, 1], [0, 1], next_value=last_masked, gamma=1, lam=1, **ends).tolist() == [2, 0]
+    assert arrays.returns(last_masked, gamma=1, mask=[1, 0], **ends).tolist() == [1, 0]
+    with pytest.raises(TrajframeError, match="reward has masked entries"):
+        arrays.returns(last_masked, gamma=1, **ends)
+    with pytest.raises(TrajframeError, match="done has masked entries"):
+        arrays.geometric_cumsum([1, 1], 1, done=np.ma.array([0, 1], mask=[False, True]))

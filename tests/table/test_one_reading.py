@@ -7,10 +7,12 @@ from collections import Counter, defaultdict
 from contextlib import contextmanager
 from itertools import pairwise
 
+import numpy as np
 import polars as pl
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from polars.testing import assert_frame_equal
 
 import trajframe as tj
 from trajframe.table.boundaries import BrokenEpisode, NullColumn
@@ -220,3 +222,128 @@ def test_the_sampling_verbs(table):
     pairs = [pair for rows in episodes.values() for pair in pairwise(rows)]
     expected = [(a["id"], b["id"]) for a, b in pairs if b["step"] == a["step"] + 1 and not a["ends"]]
     assert repeats or Counter(map(tuple, windows)) == Counter(expected)
+
+
+def with_states(table):
+    """Each row's state is its `id`, and its final state is that plus 100."""
+    state = pl.col("id").cast(pl.Float32)
+    return table.with_columns(state=state, final_state=state + 100, action=pl.col("id") % 2, logprob=math.log(0.5))
+
+
+def spelt_out(table):
+    """The same rows with every key and flag, as the slow loop reads them, in step order."""
+    rows = [row | {"run": run} for (run, _), own in read_episodes(table).items() for row in own]
+    flags = [(bool(row["ends"]), bool(row["terminated"])) for row in rows]
+    rows = [
+        row | {"done": done, "terminated": ended, "truncated": done and not ended}
+        for row, (done, ended) in zip(rows, flags, strict=True)
+    ]
+    return pl.DataFrame(rows).drop("ends").cast({"state": pl.Float32, "final_state": pl.Float32})
+
+
+def outcome(call):
+    """What `call` returns, or None if it is refused."""
+    with messages():
+        try:
+            return call()
+        except tj.TrajframeError:
+            return None
+
+
+def advantages(table):
+    return outcome(lambda: table.with_columns(tj.gae(1, 1)).sort("id")["advantage"].to_list())
+
+
+def episode_facts(table):
+    """Each episode's rows and how it ended, whatever it is numbered."""
+    episodes = read_episodes(table).values()
+    return sorted(([(row["id"], row["step"]) for row in rows], ending_of(rows)) for rows in episodes)
+
+
+def has_end_flags(table):
+    """Without these, importing says in a note that it counts each episode's end as terminated."""
+    return any(table[name].cast(pl.Float64).fill_nan(None).count() for name in FLAGS[:2] if name in table)
+
+
+@settings(max_examples=20)
+@given(tables(), st.sampled_from([{}, {"time_limit": 500}, {"layout": "generic", "columns": {"reward": "reward"}}]))
+def test_recompute(table, options):
+    with tempfile.TemporaryDirectory() as out:
+        stored = outcome(lambda: tj.read(tj.recompute(table, out, gamma=1, lam=1, **options)))
+    assert (stored if stored is None else stored.sort("id")["advantage"].to_list()) == advantages(table)
+    assert stored is None or episode_facts(stored) == episode_facts(table)
+
+
+@settings(max_examples=20)
+@given(tables())
+def test_importing_from_memory_and_through_parquet(table):
+    """Importing may refuse what is doubtful, and may count steps anew with a note. Otherwise it reads the same."""
+    is_whole = all(map(is_complete, read_episodes(table).values()))
+    with tempfile.TemporaryDirectory() as out:
+        table.write_parquet(file := f"{out}/steps.parquet")
+        for read, source in ((tj.as_steps, table), (tj.read, file)):
+            with messages() as said:
+                try:
+                    steps = read(source)
+                except tj.TrajframeError:
+                    assert not (is_whole and "episode" in table and len(set(FLAGS) & set(table.columns)) == 1)
+                    continue
+            if has_end_flags(table) and not says(said, "counted afresh") + says(said, "counts from 1"):
+                assert episode_facts(steps) == episode_facts(table)
+
+
+@settings(max_examples=15)
+@given(tables())
+def test_a_round_trip_through_numpy(table):
+    table = table.with_columns(final_value=pl.when(pl.col("id") % 3 == 0).then("final_value"), iteration=pl.col("id"))
+    arrays = tj.to_numpy(table)
+    if not any(map(np.ma.is_masked, arrays.values())):  # polars itself drops a mask
+        assert advantages(pl.DataFrame(arrays)) == advantages(table)
+    direct, back = outcome(lambda: tj.as_steps(table)), outcome(lambda: tj.as_steps(arrays))
+    assert (direct is None) == (back is None)
+    if direct is not None and has_end_flags(table):
+        assert_frame_equal(back, direct)
+
+
+@settings(max_examples=30)
+@given(tables())
+def test_with_values(table):
+    episodes, expected = read_episodes(table), {}
+    for rows in episodes.values():
+        for row in rows:
+            is_last = row["ends"] or (row["step"] == rows[-1]["step"])
+            expected[row["id"]] = (0 if row["terminated"] else row["id"] + 100) if is_last else None
+    if "repeated_key" not in faults_in(episodes):
+        valued = tj.with_values(with_states(table), lambda states: states)
+        assert valued["value"].to_list() == valued["id"].to_list()
+        assert dict(valued["id", "final_value"].rows()) == expected
+
+
+@settings(max_examples=20)
+@given(tables())
+def test_fit_critic(table):
+    def values(steps):
+        return tj.fit_critic(steps, gamma=0.5, hidden=[4], updates=2)(np.arange(3.0)).tolist()
+
+    found, episodes = outcome(lambda: values(with_states(table))), read_episodes(table)
+    assert (found is None) == bool(faults_in(episodes) - {"step_after_done"})
+    assert found is None or found == outcome(lambda: values(spelt_out(with_states(table))))
+
+
+@settings(max_examples=25)
+@given(tables(), st.sampled_from([None, 500]))
+def test_estimate(table, time_limit):
+    """Importance sampling for the policy that acted gives the complete episodes' mean return."""
+    episodes = read_episodes(table)
+    first_steps = {rows[0]["step"] for rows in episodes.values()}
+    earned = [total(rows) for rows in episodes.values() if is_complete(rows)]
+    options = {"gamma": 1, "method": "is", "horizon": math.inf, "time_limit": time_limit}
+
+    def coin(states, actions):
+        return np.full(len(states), math.log(0.5))
+
+    found = outcome(lambda: tj.estimate(with_states(table), coin, **options))
+    if faults_in(episodes) or 0 not in first_steps:
+        assert found is None or min(first_steps) == 1
+    elif earned:
+        assert found["estimate", "behavior"].row(0) == pytest.approx([sum(earned) / len(earned)] * 2)
