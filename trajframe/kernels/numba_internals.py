@@ -29,7 +29,7 @@ def _files_called(function: Callable[..., Any]) -> set[str]:
     """The source files of the kernels that `function` calls, directly or through others."""
     names, own = function.__code__.co_names, function.__globals__
     scopes = [own, *(vars(own[name]) for name in names if isinstance(own.get(name), ModuleType))]
-    named = (scope.get(name) for scope in scopes for name in names)
+    named = (scope[name] for scope in scopes for name in names if name in scope)
     callees = [each.py_func for each in named if is_jitted(each) and each.py_func is not function]
     return {file for callee in callees for file in (callee.__code__.co_filename, *_files_called(callee))}
 
