@@ -239,6 +239,16 @@ def test_when_the_server_stops_answering_the_rest_is_kept_here(bucket, tmp_path)
     assert tj.runs(f"{bucket.url}/runs").select("steps", "status").rows() == [(200, "finished")]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_recorders_in_forked_lanes_store_their_runs(bucket):
+    envs = gym.vector.AsyncVectorEnv([lambda: tj.Recorder(gym.make("Pendulum-v1"), bucket.url)] * 2, context="fork")
+    envs.reset(seed=0)
+    for _ in range(10):
+        envs.step(envs.action_space.sample())
+    envs.close()
+    assert tj.runs(bucket.url).select("steps", "status").rows() == [(10, "finished")] * 2
+
+
 @pytest.fixture
 def website(tmp_path):
     """A plain web server, which cannot send part of a file."""

@@ -202,7 +202,8 @@ def launch(
             except StepsNotStored:
                 raise  # it has the final count of what is lost
             except TrajframeError as later:
-                error.add_note(f"Closing the run failed too: {later}")
+                if str(later) != str(error):
+                    error.add_note(f"Closing the run failed too: {later}")
             raise
         driver.close("finished")
 

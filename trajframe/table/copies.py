@@ -54,6 +54,17 @@ def copier(space: Space, lanes: int | None, name: str) -> Callable[[Any], SpaceV
         with fitting(space, name):
             return copy_values(space, values, lanes, keep_floats=True)
 
+    if (inner := spaces.parts(space)) is not None:
+        copiers, is_dict = {key: copier(part, lanes, name) for key, part in inner.items()}, isinstance(space, Mapping)
+
+        def copy_parts(values: Any) -> SpaceValues:
+            try:
+                copies = {key: copy_part(values[key]) for key, copy_part in copiers.items()}
+            except (TrajframeError, TypeError, LookupError):
+                return copy_checked(values)  # whose refusal names the whole space
+            return copies if is_dict else tuple(copies.values())
+
+        return copy_parts
     if not isinstance(space, NUMERIC):
         return copy_checked
     shape, dtype = (*(() if lanes is None else (lanes,)), *(space.shape or ())), spaces.stored_dtype(space)
