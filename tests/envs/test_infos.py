@@ -93,7 +93,7 @@ class Filmed(gym.Wrapper):
         return *self.env.step(action)[:4], {"frame": np.full((256, 256), 7, np.uint8)}
 
 
-@pytest.mark.parametrize("way", ["collect"])
+@pytest.mark.parametrize("way", ["collect", "info", "annotation"])
 def test_frames_travel_in_batches_of_bounded_size(way, tmp_path, monkeypatch):
     sizes, add = [], Assembler.add
     monkeypatch.setattr(Assembler, "add", lambda self, rows, *x: (sizes.append(rows.nbytes), add(self, rows, *x)))
@@ -114,6 +114,8 @@ def test_frames_travel_in_batches_of_bounded_size(way, tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("error::trajframe.TrajframeWarning")
 @pytest.mark.parametrize("target", ["steps.csv", "steps.npz", "steps-v0", "copy"])
 def test_a_column_that_widened_between_files_is_read_and_exported(target, tmp_path):
+    if target == "steps-v0":
+        pytest.importorskip("minari")
     tj.collect("CartPole-v1", n_episodes=2, max_episode_steps=2, out=tmp_path / "runs", name="a")
     (part,) = (tmp_path / "runs" / "a").iterdir()
     table, values = pq.read_table(part), [(1, np.uint8(2)), (0.5, np.int64(-300))]

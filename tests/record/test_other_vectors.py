@@ -85,6 +85,14 @@ def test_a_vector_wrappers_keys_are_kept_when_the_reset_is_in_the_same_step(tmp_
     assert tj.read(tmp_path).select("count", "episode.l").rows() == [(1, None), (2, None), (3, 3)] * 2
 
 
+def test_episodes_that_are_lives_are_warned_of(tmp_path):
+    gym.register_envs(pytest.importorskip("ale_py"))
+    with pytest.warns(tj.TrajframeWarning, match="lives and not games"):
+        tj.Recorder(gym.make_vec("ALE/Breakout-v5", 1, reward_clipping=False, episodic_life=True), tmp_path).close()
+    with pytest.warns(tj.TrajframeWarning, match="outside EpisodicLifeEnv"):
+        tj.Recorder(type("EpisodicLifeEnv", (gym.Wrapper,), {})(Counter()), tmp_path).close()
+
+
 def test_ataris_own_vector_environment_is_known_to_clip(tmp_path):
     gym.register_envs(pytest.importorskip("ale_py"))
     with pytest.warns(tj.TrajframeWarning, match="clips rewards"):

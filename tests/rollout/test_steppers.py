@@ -195,6 +195,10 @@ class TestEnvpool:
             assert tj.evaluate(run, n_episodes=2) == tj.evaluate(run, n_episodes=2, stepper="envpool")
             assert tj.collect(name, run, n_episodes=2)["done"].sum() == 2
 
+    def test_episodes_that_are_lives_are_warned_of(self):
+        with pytest.warns(tj.TrajframeWarning, match="lives and not games.*episodic_life=False"):
+            tj.collect("Breakout-v5", stepper="envpool", env_args={"episodic_life": True}, n_episodes=1)
+
     def test_one_that_a_function_makes_needs_the_seed(self, envpool):
         with pytest.warns(tj.TrajframeNote, match="every block of lanes starts alike"):
             tj.collect(stepper=lambda lanes: envpool.make_gymnasium("CartPole-v1", num_envs=lanes), n_episodes=2)

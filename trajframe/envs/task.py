@@ -22,7 +22,7 @@ from gymnasium.wrappers import TimeLimit
 
 from trajframe.envs.registry import find_spec
 from trajframe.envs.steppers import ENVPOOL, Stepper, StepperSource, find_stepper, seeded_reset, vector_name
-from trajframe.envs.vectors import AnyVectorEnv, VectorReader, vector_time_limit, warn_of_clipped_rewards
+from trajframe.envs.vectors import AnyVectorEnv, VectorReader, vector_time_limit, warn_of_altered_scores
 from trajframe.errors import TrajframeError, install_hint, note, option, require_whole
 from trajframe.table.copies import host
 from trajframe.table.space_json import space_to_json
@@ -186,7 +186,7 @@ def _stepped_task(
             vector_time_limit(probe),
         )
         name = source.id if isinstance(source, EnvSpec) else env if isinstance(env, str) else vector_name(probe)
-        warn_of_clipped_rewards(probe)
+        warn_of_altered_scores(probe)
         stepper.note_fixed_seeds(probe)
         try:
             observation_space = as_given(probe.single_observation_space, seeded_reset(probe, 0)[0])

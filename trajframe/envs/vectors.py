@@ -152,16 +152,19 @@ def vector_time_limit(env: AnyVectorEnv) -> int | None:
     return getattr(inner, "max_episode_steps", None) or getattr(env.spec, "max_episode_steps", None)
 
 
-def warn_of_clipped_rewards(env: AnyVectorEnv) -> None:
-    """ale-py and envpool can clip rewards with no wrapper to show it."""
+def warn_of_altered_scores(env: AnyVectorEnv) -> None:
+    """ale-py and envpool can clip rewards, and end an episode at each lost life, with no wrapper to show it."""
     consequence = "so stored returns are not the game's scores"
-    if envpool_config(env).get("reward_clip"):
+    settings = envpool_config(env)
+    if settings.get("reward_clip"):
         warn(f"this envpool environment clips rewards, {consequence}. Make it with reward_clip=False.")
-    # It does not keep the setting, which only the spec from make_vec can tell.
-    elif type(env.unwrapped).__name__ == "AtariVectorEnv" and (
-        not env.spec or env.spec.kwargs.get("reward_clipping", 1)
-    ):
-        warn(
-            f"AtariVectorEnv clips rewards by default, {consequence}. "
-            "Make it with gymnasium.make_vec(..., reward_clipping=False)."
-        )
+    elif type(env.unwrapped).__name__ == "AtariVectorEnv":
+        # It does not keep its settings, which only the spec from make_vec can tell.
+        settings = env.spec.kwargs if env.spec else {}
+        if settings.get("reward_clipping", True):
+            warn(
+                f"AtariVectorEnv clips rewards by default, {consequence}. "
+                "Make it with gymnasium.make_vec(..., reward_clipping=False)."
+            )
+    if settings.get("episodic_life"):
+        warn(f"this environment's episodes are lives and not games, {consequence}. Make it with episodic_life=False.")

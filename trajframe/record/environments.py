@@ -19,7 +19,7 @@ from trajframe.envs.vectors import (
     final_state_in,
     keep_final_states,
     vector_time_limit,
-    warn_of_clipped_rewards,
+    warn_of_altered_scores,
 )
 from trajframe.errors import TrajframeError, warn
 from trajframe.record.recorder import Recorder, is_refused_action, unstarted
@@ -141,7 +141,7 @@ class VectorRecorder(_GymnasiumRecorder, VectorWrapper):  # type: ignore[overrid
         env, lanes = self.env, self.env.num_envs
         remedy = 'Say which with autoreset="next_step", "same_step" or "disabled".'
         self._reader = VectorReader(env, mode, remedy=remedy)
-        warn_of_clipped_rewards(env)
+        warn_of_altered_scores(env)
         keep_final_states(env)
         self._has_separate_lanes = isinstance(inner := env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         first_lane = inner.call("__str__")[0] if self._has_separate_lanes else f"<{type(inner).__name__} instance>"

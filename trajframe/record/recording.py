@@ -88,7 +88,7 @@ class Recording:
         self._writer.folder = self.path.absolute()  # the caller may change its working folder
         self.metrics = MetricsLog(self._writer.folder)
         self._steps: list[RecordedStep] = []
-        self._batch_steps = 1
+        self._batch_steps, self._annotated_bytes = 1, 0
         self._lock = threading.Lock()
         self._sink: Sink | None = None
         self._untold: list[Any] = []
@@ -120,8 +120,10 @@ class Recording:
 
     def check(self) -> None:
         """Submit a full batch, and raise what has gone wrong on other threads. No step is lost if this raises."""
-        if self._untold or len(self._steps) > self._batch_steps:
+        extra_bytes = self.infos.copied_bytes + self.state_infos.copied_bytes + self._annotated_bytes
+        if self._untold or len(self._steps) > self._batch_steps or extra_bytes > BATCH_BYTES:
             self._require_own_process()
+            self.infos.copied_bytes = self.state_infos.copied_bytes = self._annotated_bytes = 0
             self._submit()
             if self._sink is not None:
                 self._sink.check()
@@ -272,6 +274,7 @@ class Recording:
 
     def _per_lane(self, name: str, value: Any) -> list[Any]:
         value = np.array(value) if hasattr(value, "__array__") else copy.deepcopy(value)
+        self._annotated_bytes += getattr(value, "nbytes", 0)
         is_sequence = isinstance(value, list | tuple) or np.ndim(value) > 0
         if self._lanes is None or not is_sequence:
             return [value] * (self._lanes or 1)
@@ -424,7 +427,8 @@ def closing_at_exit(close: Callable[[str], None], priority: int = 10) -> Finaliz
 
 def warn_of_altering_wrappers(description: str, remedy: str) -> None:
     """`description` is the environment as it prints itself, which names its wrappers, in another process too."""
-    if found := dict.fromkeys(re.findall(r"\w*(?:Normali[sz]e|ClipReward|ScaleReward|RewardScal)\w*", description)):
+    altering = r"\w*(?:Normali[sz]e|ClipReward|ScaleReward|RewardScal|EpisodicLife)\w*"
+    if found := dict.fromkeys(re.findall(altering, description)):
         warn(f"recording outside {' and '.join(found)}: what is stored is not what the environment gave. {remedy}")
 
 
