@@ -13,7 +13,7 @@ import trajframe as tj
 from tests.estimators.reference import random_run
 from trajframe.jobs.recompute import pieces
 from trajframe.store import reading, write, writer
-from trajframe.store.parts import stored_runs
+from trajframe.store.runs import stored_runs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*biased")
 PLANE, KEY = spaces.Box(-9, 9, (2,)), ["run", "episode", "step"]

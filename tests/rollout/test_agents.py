@@ -15,7 +15,7 @@ import trajframe as tj
 from tests.running import assert_sound
 from tests.toy_envs import Counter, Echo, Maze
 from trajframe.rollout import driver
-from trajframe.store.parts import stored_runs
+from trajframe.store.runs import stored_runs
 
 pytestmark = pytest.mark.filterwarnings("error::trajframe.TrajframeWarning", "ignore:.*no time limit")
 

@@ -12,7 +12,8 @@ from tests.estimators.reference import random_run
 from trajframe.store import reading, writer
 from trajframe.store.files import DamagedFile
 from trajframe.store.nullable_arrays import writable
-from trajframe.store.parts import open_part, stored_runs
+from trajframe.store.parts import open_part
+from trajframe.store.runs import stored_runs
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from polars.testing import assert_frame_equal
 import trajframe as tj
 from tests.estimators.reference import episode, random_run
 from trajframe.store import write, writer
-from trajframe.store.parts import stored_runs
+from trajframe.store.runs import stored_runs
 from trajframe.table.schema import COLUMNS
 
 

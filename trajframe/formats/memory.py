@@ -1,7 +1,6 @@
 """Tables in memory as steps tables."""
 
 import math
-import os
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import fields, is_dataclass, replace
@@ -23,6 +22,7 @@ from trajframe.formats.readers.objects import from_pandas, from_polars, from_val
 from trajframe.formats.readers.raw import Raw, numbered
 from trajframe.formats.readers.records import Arrays, are_episodes, episode_frames
 from trajframe.formats.spool import Spool, joined
+from trajframe.store.files import PATH_TYPES
 
 _ORIGIN = "the table"
 
@@ -80,7 +80,7 @@ def _frame(table: Any, options: Options) -> pl.DataFrame:
         return table
     if hasattr(table, "__iter__") and not isinstance(table, str | bytes | np.ndarray):
         return _from_items([_as_mapping(item) for item in table], options)
-    remedy = "Read a file with tj.read" if isinstance(table, str | os.PathLike) else "Convert it to one"
+    remedy = "Read a file with tj.read" if isinstance(table, PATH_TYPES) else "Convert it to one"
     raise TrajframeError(
         f"as_steps takes a table, a dict of arrays or a list of episodes, not {type(table).__name__}. {remedy}."
     )

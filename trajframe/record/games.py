@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from gymnasium.vector import AutoresetMode
@@ -15,7 +14,7 @@ from trajframe.record.recorder import Recorder, is_refused_action, unstarted
 from trajframe.record.recording import Recording, closing_at_exit
 from trajframe.record.steps import RecordedStep, as_reward
 from trajframe.rollout.columns import ChosenColumns
-from trajframe.store.files import StrPath, claim_run_folder, release_run_folder, safe_name
+from trajframe.store.files import AnyPath, StrPath, claim_run_folder, release_run_folder, safe_name
 from trajframe.store.info import RunInfo
 from trajframe.store.sink import status_after
 from trajframe.store.writer import named
@@ -55,7 +54,7 @@ class Games:
         self._departed: dict[Hashable, RecordedStep] = {}
         self._has_one_run = bool(agents) and all(self._spaces(agent) == self._spaces(agents[0]) for agent in agents)
         if self._has_one_run:
-            self.path: Path = self._new_recording(out, self._info, agents[0]).path
+            self.path: AnyPath = self._new_recording(out, self._info, agents[0]).path
         else:
             self.path = claim_run_folder(out, str(self._info.run))
         self._folder = self.path.absolute()

@@ -1,12 +1,12 @@
 """The numbers that somebody else's loop logs about its updates."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trajframe.errors import TrajframeError, require_whole
+from trajframe.store.files import AnyPath
 from trajframe.store.metrics_log import MetricsWriter
 from trajframe.store.writer import FILE_SECONDS
 from trajframe.table.copies import host
@@ -15,7 +15,7 @@ from trajframe.table.copies import host
 class MetricsLog:
     """Appends to the metrics of the run in `folder`. Calls with no step between them belong to one update."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: AnyPath) -> None:
         self._writer = MetricsWriter(folder, upload_seconds=FILE_SECONDS)
         self._updates, self._logged_at = -1, -1
 

@@ -4,7 +4,6 @@ import copy
 import sys
 from collections.abc import Iterable, Mapping
 from importlib import import_module
-from pathlib import Path
 from typing import Any, Self
 
 import gymnasium
@@ -14,7 +13,7 @@ from trajframe.envs.vectors import require_mode
 from trajframe.errors import TrajframeError, require_between
 from trajframe.record.recording import chosen_columns
 from trajframe.rollout.columns import ChosenColumns
-from trajframe.store.files import StrPath
+from trajframe.store.files import AnyPath, StrPath
 from trajframe.store.info import RunInfo
 from trajframe.store.parts import located
 from trajframe.store.remote import StorageOptions
@@ -109,9 +108,9 @@ class Recorder(_WrapperFactory):
         raise NotImplementedError
 
     @property
-    def path(self) -> Path:
+    def path(self) -> AnyPath:
         """The run's folder. Where a game's agents differ in their spaces, it holds a run for each kind of agent."""
-        path: Path = self._recording.path
+        path: AnyPath = self._recording.path
         return path
 
     @property

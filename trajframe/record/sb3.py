@@ -1,7 +1,6 @@
 """A Stable-Baselines3 callback that stores every step. SB3 is imported only when one is made."""
 
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from trajframe.record.recording import Recording, chosen_columns, closing_at_exi
 from trajframe.record.sb3_tap import Tap, has_separate_lanes, innermost, lanes_attribute
 from trajframe.record.steps import RecordedStep
 from trajframe.rollout.columns import ChosenColumns
-from trajframe.store.files import StrPath
+from trajframe.store.files import AnyPath, StrPath
 from trajframe.store.info import RunInfo
 from trajframe.store.parts import located
 from trajframe.store.remote import StorageOptions
@@ -60,7 +59,7 @@ class _Callback:
 
     model: Any
     locals: dict[str, Any]
-    path: Path | None = None
+    path: AnyPath | None = None
     _recording: Recording | None = None
 
     def configure(self, out: StrPath, labels: RunInfo, columns: ChosenColumns) -> None:

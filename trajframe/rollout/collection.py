@@ -5,7 +5,6 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec
 
 import pyarrow as pa
@@ -24,10 +23,10 @@ from trajframe.rollout.columns import ChosenColumns
 from trajframe.rollout.driver import launch
 from trajframe.rollout.plan import VECTOR_BLOCK_LANES, LanePlan, RolloutPlan, plan_lanes, usual_lanes
 from trajframe.rollout.storage import DriverStorage, Storage, open_storage
-from trajframe.store.files import StrPath, claim_run_folder, user_path
+from trajframe.store.files import AnyPath, StrPath, claim_run_folder, user_path
 from trajframe.store.info import RunInfo, library_versions
 from trajframe.store.parts import located
-from trajframe.store.remote import StorageOptions
+from trajframe.store.remote import RemotePath, StorageOptions
 from trajframe.store.sink import InMemory
 from trajframe.store.writer import named
 from trajframe.table.schema import with_all_columns
@@ -44,7 +43,7 @@ Arguments = ParamSpec("Arguments")
 class Collected(NamedTuple):
     """`kept` is the run's folder, or its table if it was not stored."""
 
-    kept: Path | pa.Table
+    kept: AnyPath | pa.Table
     env: str
     steps: int
     episodes: int
@@ -58,8 +57,8 @@ def _returning_steps(run: Callable[Arguments, Collected]) -> "Callable[Arguments
     def steps(*args: Arguments.args, **kwargs: Arguments.kwargs) -> "pl.DataFrame | pl.LazyFrame":
         import polars as pl
 
-        from trajframe.store.parts import stored_runs
         from trajframe.store.reading import scan_runs, union
+        from trajframe.store.runs import stored_runs
 
         kept = run(*args, **kwargs).kept
         return pl.DataFrame(kept) if isinstance(kept, pa.Table) else union(scan_runs(stored_runs(kept), verify=False))
@@ -199,7 +198,9 @@ def _plan_lanes(
 
 
 def _source(policy: PolicySource | None, actor: Actor) -> str:
-    return "fresh" if policy is None else os.fspath(policy) if is_stored(policy) else actor.policy.kind
+    if is_stored(policy):
+        return str(policy) if isinstance(policy, RemotePath) else os.fspath(policy)
+    return "fresh" if policy is None else actor.policy.kind
 
 
 def _describe(plan: RolloutPlan, actor: Actor, labels: RunInfo, source: str, iteration: int | None) -> RunInfo:
@@ -242,7 +243,7 @@ def _roll_out(
             return DriverStorage(memory, plan)
         return open_storage(plan, claim_run_folder(out, str(run.run)), run, shared_disk=shared_disk)
 
-    def kept() -> Path | pa.Table:
+    def kept() -> AnyPath | pa.Table:
         if out is not None:
             return user_path(out) / str(run.run)
         steps = pa.concat_tables(memory.tables, promote_options="permissive") if memory.tables else pa.table({})

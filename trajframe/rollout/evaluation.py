@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ from trajframe.rollout.driver import Round, launch
 from trajframe.rollout.plan import BlockPlan, LanePlan, RolloutPlan
 from trajframe.rollout.storage import DriverStorage
 from trajframe.store.checkpoints import run_of_checkpoint
-from trajframe.store.files import StrPath, real_path
+from trajframe.store.files import AnyPath, StrPath, real_path
 from trajframe.store.parts import located
 from trajframe.store.remote import StorageOptions
 from trajframe.store.sink import InMemory
@@ -108,12 +107,12 @@ def evaluate(
     }
 
 
-def _run_name(checkpoint: Path | None) -> str | None:
+def _run_name(checkpoint: AnyPath | None) -> str | None:
     folder = checkpoint and run_of_checkpoint(real_path(checkpoint))
     return folder.name if folder else None
 
 
-def _record_video(plan: RolloutPlan, actor: Actor, path: Path, seed: int) -> None:
+def _record_video(plan: RolloutPlan, actor: Actor, path: AnyPath, seed: int) -> None:
     task = videos.for_drawing(plan.task)
     actor.require_fit(task)
     # A memory has a row for each lane, so it gets as many as it had. Only the first takes an episode.

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -13,7 +12,7 @@ from trajframe.errors import TrajframeError, option
 from trajframe.rollout.block import BlockReport
 from trajframe.rollout.plan import EpisodeCount, RolloutPlan
 from trajframe.rollout.worker import RolloutWorker
-from trajframe.store.files import block_parts, real_path
+from trajframe.store.files import AnyPath, block_parts, real_path
 from trajframe.store.info import RunInfo
 from trajframe.store.parts import read_part
 from trajframe.store.sink import Destination, Sink
@@ -45,7 +44,7 @@ class Storage(Protocol):
 
 def open_storage(
     plan: RolloutPlan,
-    folder: Path,
+    folder: AnyPath,
     info: RunInfo,
     *,
     shared_disk: bool,
@@ -143,7 +142,7 @@ class _BlockSinks:
 class WorkerStorage:
     """A run that workers write themselves. Of `blocks` blocks, block b numbers its episodes b, b + blocks, …"""
 
-    folder: Path
+    folder: AnyPath
     info: RunInfo
     blocks: int
     first_part: int

@@ -47,10 +47,6 @@ class RunExists(PathError):
         super().__init__(path, f"the run {path} already exists", f"Choose another {option('name')} or {option('out')}")
 
 
-def as_remote(path: object) -> RemotePath | None:
-    return path if isinstance(path, RemotePath) else None
-
-
 def require_writable(path: AnyPath) -> None:
     """Refuse an address that can only be read."""
     if isinstance(path, RemotePath):

@@ -309,10 +309,3 @@ def find_position(run: AnyPath, *reached: Position) -> Position:
         iteration, step, episode = (int(arrow.to_numpy(column).max(initial=-1)) + 1 for column in columns)
         seen.append(Position(iteration, step, episode, numbers[0] + 1))
     return Position(*map(max, zip(*seen, strict=True)))
-
-
-def stored_runs(source: Source) -> list[StoredRun]:
-    """Moved to store/runs.py."""
-    from trajframe.store import runs
-
-    return runs.stored_runs(source)

@@ -17,9 +17,10 @@ import pyarrow as pa
 from polars.io.plugins import register_io_source
 
 from trajframe.errors import TrajframeError, option, warn
-from trajframe.store.files import DamagedFile, as_remote
+from trajframe.store.files import DamagedFile, local_path
 from trajframe.store.pages import verify_chunks
 from trajframe.store.parts import Part, StoredRun, read_part, reading
+from trajframe.store.remote import RemotePath
 from trajframe.table.schema import COLUMNS
 from trajframe.workers.threads import map_threads
 
@@ -61,7 +62,7 @@ class RowRange:
 
     def verify(self, columns: Collection[str] | None = None) -> None:
         """Raise `DamagedFile` unless the pages that hold these rows of `columns`, or of all columns, are sound."""
-        if as_remote(self.part.path):
+        if isinstance(path := self.part.path, RemotePath):
             return
         stop = self.offset + self.length
         chunks = [
@@ -72,12 +73,12 @@ class RowRange:
         ]
         threads = min(pl.thread_pool_size(), 1 + sum(chunk.size for chunk in chunks) // _THREADED_BYTES)
         shares = [chunks[len(chunks) * n // threads : len(chunks) * (n + 1) // threads] for n in range(threads)]
-        with reading(self.part.path):
-            map_threads(partial(verify_chunks, self.part.path), shares, threads)
+        with reading(path):
+            map_threads(partial(verify_chunks, path), shares, threads)
 
 
 def _is_read_by_pyarrow(part: Part) -> bool:
-    return bool(as_remote(part.path)) or not _HAS_SOUND_SOURCES
+    return isinstance(part.path, RemotePath) or not _HAS_SOUND_SOURCES
 
 
 def whole(part: Part) -> RowRange:
@@ -108,7 +109,7 @@ def scan_parts(parts: Sequence[Part], *, verify: bool = True) -> list[pl.LazyFra
     Without it, local files get polars' own scans, which a user can save or send to another process.
     """
     stretches = [list(alike) for _, alike in groupby(parts, key=lambda part: part.schema)]
-    if verify or any(as_remote(part.path) for part in parts):
+    if verify or any(isinstance(part.path, RemotePath) for part in parts):
         return [_verified_scan([rows for part in alike for rows in row_ranges(part)]) for alike in stretches]
     return [_plain_scan(alike) for alike in stretches]
 
@@ -131,7 +132,8 @@ def _decoding(part: Part) -> Iterator[None]:
 
 
 def _plain_scan(parts: Sequence[Part]) -> pl.LazyFrame:
-    scan = pl.scan_parquet([part.path.absolute() for part in parts], glob=False, hive_partitioning=False)
+    paths = [local_path(part.path, "polars' own scan").absolute() for part in parts]
+    scan = pl.scan_parquet(paths, glob=False, hive_partitioning=False)
     with _decoding(parts[0]):
         scan.collect_schema()
     return scan

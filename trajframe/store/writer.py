@@ -16,9 +16,9 @@ import pyarrow.parquet as pq
 
 from trajframe.errors import TrajframeError, counted
 from trajframe.store.files import (
+    AnyPath,
     RunExists,
     StrPath,
-    as_remote,
     atomic_file,
     block_parts,
     claim_run_folder,
@@ -32,7 +32,7 @@ from trajframe.store.files import (
 )
 from trajframe.store.info import FOOTER_KEY, Footer, RunInfo
 from trajframe.store.nullable_arrays import metadata_for, writable
-from trajframe.store.remote import RemoteError
+from trajframe.store.remote import RemoteError, RemotePath
 from trajframe.store.resets import RESETS_KEY, encode_resets
 from trajframe.table.schema import with_all_columns
 
@@ -58,7 +58,7 @@ def parquet_writer(
         writer.add_key_value_metadata(metadata_for(table.schema) | ({RESETS_KEY.encode(): resets} if resets else {}))
 
 
-def write_part(path: Path, steps: pa.Table, footer: Footer | None, resets: str | bytes | None = None) -> None:
+def write_part(path: AnyPath, steps: pa.Table, footer: Footer | None, resets: str | bytes | None = None) -> None:
     """Publish one file, which must not exist. `resets` are its episodes' snapshots, encoded."""
     names = steps.column_names
     counters = [name for name in _COUNTERS if name in names and pa.types.is_integer(steps[name].type)]
@@ -112,7 +112,7 @@ class RunWriter:
     an upload that seemed to fail may have arrived.
     """
 
-    def __init__(self, folder: Path, info: RunInfo, *, first_part: int = 0, block: int | None = None) -> None:
+    def __init__(self, folder: AnyPath, info: RunInfo, *, first_part: int = 0, block: int | None = None) -> None:
         self.folder, self.info = folder, info
         self._first_part, self._block = first_part, block
         self._published = 0 if block is None else len(block_parts(folder, first_part, block))
@@ -173,15 +173,16 @@ class RunWriter:
     def give_up(self, cause: Exception) -> StepsNotStored:
         """After `close` has raised `cause`: try a temporary folder, and return the error that says how that went."""
         run, missing = self.folder, self._count_unpublished()
+        spare = None
         with suppress(Exception):
-            self.folder = Path(tempfile.mkdtemp(prefix=f"trajframe-unsent-{run.name}-"))
+            self.folder = spare = Path(tempfile.mkdtemp(prefix=f"trajframe-unsent-{run.name}-"))
             self._write_unpublished()
-        spare, self.folder, lost = self.folder, run, self._count_unpublished()
+        self.folder, lost = run, self._count_unpublished()
         outcomes = [describe_error(cause)]
         if lost < missing or (self._has_last_file and not self._unpublished):
             kept = counted(missing - lost, "step")
             outcomes.append(f"The rest of the run ({kept}) is kept in {spare}: copy it into {run}.")
-        elif spare is not run:
+        elif spare is not None:
             shutil.rmtree(spare, ignore_errors=True)
         if lost:
             outcomes.append(f"That lost {counted(lost, 'step')}.")
@@ -211,7 +212,7 @@ class RunWriter:
             del self._unpublished[0]
             self._published += 1
 
-    def _next_path(self) -> Path:
+    def _next_path(self) -> AnyPath:
         if self._block is None:
             return self.folder / part_name(self._first_part + self._published)
         return self.folder / part_name(self._first_part, self._block, self._published)
@@ -220,13 +221,13 @@ class RunWriter:
 class _StagedWriter(RunWriter):
     """Writes to a hidden folder, which `reveal` makes the run's."""
 
-    def __init__(self, folder: Path, info: RunInfo) -> None:
+    def __init__(self, folder: AnyPath, info: RunInfo) -> None:
         super().__init__(folder, info)
-        home = Path(tempfile.gettempdir()) if as_remote(folder) else folder.parent
+        home = Path(tempfile.gettempdir()) if isinstance(folder, RemotePath) else folder.parent
         self.location = home / f".{folder.name}.{secrets.token_hex(6)}.tmp"
-        self._uploaded: list[Path] = []
+        self._uploaded: list[RemotePath] = []
 
-    def _next_path(self) -> Path:
+    def _next_path(self) -> AnyPath:
         if not self._published:
             with writing(self.folder):
                 self.location.mkdir()
@@ -236,8 +237,8 @@ class _StagedWriter(RunWriter):
     def reveal(self) -> None:
         if not self._published:
             raise TrajframeError(f"{self.info.run} holds no steps.")
-        if as_remote(self.folder):
-            return self._upload()
+        if isinstance(self.folder, RemotePath):
+            return self._upload(self.folder)
         with writing(self.folder):
             for name in map(part_name, range(self._published)):
                 (self.location / f"{name}.tmp").rename(self.location / name)
@@ -246,15 +247,15 @@ class _StagedWriter(RunWriter):
                 raise RunExists(self.folder)
             self.location = self.location.rename(self.folder)
 
-    def _upload(self) -> None:
+    def _upload(self, folder: RemotePath) -> None:
         """Object storage cannot rename a folder. The run is unfinished until its last file is there."""
-        claim_run_folder(self.folder.parent, self.folder.name)
+        claim_run_folder(folder.parent, folder.name)
         try:
             for name in map(part_name, range(self._published)):
-                upload(self.location / f"{name}.tmp", self.folder / name)
-                self._uploaded.append(self.folder / name)
+                upload(self.location / f"{name}.tmp", folder / name)
+                self._uploaded.append(folder / name)
         except BaseException:
-            release_run_folder(self.folder)
+            release_run_folder(folder)
             raise
         shutil.rmtree(self.location, ignore_errors=True)
 
@@ -280,7 +281,7 @@ def new_runs(out: StrPath, infos: Sequence[RunInfo]) -> Iterator[list[RunWriter]
         for writer in writers:
             writer.discard()
         raise
-    for parent in {writer.folder.parent for writer in writers if not as_remote(writer.folder)}:
+    for parent in {writer.folder.parent for writer in writers if isinstance(writer.folder, AnyPath)}:
         sync_folder(parent)
         names = {writer.folder.name for writer in writers}
         for path in parent.glob(".*.tmp"):
