@@ -1,6 +1,5 @@
 """One recording: its steps on their way to a run's files, whatever kind of environment they come from."""
 
-import concurrent.futures.thread  # noqa: F401  closing may load libraries that import it, which Python forbids at exit
 import copy
 import os
 import re
@@ -11,7 +10,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.util import Finalize
-from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
@@ -25,7 +23,7 @@ from trajframe.errors import TrajframeError, require_whole, warn
 from trajframe.record.metrics import MetricsLog
 from trajframe.record.steps import ESTIMATES, LaneFlags, RecordedStep, to_batch
 from trajframe.rollout.columns import ChosenColumns
-from trajframe.store.files import StrPath
+from trajframe.store.files import AnyPath, StrPath
 from trajframe.store.info import RunInfo
 from trajframe.store.sink import Sink, status_after
 from trajframe.store.writer import RunWriter
@@ -84,7 +82,7 @@ class Recording:
         settings = {**info.settings, "lanes": lanes or 1}
         info = replace(info, action_space=space_to_json(self.action_space), settings=settings)
         self._writer = RunWriter.create(out, info, name=info.run)
-        self.path: Path = self._writer.folder
+        self.path: AnyPath = self._writer.folder
         self._writer.folder = self.path.absolute()  # the caller may change its working folder
         self.metrics = MetricsLog(self._writer.folder)
         self._steps: list[RecordedStep] = []

@@ -281,7 +281,8 @@ def new_runs(out: StrPath, infos: Sequence[RunInfo]) -> Iterator[list[RunWriter]
         for writer in writers:
             writer.discard()
         raise
-    for parent in {writer.folder.parent for writer in writers if isinstance(writer.folder, AnyPath)}:
+    folders = (writer.folder for writer in writers)
+    for parent in {folder.parent for folder in folders if isinstance(folder, Path)}:
         sync_folder(parent)
         names = {writer.folder.name for writer in writers}
         for path in parent.glob(".*.tmp"):
