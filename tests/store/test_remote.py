@@ -153,7 +153,7 @@ def test_every_source_and_policy_may_be_there(bucket, cli):
         assert_frame_equal(verb(url), verb(run))
     assert tj.Policy.load(url).digest() == tj.Policy.load(run).digest()
     assert tj.replay(url, episode="best").steps == 500
-    assert tj.collect("CartPole-v1", url, n_episodes=1, storage_options=bucket.options).collect().height > 100
+    assert tj.collect("CartPole-v1", url, n_episodes=1, storage_options=bucket.options).height > 100
     assert json.loads(cli("evaluate", url, "--episodes", 2, "--json").stdout)["mean_return"] > 100
     cli("check", url, "--policy", url)
     cli("plot", url, "--out", "report.html")

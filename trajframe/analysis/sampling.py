@@ -17,6 +17,7 @@ from trajframe.kernels.types import Integers
 from trajframe.store.reading import scan_parts, union
 from trajframe.table import arrow
 from trajframe.table.boundaries import Frame, continues_episode, require_table, with_keys
+from trajframe.table.chunks import collect_batches
 from trajframe.table.episodes import episodes
 from trajframe.table.schema import KEY
 
@@ -271,7 +272,7 @@ def minibatches(
     else:
         scans = [steps] if isinstance(steps, pl.LazyFrame) else _files_in_random_order(steps, generator)
         capacity = buffer_rows or max(rows_within(SHUFFLE_BYTES, scans[0].collect_schema()), size)
-        shuffled = _shuffle((rows for scan in scans for rows in scan.collect_batches()), capacity, size, generator)
+        shuffled = _shuffle((rows for scan in scans for rows in collect_batches(scan)), capacity, size, generator)
     batches = (batch for rows in shuffled for batch in rows.iter_slices(size))
     return (batch for batch in batches if batch.height == size or not drop_last)
 

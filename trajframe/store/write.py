@@ -27,6 +27,7 @@ from trajframe.table.boundaries import (
     tells_episodes,
     with_keys,
 )
+from trajframe.table.chunks import collect_batches
 from trajframe.table.flags import FLAGS, WrongType, flag, holds_numbers
 from trajframe.table.schema import COLUMN_TYPES, KEY, final_type
 from trajframe.table.spaces import flatten_states
@@ -213,7 +214,7 @@ def _in_order(rows: pl.LazyFrame, index: pl.DataFrame) -> Iterator[pl.DataFrame]
     placed = placed.with_columns(pl.col(_PLACE) + pl.col("step").cast(pl.Int64))
     held: list[pl.DataFrame] = []
     given = seen = kept = 0
-    for batch in placed.collect_batches():
+    for batch in collect_batches(placed):
         held.append(batch)
         seen += len(batch)
         # Looking again only once the rows held have doubled keeps the time near linear for a shuffled table.

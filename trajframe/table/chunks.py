@@ -4,8 +4,9 @@ A scan returns many chunks. Joining them costs more than an estimator does, so t
 """
 
 import math
+import threading
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise, starmap
 from typing import Any
 
@@ -114,3 +115,14 @@ def map_blocks(work: Callable[[int, int], Result], edges: Sequence[int], *, rows
     shares = [blocks[first : first + size] for first in range(0, len(blocks), size)]
     done = map_threads(lambda share: list(starmap(work, share)), shares, threads)
     return [result for results in done for result in results]
+
+
+def collect_batches(query: pl.LazyFrame, chunk_size: int | None = None) -> Iterator[pl.DataFrame]:
+    """`query.collect_batches`, also on a thread that outlives the main one.
+
+    Before version 2, polars streams through a pool that Python has then shut down, so the whole result is collected.
+    """
+    if pl.__version__.startswith("1.") and not threading.main_thread().is_alive():
+        rows = query.collect()
+        return rows.iter_slices(chunk_size or max(1, rows.height))
+    return query.collect_batches(chunk_size=chunk_size)

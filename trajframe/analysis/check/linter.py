@@ -27,6 +27,7 @@ from trajframe.store.metrics_log import metrics_path, read_metrics
 from trajframe.store.parts import Part, Source, StoredRun, located, read_batches, source_text
 from trajframe.store.remote import StorageOptions
 from trajframe.table.boundaries import Table, stretches, with_keys
+from trajframe.table.chunks import collect_batches
 from trajframe.table.flags import FLAGS
 from trajframe.table.space_json import space_from_json
 from trajframe.table.spaces import Space
@@ -180,7 +181,7 @@ class _Linter:
         elif isinstance(steps, pl.DataFrame):
             yield with_keys(steps)
         else:
-            yield from with_keys(steps).collect_batches(chunk_size=rows_within(_PIECE_BYTES, schema))
+            yield from collect_batches(with_keys(steps), rows_within(_PIECE_BYTES, schema))
 
     def _check_runs(self, pieces: Iterable[tuple[pl.DataFrame, AnyPath | None]], infos: Sequence[RunInfo]) -> None:
         """`pieces` hold every row of their runs, each beside its file."""
