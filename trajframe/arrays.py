@@ -327,12 +327,12 @@ class _Lanes:
         lanes = cls(first, shape, heads, np.float32 if max(sizes, default=8) <= 4 else np.float64, np.empty(0), {}, {})
         lanes.gamma = lanes._discounts(gamma_name, gamma)
         lanes.numbers = {name: lanes._spread(name, array, lanes.dtype) for name, array in arrays.items()}
-        masks = {name: np.ma.getmaskarray(numbers) for name, numbers in given.items() if _has_nulls(numbers)}
+        masks = {name: nulls for name, numbers in given.items() if (nulls := _nulls(numbers)) is not None}
         lanes.nulls = {name: lanes._spread(name, mask, np.bool_) for name, mask in masks.items()}
         return lanes
 
     def flags(self, name: str, flags: ArrayLike) -> Flags:
-        if _has_nulls(flags):
+        if _nulls(flags) is not None:
             raise _null_error(name)
         array = _numbers(name, flags)
         if array.dtype != np.bool_ and (wrong := array[~is_strict_flag(array)]).size:
@@ -413,11 +413,12 @@ def _numbers(name: str, given: Any) -> NDArray[Any]:
         raise TrajframeError(f"{name} is not an array of numbers that NumPy can read: {error}") from error
     if array.dtype.kind not in "biuf":
         raise TrajframeError(f"{name} holds {array.dtype}, not numbers.")
-    return np.where(np.ma.getmaskarray(given), np.nan, array) if _has_nulls(given) else array
+    return array if (nulls := _nulls(given)) is None else np.where(nulls, np.nan, array)
 
 
-def _has_nulls(given: object) -> bool:
-    return isinstance(given, np.ma.MaskedArray) and bool(np.ma.is_masked(given))
+def _nulls(given: Any) -> Flags | None:
+    """The entries that `numpy.ma` masks, if there are any."""
+    return np.ma.getmaskarray(given) if isinstance(given, np.ma.MaskedArray) and np.ma.is_masked(given) else None
 
 
 def _null_error(name: str) -> TrajframeError:

@@ -217,8 +217,9 @@ def _ahead(inputs: Inputs, discount: Discount, rows: _Rows, final: pl.Series | N
         )
     segments = {"final_value": np.flatnonzero(endings.has_final), "value": np.flatnonzero(endings.lacks_final)}
     values = {}
-    if len(known := segments["final_value"]):
-        values["final_value"] = _at(inputs, "final_value", ends[known], discount)
+    if len(finals := endings.finals):
+        numbers = _checked(finals, inputs.labels["final_value"], heads=discount)
+        values["final_value"] = numbers.to_numpy().reshape(len(finals), -1)
     if len(unvalued := segments["value"]):
         last_rows = rows.last_rows[unvalued]
         values["value"] = _at(inputs, "value", last_rows if rows.order is None else rows.order[last_rows], discount)

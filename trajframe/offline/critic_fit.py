@@ -115,7 +115,7 @@ def _examples(table: pl.DataFrame, critic: Critic) -> tuple[Critic, _Examples]:
     # Where the final state is unknown the last one stands in, as in the estimators.
     ends = features[last_rows].astype(np.float64)
     if len(known := np.flatnonzero(endings.has_final)):
-        finals = as_states(table["final_state"].gather(last_rows[known]), table["state"].dtype)
+        finals = as_states(endings.finals, table["state"].dtype)
         ends[known] = encode(space, as_batch(space, finals, "final_state"))
     ends[~goes_on] = 0
     sound = _finite_rows(features) & _finite_rows(sums) & _finite_rows(ends)[episode]

@@ -54,7 +54,7 @@ def with_values(steps: Frame, critic: CriticSource) -> Frame:
         endings = what_follows(rows["=terminated"], rows.get_column("final_state", default=None), last_rows)
         final, known = np.zeros((len(rows), heads), np.float32), last_rows[~endings.lacks_final]
         if len(at := last_rows[endings.has_final]):
-            finals = as_states(rows["final_state"].gather(at), rows["state"].dtype)
+            finals = as_states(endings.finals, rows["state"].dtype)
             final[at] = _in_batches(values, finals, step[at] + 1, heads)
         lists = arrow.scatter(arrow.flat_lists(final[known]), known, len(rows))
         value = arrow.from_numpy(_in_batches(values, rows["state"], step, heads))

@@ -134,7 +134,7 @@ def read_transitions(
     # No mask is stored for a final state, so under masks nobody knows what a policy would do there.
     if masks is None and len(ends := last_rows[endings.has_final]):
         successor[ends] = len(table) + np.arange(len(ends))
-        states = pl.concat([states, as_states(table["final_state"].gather(ends), states.dtype)], rechunk=True)
+        states = pl.concat([states, as_states(endings.finals, states.dtype)], rechunk=True)
     logprob = table["logprob"] if "logprob" in table and not table["logprob"].has_nulls() else None
     if horizon is None:
         horizon = _time_limit(runs, step[last_rows] + 1, is_done & ~endings.terminated)

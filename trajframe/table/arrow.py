@@ -32,8 +32,15 @@ def from_numpy(values: NDArray[Any]) -> pa.Array:
     for size in reversed(values.shape[1:]):
         array = pa.FixedSizeListArray.from_arrays(array, size)
     if gaps is not None and values.ndim > 1:
-        return array.take(masked(np.arange(len(values)), ~gaps.reshape(len(values), -1).all(axis=1)))
+        return array.take(masked(np.arange(len(values)), np.asarray(~gaps.reshape(len(values), -1).all(axis=1))))
     return array
+
+
+def concatenate(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    """`np.concatenate`, except that a `numpy.ma` mask is kept."""
+    join: Any = np.concatenate if all(type(array) is np.ndarray for array in arrays) else np.ma.concatenate
+    joined: NDArray[Any] = join(arrays)
+    return joined
 
 
 def from_polars(rows: Any, **options: Any) -> Any:

@@ -15,11 +15,13 @@ class Endings(NamedTuple):
     terminated: nothing follows, whatever the final column holds.
     has_final: the episode goes on, and the final column holds what came next.
     is_unflagged: no flag tells whether the episode terminated. It is taken to go on.
+    finals: the final column's entries where `has_final`.
     """
 
     terminated: Flags
     has_final: Flags
     is_unflagged: Flags
+    finals: pl.Series
 
     @property
     def lacks_final(self) -> Flags:
@@ -37,22 +39,26 @@ def what_follows(terminated: pl.Series, final: pl.Series | None, last_rows: Inte
     `terminated` is the table's column as `flags` works it out. `final` is its `final_state` or `final_value`, or None
     if it has no such column.
     """
-    flags = terminated.gather(last_rows)
-    is_unflagged = flags.is_null().to_numpy() if flags.has_nulls() else np.zeros(len(flags), np.bool_)
-    ended = flags.fill_null(False).to_numpy() if flags.has_nulls() else flags.to_numpy()
-    has_final = np.zeros(len(flags), np.bool_)
+    from trajframe.table.chunks import Bits  # loads numba, which importing a file does without
+
+    rows, none = np.asarray(last_rows, np.int64), np.zeros(len(last_rows), np.bool_)
+    ended = Bits.true_in(terminated).at(rows) if len(rows) else none
+    is_unflagged = terminated.gather(rows).is_null().to_numpy() if terminated.has_nulls() else none
+    has_final, finals = none.copy(), pl.Series()
     if final is not None and len(going_on := np.flatnonzero(~ended)):
-        has_final[going_on] = is_stored(final.gather(last_rows[going_on]))
-    return Endings(ended, has_final, is_unflagged)
+        finals = final.gather(rows[going_on])
+        has_final[going_on] = stored = is_stored(finals)
+        finals = finals if stored.all() else finals.filter(stored)
+    return Endings(ended, has_final, is_unflagged, finals)
 
 
 def is_stored(finals: pl.Series) -> Flags:
     """Which rows hold a final state or value. A null does not, nor does a row of only NaN, which is NumPy's null."""
     if finals.dtype.is_float():
-        return ~np.isnan(finals.to_numpy())
+        return np.asarray(~np.isnan(finals.to_numpy()))
     if isinstance(finals.dtype, pl.Struct):
         return np.asarray(np.any([is_stored(field) for field in finals.struct.unnest()], axis=0))
-    stored = finals.is_not_null().to_numpy(writable=True)
+    stored: Flags = finals.is_not_null().to_numpy(writable=True)
     if isinstance(finals.dtype, pl.Array | pl.List) and not finals.dtype.inner.is_integer() and stored.any():
         lists = finals.drop_nulls().arr.to_list() if isinstance(finals.dtype, pl.Array) else finals.drop_nulls()
         lengths = lists.list.len().to_numpy().astype(np.int64)

@@ -162,7 +162,7 @@ def _finals(arrays: _Buffer, roles: dict[str, str], after: _Buffer, ended: _Mask
         last = (np.ones_like(ended[-1]) if has_resets else ~ended[-1]) & (role in after)
         time, lane = np.nonzero(np.concatenate([is_reset[1:], last[None]]))
         if len(time):
-            following = np.ma.concatenate([values[1:], after.get(role, values[-1])[None]])[time, lane]
+            following = arrow.concatenate([values[1:], after.get(role, values[-1])[None]])[time, lane]
             rows = time * ended.shape[1] + lane
             finals.append(pl.Series(column, arrow.scatter(arrow.flat_lists(following), rows, ended.size)))
     return finals

@@ -14,6 +14,7 @@ from trajframe.formats.names import FLAG_ROLES, Options, roles_of
 from trajframe.formats.readers.arrays import as_frame
 from trajframe.formats.readers.objects import named_arrays
 from trajframe.formats.readers.raw import LINE
+from trajframe.table import arrow
 from trajframe.table.flags import FLAGS
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
@@ -94,7 +95,7 @@ def _spread(arrays: Arrays, options: Options, where: object) -> tuple[Arrays, Ar
 
 def _joined(episodes: list[tuple[Arrays, Arrays]], exact: bool) -> pl.DataFrame:
     steps, closing = (
-        as_frame({name: np.ma.concatenate([part[name] for part in parts]) for name in parts[0]}, exact=exact)
+        as_frame({name: arrow.concatenate([part[name] for part in parts]) for name in parts[0]}, exact=exact)
         for parts in zip(*episodes, strict=True)
     )
     if closing.is_empty():
