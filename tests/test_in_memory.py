@@ -45,6 +45,14 @@ def test_steps_that_count_from_one_give_an_estimate(options):
     assert estimated(table.rename({"reward": options.get("reward", "reward")}), **options) == pytest.approx(2.5)
 
 
+@pytest.mark.filterwarnings("ignore:.*not reliable")
+@pytest.mark.parametrize("options", [{}, {"time_limit": 500}, {"time_limit": 3}])
+@pytest.mark.parametrize("keys", [{"episode": [0, 0, 0, 1, 1]}, {"step": [0, 1, 2, 0, 1]}, {"step": [1, 2, 3, 1, 2]}])
+def test_episodes_without_flags_give_an_estimate(keys, options):
+    with pytest.warns(tj.TrajframeNote, match="(?i)no flag"):
+        assert estimated(two_episodes(**keys), **options) == pytest.approx(2.5)
+
+
 @pytest.mark.parametrize("options", [{}, {"time_limit": 500}])
 def test_a_collected_table_without_its_first_steps_gives_no_estimate(options):
     with pytest.raises(tj.TrajframeError, match="step 0"):

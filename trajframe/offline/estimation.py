@@ -18,7 +18,7 @@ from trajframe.offline.q_estimates import cross_fitted, fitted_value
 from trajframe.offline.q_functions import States
 from trajframe.offline.support import neighborhoods, unsupported_share
 from trajframe.offline.targets import TargetPolicy, named_policies
-from trajframe.offline.transitions import ROLES_READ, Transitions, counted_from_zero, read_transitions
+from trajframe.offline.transitions import ROLES_READ, Transitions, read_transitions, with_starts_and_ends
 from trajframe.offline.weighting import Weights, behavior_returns
 from trajframe.rollout.behaviors import PolicySource
 from trajframe.store.parts import Names, Source, located
@@ -106,7 +106,7 @@ def estimate(
     updates = None if updates is None else require_whole("updates", updates, most=10**8)
     policies = named_policies(policy, checkpoints=checkpoints)
     reading = {"columns": columns, "time_limit": time_limit, "layout": layout}
-    runs = runs_from(source, run=run, env=env, needs=ROLES_READ, prepare=counted_from_zero, **reading)
+    runs = runs_from(source, run=run, env=env, needs=ROLES_READ, prepare=with_starts_and_ends, **reading)
     steps = read_transitions(runs, reward=reward, gamma=gamma, horizon=horizon, seed=seed)
     targets = [
         TargetPolicy.of(name, each, steps, deterministic=deterministic, seed=seed) for name, each in policies.items()

@@ -19,7 +19,7 @@ from trajframe.kernels.types import Flags, Floats, Integers
 from trajframe.nets.masks import MASK_COLUMN
 from trajframe.rollout.scoring import has_masks
 from trajframe.store.info import RunInfo
-from trajframe.table.boundaries import Table, require_columns, with_keys
+from trajframe.table.boundaries import Table, require_columns, tells_episodes, with_keys
 from trajframe.table.endings import what_follows
 from trajframe.table.episode_index import find_episodes
 from trajframe.table.flags import FLAGS, holds_numbers
@@ -96,7 +96,22 @@ class Transitions:
         return float(np.sum(self.gamma ** lengths[is_short]) / max(len(ends), 1))
 
 
-def counted_from_zero(steps: Table) -> Table:
+def with_starts_and_ends(steps: Table) -> Table:
+    """An estimate needs episodes that begin and end, which a table made elsewhere may not mark as ours do."""
+    return _ended_at_last_rows(_counted_from_zero(steps))
+
+
+def _ended_at_last_rows(steps: Table) -> Table:
+    """Without flags, each episode is done at its last row, as `returns` sums it."""
+    schema = steps.collect_schema()
+    if set(FLAGS) & set(schema) or not tells_episodes(schema):
+        return steps
+    note(f"the table has no flags, so an episode is taken to terminate at its last row, or at {option('time_limit')}.")
+    is_last = pl.col("=step") == pl.max("=step").over("=run", "=episode")
+    return with_keys(steps.lazy(), prefix="=").with_columns(done=is_last).select(*schema, "done")
+
+
+def _counted_from_zero(steps: Table) -> Table:
     """`steps` with 1 taken off a `step` that begins at 1, unless trajframe made the table and so it lacks its heads."""
     if has_all_boundaries(steps) or not steps.collect_schema().get("step", pl.Null()).is_numeric():
         return steps
