@@ -2,13 +2,21 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from os import PathLike
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError
+from trajframe.formats.sources import Run, is_source, open_runs
+from trajframe.store.entry_names import choice_names, entry_names
+from trajframe.store.files import PATH_TYPES
+from trajframe.store.info import RunInfo
+from trajframe.store.parts import Source
+from trajframe.store.reading import union
 from trajframe.table import arrow
 from trajframe.table.boundaries import Frame, Table, require_columns, require_table
 
@@ -71,16 +79,50 @@ def _fixed_type(steps: pl.LazyFrame, column: pl.Expr, dtype: Any) -> Any:
     return pl.Array(_fixed_type(steps, column.drop_nulls().explode(), dtype.inner), lengths[0])
 
 
-def unnest_state(steps: Frame, names: Sequence[str] | None = None, *, column: str = "state") -> Frame:
+def entry_labels(info: RunInfo, column: str, dtype: Any, *, known_tasks: bool = False) -> dict[str, str]:
+    """The run's name for each entry of `column` that has one, by `Entry.name`. See `entry_names`."""
+    return entry_names(info, column, _arrow_type(dtype), known_tasks=known_tasks)
+
+
+def choice_labels(info: RunInfo, column: str, dtype: Any) -> dict[int, str]:
+    """The run's name for each value of a Discrete `column`, if it has names for them."""
+    return choice_names(info, column, _arrow_type(dtype))
+
+
+def _arrow_type(dtype: Any) -> pa.DataType:
+    return pl.Series(dtype=dtype).to_arrow().type
+
+
+@overload
+def unnest_state(steps: Frame, names: Sequence[str] | PathLike[str] | None = None, *, column: str = ...) -> Frame: ...
+@overload
+def unnest_state(
+    steps: Source, names: Sequence[str] | PathLike[str] | None = None, *, column: str = ...
+) -> pl.DataFrame: ...
+def unnest_state(
+    steps: Table | Source, names: Sequence[str] | PathLike[str] | None = None, *, column: str = "state"
+) -> Table:
     """Replace `state`, or another `column`, by a column for each entry. The rows and their order stay.
 
     The columns are called `names`, or else state_0, state_1_2 (in a matrix) and state_goal_0 (in a Dict). A plain
     number keeps its name.
 
+    A run's stored `state_names` and `action_names` are in its footers, which a table does not have. To use them, give
+    the run's folder as `steps`, which is then read, or give its `Path` as `names`.
+
     >>> steps = pl.DataFrame({"state": [[0.5, 2.0]], "reward": [1]})
     >>> tj.unnest_state(steps, ["position", "speed"]).to_dicts()
     [{'position': 0.5, 'speed': 2.0, 'reward': 1}]
+    >>> _ = tj.collect("MountainCar-v0", n_episodes=1, out="runs", state_names=["position", "speed"])
+    >>> tj.unnest_state("runs").columns[3:5]
+    ['position', 'speed']
     """
+    runs = []
+    if not isinstance(steps, Table) and is_source(steps):
+        runs = open_runs(steps)
+        steps = union([(str(run.info.run), run.steps) for run in runs]).collect()
+    if not isinstance(names, str) and isinstance(names, PATH_TYPES):
+        runs, names = open_runs(names), None
     require_table(steps, "unnest_state")
     require_columns(steps.collect_schema(), [column], "unnest_state")
     steps = with_arrays(steps, column)
@@ -88,7 +130,10 @@ def unnest_state(steps: Frame, names: Sequence[str] | None = None, *, column: st
     found = list(entries(pl.col(column), schema[column], column))
     if isinstance(schema[column], pl.List) and steps.lazy().drop_nulls(column).head(1).collect().height:
         raise TrajframeError(f"the lists in {column} differ in length. Choose rows of one environment first.")
-    labels = [entry.name for entry in found] if names is None else [names] if isinstance(names, str) else list(names)
+    if names is None:
+        stored = _shared_labels(runs, column, schema[column])
+        names = [stored.get(entry.name, entry.name) for entry in found]
+    labels = [names] if isinstance(names, str) else list(names)
     if len(labels) != len(found):
         raise TrajframeError(f"{column} has {len(found)} entries, and {len(labels)} names were given. Give one each.")
     taken = set(schema) - {column}
@@ -99,6 +144,18 @@ def unnest_state(steps: Frame, names: Sequence[str] | None = None, *, column: st
     unnested = [entry.value.alias(label) for entry, label in zip(found, labels, strict=True)]
     place = schema.names().index(column)
     return steps.select(*map(pl.nth, range(place)), *unnested, *map(pl.nth, range(place + 1, len(schema))))
+
+
+def _shared_labels(runs: Sequence[Run], column: str, dtype: Any) -> dict[str, str]:
+    """The names that the runs store for `column`. A run that stores none goes with the others."""
+    named = [(run.info.run, labels) for run in runs if (labels := entry_labels(run.info, column, dtype))]
+    for run, labels in named:
+        if labels != named[0][1]:
+            raise TrajframeError(
+                f"the runs {named[0][0]!r} and {run!r} have different names for the entries of {column}. "
+                "Unnest them separately, or give names=[...]."
+            )
+    return named[0][1] if named else {}
 
 
 def to_numpy(steps: Table) -> dict[str, Any]:

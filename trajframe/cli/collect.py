@@ -23,6 +23,7 @@ from trajframe.errors import counted
     action_mask=options.ACTION_MASK,
     **options.STORING,
     **options.LABELS,
+    **options.NAMES,
     **options.WORKERS,
     shared_disk=options.SHARED_DISK,
 )

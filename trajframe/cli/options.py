@@ -108,6 +108,15 @@ LABELS = {
     "group": Option(str, "A label for runs that differ only by seed."),
     "tags": Option(list[str], "A label for the run; repeatable.", "--tag", metavar="KEY=VALUE", convert=pairs),
 }
+NAMES = {
+    f"{column}_names": Option(
+        str, text, metavar="A,B,...", convert=lambda _, names: [*map(str.strip, names.split(","))]
+    )
+    for column, text in {
+        "state": "A name for each entry of the state, for the charts.",
+        "action": "A name for each entry of the action, or for each choice of a Discrete one.",
+    }.items()
+}
 WORKERS = {
     "workers": Option(int, "Worker count. Default: the cores, where that pays."),
     "backend": Option(str, "What runs the workers. Default: process.", metavar="process|ray|mpi"),

@@ -43,6 +43,7 @@ def _option_for(setting: Field[Any]) -> Option:
     env=Option(str, "A Gymnasium id, or module:Id for your own.", metavar="ID"),
     out=options.OUT,
     resume=Option(Path, "Continue a run, to --steps in all.", metavar="RUN"),
+    **options.NAMES,
     **training_options(without=("bc_iterations", "discriminator_steps", "discriminator_learning_rate")),
 )
 def command(*, as_json: bool, **keywords: Any) -> None:

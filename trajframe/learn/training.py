@@ -34,6 +34,7 @@ from trajframe.store.checkpoints import (
     run_of_checkpoint,
     save_checkpoint,
 )
+from trajframe.store.entry_names import EntryNames, with_names
 from trajframe.store.files import StrPath, claim_run_folder, local_path, locked
 from trajframe.store.info import RunInfo, library_versions
 from trajframe.store.metrics_log import mend_metrics
@@ -65,6 +66,8 @@ def train(
     name: str | None = None,
     group: str | None = None,
     tags: Mapping[str, Any] | None = None,
+    state_names: EntryNames = None,
+    action_names: EntryNames = None,
     workers: int | None = None,
     backend: str = "process",
     address: str | None = None,
@@ -76,8 +79,8 @@ def train(
 
     `env` is an id, or a function that makes the environment. `seed` is 0 by default. With `resume`, that run goes on
     from its last checkpoint until it has `n_steps` in all. `progress(metrics, share_done)` is called after each
-    iteration. The arguments for the environment, its stepper, masks and infos, the labels and the workers are those of
-    `collect`.
+    iteration. The arguments for the environment, its stepper, masks and infos, the labels, the names and the workers
+    are those of `collect`.
 
     A setting that is left out, or None, takes a known task's tuned value (unless `tuned=False`), or else its default.
 
@@ -91,7 +94,8 @@ def train(
         raise TrajframeError(f"{given['algo']} learns from demonstrations. Use {remedy}.")
     if resume is not None and out is not None:
         raise TrajframeError(f"{option('resume')} writes into the run itself. Leave out {option('out')}.")
-    labels = RunInfo(run=name, seed=seed, group=group, tags=dict(tags or {}))
+    names: dict[str, Any] = {"state_names": state_names, "action_names": action_names}
+    labels = RunInfo(run=name, seed=seed, group=group, tags=dict(tags or {}), **names)
 
     def job(launcher: Launcher) -> Path:
         if resume is not None:
@@ -170,7 +174,7 @@ def start_run(
     shared_disk: bool,
     progress: OnIteration | None,
 ) -> Path:
-    """Train a new run. `labels` has its name, seed, group and tags, and whatever else its settings should record."""
+    """Train a new run. `labels` has its name, seed, group, tags and entries' names, and further settings to record."""
     seed = require_whole("seed", labels.seed or 0, least=0)
     columns, learner = _columns(task, settings), Learner.new(task, settings, seed, demonstrations)
     command = "train" if demonstrations is None else "imitate"
@@ -186,7 +190,7 @@ def start_run(
         settings={"command": command, **asdict(settings), **labels.settings, "gammas": learner.critic.gammas},
         versions=library_versions(),  # making the environment may have loaded more
     )
-    info = named(info, labels.run)
+    info = named(with_names(info, labels.state_names, labels.action_names, taken=columns.names), labels.run)
     parent = local_path(out, "training")
     folder = parent / claim_run_folder(parent, str(info.run)).name
     with locked(folder):
@@ -224,6 +228,8 @@ def _restore(
             {"seed": labels.seed, "name": labels.run, "group": labels.group, "tags": jsonable(labels.tags) or None},
             {"seed": info.seed, "name": info.run, "group": info.group, "tags": info.tags},
         )
+        renamed = with_names(info, labels.state_names, labels.action_names)
+        _require_unchanged({key: getattr(renamed, key) for key in ("state_names", "action_names")}, vars(info))
         settings = _resumed_settings(info, given)
         if settings.stepper == "function" and stepper is None:
             raise TrajframeError(f"{folder} was trained with a stepper. Give it again, as {option('stepper')}.")

@@ -55,6 +55,11 @@ class Games:
         self._has_one_run = bool(agents) and all(self._spaces(agent) == self._spaces(agents[0]) for agent in agents)
         if self._has_one_run:
             self.path: AnyPath = self._new_recording(out, self._info, agents[0]).path
+        elif labels.state_names is not None or labels.action_names is not None:
+            raise TrajframeError(
+                "state_names and action_names need possible_agents that all have the same spaces. Leave them out, and "
+                "name each kind of agent's run afterwards with tj.write."
+            )
         else:
             self.path = claim_run_folder(out, str(self._info.run))
         self._folder = self.path.absolute()

@@ -13,6 +13,7 @@ from trajframe.envs.vectors import require_mode
 from trajframe.errors import TrajframeError, require_between
 from trajframe.record.recording import chosen_columns
 from trajframe.rollout.columns import ChosenColumns
+from trajframe.store.entry_names import EntryNames
 from trajframe.store.files import AnyPath, StrPath
 from trajframe.store.info import RunInfo
 from trajframe.store.parts import located
@@ -53,6 +54,7 @@ class Recorder(_WrapperFactory):
     state_info: keys of the info that came with `state`, which on an episode's first step is that of `reset`.
     lane_column: add a column with each row's lane.
     name, group, tags, algo: labels for the run.
+    state_names, action_names: as in `tj.collect`.
     gamma: the discount that the annotated values belong to.
     reward_column: the reward that they belong to. If the loop learns from scaled rewards, annotate those under a name
         of your own, and give it here.
@@ -82,6 +84,8 @@ class Recorder(_WrapperFactory):
         name: str | None = None,
         group: str | None = None,
         tags: Mapping[str, Any] | None = None,
+        state_names: EntryNames = None,
+        action_names: EntryNames = None,
         algo: str | None = None,
         gamma: float | None = None,
         reward_column: str = "reward",
@@ -92,6 +96,7 @@ class Recorder(_WrapperFactory):
         super().__init__(env)  # type: ignore[call-arg]
         if not isinstance(reward_column, str):
             raise TrajframeError(f"reward_column must be the name of a column, not {reward_column!r}.")
+        names: dict[str, Any] = {"state_names": state_names, "action_names": action_names}
         labels = RunInfo(
             run=name,
             group=group,
@@ -100,6 +105,7 @@ class Recorder(_WrapperFactory):
             gamma=None if gamma is None else require_between("gamma", gamma, 0, 1),
             reward_column=reward_column,
             critic="external",
+            **names,
         )
         mode = None if autoreset is None else require_mode(autoreset)
         self._start(out, labels, chosen_columns(info, state_info, lane_column), mode)

@@ -23,6 +23,7 @@ from trajframe.errors import TrajframeError, require_whole, warn
 from trajframe.record.metrics import MetricsLog
 from trajframe.record.steps import ESTIMATES, LaneFlags, RecordedStep, to_batch
 from trajframe.rollout.columns import ChosenColumns
+from trajframe.store.entry_names import with_names
 from trajframe.store.files import AnyPath, StrPath
 from trajframe.store.info import RunInfo
 from trajframe.store.sink import Sink, status_after
@@ -80,7 +81,9 @@ class Recording:
         self._lanes, self._lane_column, self._midway_lanes = lanes, columns.lane, set(midway_lanes)
         self.global_step = self._batched_until = first_global_step
         settings = {**info.settings, "lanes": lanes or 1}
-        info = replace(info, action_space=space_to_json(self.action_space), settings=settings)
+        state_space, action_space = map(space_to_json, spaces)
+        info = replace(info, observation_space=state_space, action_space=action_space, settings=settings)
+        info = with_names(info, info.state_names, info.action_names, taken=self._filled_in)
         self._writer = RunWriter.create(out, info, name=info.run)
         self.path: AnyPath = self._writer.folder
         self._writer.folder = self.path.absolute()  # the caller may change its working folder

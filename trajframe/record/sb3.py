@@ -13,6 +13,7 @@ from trajframe.record.recording import Recording, chosen_columns, closing_at_exi
 from trajframe.record.sb3_tap import Tap, has_separate_lanes, innermost, lanes_attribute
 from trajframe.record.steps import RecordedStep
 from trajframe.rollout.columns import ChosenColumns
+from trajframe.store.entry_names import EntryNames
 from trajframe.store.files import AnyPath, StrPath
 from trajframe.store.info import RunInfo
 from trajframe.store.parts import located
@@ -32,6 +33,8 @@ def SB3Recorder(
     name: str | None = None,
     group: str | None = None,
     tags: Mapping[str, Any] | None = None,
+    state_names: EntryNames = None,
+    action_names: EntryNames = None,
     storage_options: StorageOptions = None,
 ) -> Any:
     """A callback for `model.learn` that stores its steps as a new run in the folder `out`, found at `callback.path`.
@@ -49,7 +52,8 @@ def SB3Recorder(
     out = located(out, storage_options)
     callbacks = import_extra("stable_baselines3.common.callbacks", extra="sb3", purpose="tj.SB3Recorder")
     callback = type("SB3Recorder", (_Callback, callbacks.BaseCallback), {})()
-    labels = RunInfo(run=name, group=group, tags=dict(tags or {}))
+    names: dict[str, Any] = {"state_names": state_names, "action_names": action_names}
+    labels = RunInfo(run=name, group=group, tags=dict(tags or {}), **names)
     callback.configure(out, labels, chosen_columns(info, state_info, lane_column))
     return callback
 
@@ -126,6 +130,8 @@ class _Callback:
             seed=model.seed,
             group=self._labels.group,
             tags=self._labels.tags,
+            state_names=self._labels.state_names,
+            action_names=self._labels.action_names,
             algo=type(model).__name__.lower(),
             gamma=model.gamma,
             lam=getattr(model, "gae_lambda", None),

@@ -23,6 +23,7 @@ from trajframe.rollout.columns import ChosenColumns
 from trajframe.rollout.driver import launch
 from trajframe.rollout.plan import VECTOR_BLOCK_LANES, LanePlan, RolloutPlan, plan_lanes, usual_lanes
 from trajframe.rollout.storage import DriverStorage, Storage, open_storage
+from trajframe.store.entry_names import EntryNames, with_names
 from trajframe.store.files import AnyPath, StrPath, claim_run_folder, user_path
 from trajframe.store.info import RunInfo, library_versions
 from trajframe.store.parts import located
@@ -93,6 +94,8 @@ def collect(
     name: str | None = None,
     group: str | None = None,
     tags: Mapping[str, Any] | None = None,
+    state_names: EntryNames = None,
+    action_names: EntryNames = None,
     workers: int | None = None,
     backend: str = "process",
     address: str | None = None,
@@ -110,6 +113,8 @@ def collect(
         a time unless you give `lanes`, and its `reset()` is called before each, if it has one.
     n_steps, n_episodes: at least so many steps (10,000 by default), or else exactly so many episodes.
     out: the folder in which to store a new run, with the labels `name`, `group` and `tags`.
+    state_names, action_names: a name for each entry, stored with the run for `unnest_state` and the charts. For a Dict
+        they may be a dict by key, and for a Discrete space they may name its choices.
     critic: what gives `value`, in place of the policy's own critic: a `Critic`, a trained run, a Stable-Baselines3
         model, or a function from a batch of states to their values.
     iteration: an earlier checkpoint of the run that is the `policy`.
@@ -166,6 +171,9 @@ def collect(
         run = _describe(
             plan, actor, RunInfo(seed=seed, group=group, tags=dict(tags or {})), _source(policy, actor), iteration
         )
+        run = with_names(run, state_names, action_names, taken=columns.names)
+        if out is None and (run.state_names or run.action_names):
+            note("names are stored with a run, and a table cannot hold them. Give out=, or give them to unnest_state.")
         return _roll_out(launcher, plan, actor, named(run, name), out, shared_disk, progress)
 
     return Engine(workers, backend, address).run(job)

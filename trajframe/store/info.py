@@ -29,6 +29,7 @@ class RunInfo:
 
     `gamma` and `reward_column` are those that `value` belongs to. `critic` says where `value` came from: "untrained",
     "trained", "fitted" or "external". `history` has an entry for each command that derived this run from another.
+    `state_names` and `action_names` are those of `tj.collect`.
     """
 
     run: str | None = None
@@ -38,6 +39,8 @@ class RunInfo:
     max_episode_steps: int | None = None
     observation_space: dict[str, Any] | None = None
     action_space: dict[str, Any] | None = None
+    state_names: list[str] | dict[str, Any] | None = None
+    action_names: list[str] | dict[str, Any] | None = None
     seed: int | None = None
     group: str | None = None
     tags: dict[str, Any] = field(default_factory=dict)

@@ -1,14 +1,15 @@
 """Storing any steps table in the full format."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from trajframe.errors import TrajframeError, counted, option, warn
+from trajframe.errors import TrajframeError, counted, note, option, warn
+from trajframe.store.entry_names import EntryNames, with_names
 from trajframe.store.files import PATH_TYPES, AnyPath, StrPath
 from trajframe.store.info import RunInfo
 from trajframe.store.parts import located, source_text
@@ -41,6 +42,8 @@ def write(
     *,
     name: str | None = None,
     info: RunInfo | StrPath | None = None,
+    state_names: EntryNames = None,
+    action_names: EntryNames = None,
     storage_options: StorageOptions = None,
 ) -> AnyPath:
     """Store `steps` as new runs in the folder `out`. Returns the run's folder, or `out` if there are several runs.
@@ -51,6 +54,7 @@ def write(
 
     `info` is the provenance for the footers: a `RunInfo`, or the folder that the rows were read from, whose γ, spaces
     and settings are then kept under a new run id. If that folder holds several runs, they are matched by name.
+    `state_names` and `action_names` are as in `tj.collect`, and replace those of `info`.
 
     >>> steps = pl.DataFrame({"reward": [1.0, 2.0, 3.0], "done": [False, True, True]})
     >>> run = tj.write(steps, "runs", name="mine", info=tj.RunInfo(gamma=0.9))
@@ -74,6 +78,7 @@ def write(
             names = (name, run if "run" in steps.collect_schema() else None, own.run)
             chosen = next((candidate for candidate in names if candidate is not None), None)
             run_id = own.run_id if own is info and len(runs) <= 1 else secrets.token_hex(16)
+            own = _named(own, {"state": state_names, "action": action_names}, rows, is_inherited=own is not info)
             infos.append(replace(own, run=chosen, run_id=run_id, env=own.env or env))
         with new_runs(out, infos) as writers:
             _store(rows, index, writers, runs["stop"].to_list())
@@ -102,6 +107,24 @@ def _source_of(run: str | None, sources: Sequence[RunInfo]) -> RunInfo:
             "Give the folder of the one run that the rows came from."
         )
     return matches[0]
+
+
+def _named(info: RunInfo, given: Mapping[str, EntryNames], rows: pl.LazyFrame, *, is_inherited: bool) -> RunInfo:
+    """`info` with the `given` names or its own. Those inherited from a stored run go if the column has changed."""
+    for column, names in given.items():
+        if (wanted := getattr(info, f"{column}_names") if names is None else names) is None:
+            continue
+        types = {field.name: field.type for field in pl.DataFrame(schema=rows.collect_schema()).to_arrow().schema}
+        state, action = (wanted, None) if column == "state" else (None, wanted)
+        try:
+            info = with_names(info, state, action, types=types, taken=types)
+        except TrajframeError:
+            if names is not None or not is_inherited:
+                raise
+            info = replace(info, state_names=None) if column == "state" else replace(info, action_names=None)
+            if column in types:
+                note(f"the run's {column} names no longer fit the table, and are left out. Give new {column}_names=.")
+    return info
 
 
 def _in_format(steps: pl.LazyFrame, sources: Sequence[RunInfo]) -> pl.LazyFrame:
