@@ -60,6 +60,94 @@ def test_a_single_environment_may_reset_in_the_same_step(tmp_path):
     assert steps["final_state"].drop_nulls().to_list() == [[3]] * 2
 
 
+class Batched(gym.Env):
+    """Three counters, of 2, 3 and 4 steps, in the manner of Isaac Lab: one reused buffer, and no final observation."""
+
+    num_envs, device = 3, "cpu"
+    observation_space = spaces.Dict(policy=spaces.Box(0, 9, (3, 1)), phase=spaces.MultiDiscrete([9] * 3))
+    action_space = spaces.Box(-1, 1, (3, 2))
+
+    def __init__(self, tensor=np.asarray, lengths=(2, 3, 4)):
+        self.tensor, self.lengths, self.count = tensor, lengths, np.zeros((3, 1), np.float32)
+
+    def observe(self):
+        return {"policy": self.tensor(self.count), "phase": self.tensor(self.count[:, 0].astype(int))}
+
+    def reset(self, *, seed=None, options=None):
+        self.count[(options or {}).get("env_idx", ...)] = 0
+        return self.observe(), {}
+
+    def step(self, actions):
+        self.count += 1
+        reward, ended = self.count[:, 0].copy(), self.count[:, 0] == self.lengths
+        self.count[ended] = 0
+        return self.observe(), *map(self.tensor, (reward, np.zeros(3, bool), ended)), {"log": {"mean": reward.mean()}}
+
+
+@pytest.mark.parametrize("library", ["numpy", pytest.param("torch", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("declares", [False, True])
+def test_a_batched_environment_with_no_final_observation_is_recorded(tmp_path, library, declares):
+    tensor = pytest.importorskip(library).asarray
+    inner = Batched(tensor)
+    if declares:
+        inner.single_observation_space = spaces.Dict(policy=spaces.Box(0, 9, (1,)), phase=spaces.Discrete(9))
+        inner.single_action_space = spaces.Box(-1, 1, (2,))
+    wrapped = gym.wrappers.OrderEnforcing(inner) if declares else inner
+    with pytest.warns(tj.TrajframeNote) as notes, tj.Recorder(wrapped, tmp_path, lane_column=True) as env:
+        assert isinstance(env, gym.Env) and env.num_envs == 3 and (declares or env.device == "cpu")
+        env.reset(seed=0)
+        for _ in range(5):
+            ended = np.asarray(env.step(tensor(np.zeros((3, 2), np.float32)))[3])
+            assert np.array_equal(np.isnan(env.next_state["policy"][:, 0]), ended)
+    steps = tj.read(tmp_path)
+    assert len(notes) == 1 and steps.schema["action"] == pl.Array(pl.Float32, 2)
+    assert steps["state"].to_list() == [{"phase": step, "policy": [step]} for step in steps["step"]]
+    last_rows = steps.group_by("episode", maintain_order=True).last()
+    assert last_rows.select("lane", "step", "truncated", pl.col("final_state").struct.field("phase")).rows() == [
+        *[(0, 1, True, None), (1, 2, True, None), (0, 1, True, None), (2, 3, True, None)],
+        *[(0, 0, False, 1), (1, 1, False, 2), (2, 0, False, 1)],
+    ]
+    assert steps["final_state"].null_count() == len(steps) - 3
+
+
+def test_a_batched_environment_may_reset_some_lanes(tmp_path):
+    with tj.Recorder(Batched(lengths=9), tmp_path, lane_column=True) as env:
+        env.reset()
+        env.step(np.zeros((3, 2)))
+        env.reset(options={"env_idx": [1]})
+        env.step(np.zeros((3, 2)))
+    assert sorted(tj.read(tmp_path).filter(step=1)["lane"]) == [0, 2]
+
+
+def test_a_single_environment_that_merely_has_num_envs_is_single(tmp_path):
+    (counter := Counter()).num_envs = 4
+    with tj.Recorder(counter, tmp_path) as env:
+        env.reset()
+        env.step(np.zeros(1))
+    assert len(tj.read(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("is_vector", [False, True])
+def test_a_reset_in_the_same_step_with_no_final_observation_leaves_it_null(tmp_path, is_vector):
+    class Restarting(Counter):
+        def step(self, action):
+            state, reward, terminated, truncated, info = super().step(action)
+            return self.reset()[0] if terminated else state, reward, terminated, truncated, info
+
+    class Forgetful(Undeclared):
+        def step(self, actions):
+            return *super().step(actions)[:4], {}
+
+    env = tj.Recorder(Forgetful() if is_vector else Restarting(), tmp_path, autoreset="same_step")
+    with pytest.warns(tj.TrajframeNote, match="final_state is null"), env:
+        env.reset()
+        for _ in range(6):
+            env.step(np.zeros(2, int) if is_vector else np.zeros(1))
+        assert np.isnan(env.next_state).all()
+    steps = tj.read(tmp_path)
+    assert steps["step"].to_list() == [0, 1, 2] * (4 if is_vector else 2) and steps["final_state"].is_null().all()
+
+
 def test_an_ignored_reset_mask_cuts_every_lane(tmp_path):
     with tj.Recorder(gym.make_vec("CartPole-v1", 2, "vector_entry_point"), tmp_path) as env:
         env.reset(seed=0)

@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
+import gymnasium
 import numpy as np
+from gymnasium.spaces import Box, MultiDiscrete
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError, argument, warn
 from trajframe.table.copies import host
+from trajframe.table.spaces import Space, parts
 
 AnyVectorEnv: TypeAlias = "VectorEnv[Any, Any, Any]"
 
@@ -36,6 +39,41 @@ def declared_mode(env: AnyVectorEnv) -> AutoresetMode | None:
     return None if mode is None else require_mode(mode)
 
 
+def is_batched(env: gymnasium.Env[Any, Any]) -> bool:
+    """Whether `env` steps `num_envs` lanes at once although it is no `VectorEnv`, as Isaac Lab's environments do."""
+    inner = env.unwrapped
+    if not isinstance(lanes := getattr(inner, "num_envs", None), int | np.integer):
+        return False
+    has_lanes = hasattr(inner, "single_action_space") or _one_lane(env.action_space, int(lanes)) is not None
+    return bool(getattr(inner, "is_vector_env", False) or (lanes > 1 and has_lanes))
+
+
+def lane_space(env: Any, name: str) -> Space:
+    """One lane's "observation_space" or "action_space", in an environment that `is_batched`."""
+    space, inner = getattr(env, name), env.unwrapped
+    # A wrapper that changes the space leaves the single one as it was.
+    if space is getattr(inner, name) and env.has_wrapper_attr(f"single_{name}"):
+        single: Space = env.get_wrapper_attr(f"single_{name}")
+        return single
+    of_lane = _one_lane(space, inner.num_envs)
+    return space if of_lane is None else of_lane
+
+
+def _one_lane(space: Space, lanes: int) -> Space | None:
+    """`space` without its first axis. None if that is not an axis of `lanes`."""
+    if (inner := parts(space)) is not None:
+        found = {key: part for key, batch in inner.items() if (part := _one_lane(batch, lanes)) is not None}
+        if len(found) < len(inner):
+            return None
+        is_dict = isinstance(space, Mapping)
+        return gymnasium.spaces.Dict(list(found.items())) if is_dict else gymnasium.spaces.Tuple(found.values())
+    if not isinstance(space, Box | MultiDiscrete) or space.shape[:1] != (lanes,):
+        return None
+    if isinstance(space, Box):
+        return Box(np.asarray(space.low[0]), np.asarray(space.high[0]), space.shape[1:], space.dtype)
+    return space[0]
+
+
 class VectorReader:
     """Tells what a vector environment's steps gave apart from what its automatic resets did.
 
@@ -45,8 +83,8 @@ class VectorReader:
 
     def __init__(self, env: AnyVectorEnv, mode: AutoresetMode | str | None = None, *, remedy: str | None) -> None:
         self._name = type(env.unwrapped).__name__
-        batch_size = getattr(env.unwrapped, "batch_size", envpool_config(env).get("batch_size", env.num_envs))
-        if hasattr(env.unwrapped, "recv") and batch_size != env.num_envs:
+        batch_size = getattr(env.unwrapped, "batch_size", envpool_config(env).get("batch_size"))
+        if hasattr(env.unwrapped, "recv") and batch_size is not None and batch_size != env.num_envs:
             raise TrajframeError(f"{self._name} steps only some of its lanes at a time. Make it without a batch_size.")
         self.mode = declared_mode(env) if mode is None else require_mode(mode)
         self._reset_keys: set[str] = set()
@@ -61,17 +99,20 @@ class VectorReader:
         """Take the info that `reset` returned."""
         self._reset_keys.update(*(info if isinstance(info, list) else [info]))
 
-    def final_states(self, ended: NDArray[np.bool_], info: Any) -> dict[int, Any]:
-        """The lanes that a step has both `ended` and reset, each with the state that the reset replaced."""
+    def final_states(self, ended: NDArray[np.bool_], info: Any, *, required: bool = True) -> dict[int, Any]:
+        """The lanes that a step has both `ended` and reset, each with the state that the reset replaced.
+
+        One that the info lacks is refused if it is `required`, and is otherwise None.
+        """
         if self.mode not in (None, AutoresetMode.SAME_STEP):
             return {}
         finals = {lane: _final_state(info, lane) for lane in np.flatnonzero(ended).tolist()}
         lacks_some = any(final is None for final in finals.values())
         if self.mode is None and finals:
             self.mode = AutoresetMode.NEXT_STEP if lacks_some else AutoresetMode.SAME_STEP
-        elif lacks_some:
+        elif lacks_some and required:
             raise TrajframeError(f'{self._name} resets in the same step, but its info has no "final_obs" to store.')
-        return {} if lacks_some else finals
+        return finals if self.mode is AutoresetMode.SAME_STEP else {}
 
     def state_info(self, info: Any, lane: int, keys: Iterable[str] | None, *, restarted: bool) -> dict[str, Any]:
         """What came with one lane's state. If it has `restarted`, that is only what a reset gives."""

@@ -1,4 +1,4 @@
-"""The recorder for Gymnasium's single and vector environments."""
+"""The recorder for Gymnasium's single, vector and batched environments."""
 
 import copy
 from collections.abc import Container, Mapping
@@ -16,15 +16,17 @@ from trajframe.envs.resets import LaneResets, before_reset
 from trajframe.envs.task import own_time_limit
 from trajframe.envs.vectors import (
     VectorReader,
+    declared_mode,
     final_state_in,
     keep_final_states,
+    lane_space,
     vector_time_limit,
     warn_of_altered_scores,
 )
-from trajframe.errors import TrajframeError, warn
+from trajframe.errors import TrajframeError, note, warn
 from trajframe.record.recorder import Recorder, is_refused_action, unstarted
 from trajframe.record.recording import Recording, identity, warn_of_altering_wrappers
-from trajframe.record.steps import RecordedStep, as_reward, unpacked, with_finals
+from trajframe.record.steps import RecordedStep, as_reward, blank_floats, unpacked, with_finals
 from trajframe.rollout.columns import ChosenColumns
 from trajframe.store.files import StrPath
 from trajframe.store.info import RunInfo
@@ -37,6 +39,7 @@ class _GymnasiumRecorder(Recorder):
     _recording: Recording
     _state: SpaceValues = None
     _next_state: SpaceValues = None
+    _has_noted_no_finals = False
 
     def _provenance(self, labels: RunInfo, description: str, time_limit: int | None) -> RunInfo:
         warn_of_altering_wrappers(description, "Wrap the other way round, with the recorder inside.")
@@ -52,6 +55,11 @@ class _GymnasiumRecorder(Recorder):
 
     def _reset(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
         raise NotImplementedError
+
+    def _note_no_finals(self) -> None:
+        if not self._has_noted_no_finals:
+            self._has_noted_no_finals = True
+            note('the environment resets in the same step and gives no "final_obs", so final_state is null.')
 
     @property
     def next_state(self) -> Any:
@@ -119,10 +127,12 @@ class SingleRecorder(_GymnasiumRecorder, gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def _undo_reset(self, step: RecordedStep, info: Mapping[str, Any]) -> Mapping[str, Any]:
         """Give a step in which the environment reset itself its true next state. Returns its true info."""
-        if (final := final_state_in(info)) is None:
-            raise TrajframeError('the environment resets in the same step, but its info has no "final_obs" to store.')
-        step.next_state = self._next_state = self._recording.copy_state(final)
-        self._has_ended = False
+        recording, final = self._recording, final_state_in(info)
+        self._has_ended, step.lacks_next_state = False, final is None
+        step.next_state = self._next_state = recording.copy_state(self.next_state if final is None else final)
+        if final is None:
+            blank_floats(recording.state_space, step.next_state)
+            self._note_no_finals()
         return info.get("final_info") or {}
 
     def _goes_on_unreset(self) -> bool:
@@ -136,9 +146,17 @@ def _vector_type(space: Space) -> tuple[np.dtype[Any] | None, tuple[int, ...] | 
     return (space.dtype, space.shape) if isinstance(space, Box) and len(space.shape) == 1 else (None, None)
 
 
-class VectorRecorder(_GymnasiumRecorder, VectorWrapper):  # type: ignore[override]
+class _LanesRecorder(_GymnasiumRecorder):
+    num_envs: int
+
+    def _lane_spaces(self) -> tuple[Space, Space]:
+        return self.env.single_observation_space, self.env.single_action_space
+
+    def _reset_mask(self, options: Mapping[str, Any]) -> Any:
+        return options.get("reset_mask", True)
+
     def _start(self, out: StrPath, labels: RunInfo, columns: ChosenColumns, mode: AutoresetMode | None) -> None:
-        env, lanes = self.env, self.env.num_envs
+        env, lanes = self.env, self.num_envs
         remedy = 'Say which with autoreset="next_step", "same_step" or "disabled".'
         self._reader = VectorReader(env, mode, remedy=remedy)
         warn_of_altered_scores(env)
@@ -146,14 +164,13 @@ class VectorRecorder(_GymnasiumRecorder, VectorWrapper):  # type: ignore[overrid
         self._has_separate_lanes = isinstance(inner := env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         first_lane = inner.call("__str__")[0] if self._has_separate_lanes else f"<{type(inner).__name__} instance>"
         info = self._provenance(labels, f"{env!r}{first_lane}", vector_time_limit(env))
-        own = env.single_observation_space, env.single_action_space
-        self._recording = Recording(out, info, own, columns, lanes=lanes)
+        self._recording = Recording(out, info, self._lane_spaces(), columns, lanes=lanes)
         self._has_ended, self._is_fresh = np.zeros(lanes, bool), np.ones(lanes, bool)
         self._state_infos: list[tuple[object, ...]] = [()] * lanes
         self._lane_resets = LaneResets(env)
 
     def _reset(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
-        mask = (options or {}).get("reset_mask", True)  # the environment takes it out of `options`
+        mask = self._reset_mask(options or {})  # the environment takes it out of `options`
         observations, info = self.env.reset(seed=seed, options=options)
         state = self._recording.copy_state(observations)
         lanes = self._lanes_reset(np.broadcast_to(np.array(host(mask), bool), self.num_envs), state)
@@ -206,16 +223,19 @@ class VectorRecorder(_GymnasiumRecorder, VectorWrapper):  # type: ignore[overrid
         recording, reader, state = self._recording, self._reader, self._state
         recording.next_resets = self._lane_resets.take(self._is_fresh)
         result = observations, rewards, terminations, truncations, info = self.env.step(actions)
-        terminated, truncated = np.array(host(terminations), bool), np.array(host(truncations), bool)
+        terminated, truncated = (np.array(host(flags), bool).reshape(-1) for flags in (terminations, truncations))
         is_real = ~self._has_ended if reader.mode is AutoresetMode.NEXT_STEP else np.ones(self.num_envs, bool)
         self._state, self._has_ended = self._recording.copy_state(observations), terminated | truncated
-        finals = reader.final_states(self._has_ended, info)
+        finals = reader.final_states(self._has_ended, info, required=False)
         self._is_fresh = self._has_ended if finals else ~is_real
         self._next_state = with_finals(recording.state_space, self._state, finals)
         reward = np.array(host(rewards), np.float64)
         if reward.size != self.num_envs:
             raise TrajframeError(f"cannot record rewards of shape {reward.shape}: each lane's must be one number.")
         step = RecordedStep(state, given, reward, terminated, truncated, self._next_state, is_real)
+        if unknown := [lane for lane, final in finals.items() if final is None]:
+            step.lacks_next_state = np.isin(np.arange(self.num_envs), unknown)
+            self._note_no_finals()
         if keys := recording.infos.keys:
             own = (reader.step_info(info, lane, keys, restarted=lane in finals) for lane in range(self.num_envs))
             step.infos = list(map(recording.infos.pick, own))
@@ -228,3 +248,31 @@ class VectorRecorder(_GymnasiumRecorder, VectorWrapper):  # type: ignore[overrid
     def _close(self, status: str, arguments: Mapping[str, Any]) -> None:
         self._lane_resets.close()
         super()._close(status, arguments)
+
+
+class VectorRecorder(_LanesRecorder, VectorWrapper):  # type: ignore[override]
+    pass
+
+
+class BatchedRecorder(_LanesRecorder, gymnasium.Wrapper[Any, Any, Any, Any]):  # type: ignore[misc, override]
+    """For a `gymnasium.Env` with `num_envs` lanes. Unless it says otherwise, it resets them in the same step."""
+
+    def _start(self, out: StrPath, labels: RunInfo, columns: ChosenColumns, mode: AutoresetMode | None) -> None:
+        self.num_envs = int(self.env.unwrapped.num_envs)
+        super()._start(out, labels, columns, mode or declared_mode(self.env) or AutoresetMode.SAME_STEP)
+
+    def _lane_spaces(self) -> tuple[Space, Space]:
+        return lane_space(self.env, "observation_space"), lane_space(self.env, "action_space")
+
+    def _reset_mask(self, options: Mapping[str, Any]) -> Any:
+        if options.get("env_idx") is None:  # how ManiSkill names the lanes to reset
+            return super()._reset_mask(options)
+        mask = np.zeros(self.num_envs, bool)
+        mask[host(options["env_idx"])] = True
+        return mask
+
+    def __getattr__(self, name: str) -> Any:
+        """Such environments' loops read `device` and the like, which Gymnasium's wrappers do not pass on."""
+        if name.startswith("_") or name == "env":
+            raise AttributeError(name)
+        return getattr(self.env, name)

@@ -10,8 +10,9 @@ from gymnasium.vector import AutoresetMode
 from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper
 
 from trajframe.errors import TrajframeError, require_whole, warn
+from trajframe.record.open_run import closing_at_exit
 from trajframe.record.recorder import Recorder, is_refused_action, unstarted
-from trajframe.record.recording import Recording, closing_at_exit
+from trajframe.record.recording import Recording
 from trajframe.record.steps import RecordedStep, as_reward
 from trajframe.rollout.columns import ChosenColumns
 from trajframe.store.files import AnyPath, StrPath, claim_run_folder, release_run_folder, safe_name

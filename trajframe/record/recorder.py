@@ -9,7 +9,7 @@ from typing import Any, Self
 import gymnasium
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from trajframe.envs.vectors import require_mode
+from trajframe.envs.vectors import is_batched, require_mode
 from trajframe.errors import TrajframeError, require_between
 from trajframe.record.recording import chosen_columns
 from trajframe.rollout.columns import ChosenColumns
@@ -25,6 +25,8 @@ def _wrapper_for(env: object) -> type:
     """Each kind is loaded when it is first met, since PettingZoo's need a library that may not be installed."""
     # envpool's environments are of both Gymnasium kinds.
     kinds: dict[type, str] = {VectorEnv: "environments.VectorRecorder", gymnasium.Env: "environments.SingleRecorder"}
+    if isinstance(env, gymnasium.Env) and is_batched(env):
+        kinds[gymnasium.Env] = "environments.BatchedRecorder"
     if pettingzoo := sys.modules.get("pettingzoo"):
         kinds |= {pettingzoo.ParallelEnv: "games.ParallelRecorder", pettingzoo.AECEnv: "games.TurnRecorder"}
     for kind, home in kinds.items():
@@ -46,9 +48,9 @@ class _WrapperFactory:
 class Recorder(_WrapperFactory):
     """Wrap an environment, and store its steps as a new run in the folder `out`.
 
-    `env` is a Gymnasium environment, single or vector, or a PettingZoo one, parallel or turn-based. Nothing that the
-    caller sees changes. Closing the recorder, or leaving Python, stores open episodes as unfinished. So does a reset
-    before an episode's end.
+    `env` is a Gymnasium environment (single, vector, or batched with `num_envs` as in Isaac Lab), or a PettingZoo one
+    (parallel or turn-based). Nothing that the caller sees changes. Closing the recorder, or leaving Python, stores open
+    episodes as unfinished. So does a reset before an episode's end.
 
     info: keys of the info that `step` returned, to keep as columns. They describe the next state.
     state_info: keys of the info that came with `state`, which on an episode's first step is that of `reset`.
@@ -126,7 +128,10 @@ class Recorder(_WrapperFactory):
 
     @property
     def next_state(self) -> Any:
-        """What the latest step led to. Where an episode ended this is its final state, never the next one's first."""
+        """What the latest step led to. Where an episode ended this is its final state, not the next one's first.
+
+        If the environment has reset and given no final state, its floats are NaN.
+        """
         raise NotImplementedError
 
     def annotate(self, **columns: Any) -> None:

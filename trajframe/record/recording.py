@@ -1,17 +1,12 @@
 """One recording: its steps on their way to a run's files, whatever kind of environment they come from."""
 
 import copy
-import os
 import re
-import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from multiprocessing.util import Finalize
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
@@ -20,14 +15,13 @@ from numpy.typing import NDArray
 from trajframe.envs.infos import InfoColumns, info_columns
 from trajframe.envs.task import as_given
 from trajframe.errors import TrajframeError, require_whole, warn
-from trajframe.record.metrics import MetricsLog
+from trajframe.record.open_run import OpenRun
 from trajframe.record.steps import ESTIMATES, LaneFlags, RecordedStep, to_batch
 from trajframe.rollout.columns import ChosenColumns
 from trajframe.store.entry_names import with_names
-from trajframe.store.files import AnyPath, StrPath
+from trajframe.store.files import StrPath
 from trajframe.store.info import RunInfo
 from trajframe.store.sink import Sink, status_after
-from trajframe.store.writer import RunWriter
 from trajframe.table.batch import StepBatch
 from trajframe.table.copies import copier, host
 from trajframe.table.schema import COLUMNS, LANE_COLUMN
@@ -43,7 +37,7 @@ def chosen_columns(info: Iterable[str], state_info: Iterable[str], lane_column: 
     return ChosenColumns(InfoColumns(info).keys, InfoColumns(state_info).keys, lane=bool(lane_column))
 
 
-class Recording:
+class Recording(OpenRun):
     """Keeps steps as they are, and gives them to a `Sink` in batches. The latest stays, to be annotated or cut.
 
     A recorder calls `check` before it steps or resets its environment, and `add` or `restart` afterwards. If anything
@@ -74,49 +68,36 @@ class Recording:
         self.infos, self.state_infos = info_columns(columns.info, columns.state_info, taken=reserved)
         self.keeps_infos = bool(columns.info or columns.state_info)
         self._filled_in = {*COLUMNS, *reserved, *self.infos.names, *self.state_infos.names}
-        self.iteration, self._has_iterations = 0, False
         self._next_annotations: dict[str, Any] | None = None
         self.next_resets: dict[int, bytes] | None = None
         self._annotated_columns: dict[str, InfoColumns] = {}
         self._lanes, self._lane_column, self._midway_lanes = lanes, columns.lane, set(midway_lanes)
-        self.global_step = self._batched_until = first_global_step
         settings = {**info.settings, "lanes": lanes or 1}
         state_space, action_space = map(space_to_json, spaces)
         info = replace(info, observation_space=state_space, action_space=action_space, settings=settings)
         info = with_names(info, info.state_names, info.action_names, taken=self._filled_in)
-        self._writer = RunWriter.create(out, info, name=info.run)
-        self.path: AnyPath = self._writer.folder
-        self._writer.folder = self.path.absolute()  # the caller may change its working folder
-        self.metrics = MetricsLog(self._writer.folder)
         self._steps: list[RecordedStep] = []
         self._batch_steps, self._annotated_bytes = 1, 0
         self._lock = threading.Lock()
-        self._sink: Sink | None = None
         self._untold: list[Any] = []
-        self._is_annotated = self._is_closing = self._is_closed = self._is_foreign = False
+        self._is_annotated = False
         self._break_status: str | None = None  # set while the environment's state is unknown
-        self._status = "finished"
-        self._claim = _Claim()
-        _recordings.add(self)
-        self._at_exit = closing_at_exit(self.close)
+        super().__init__(out, info)
+        self.global_step = self._batched_until = first_global_step
 
     def begin(self, state: SpaceValues, seed: object = None) -> None:
         """Take the first observation, which settles the type of `state`. Later calls do nothing."""
         if self._sink is not None or self._is_closing:
             return
-        if not self._claim.take():
-            raise _used_by_two_processes()
         self.state_space = as_given(self.state_space, state)
         step_bytes = sum(array.nbytes for _, array in leaves(self.state_space, state)) + 64 * (self._lanes or 1)
         self._batch_steps = min(4096, 2 + BATCH_BYTES // step_bytes)
         known = self._writer.info
         if known.seed is None and isinstance(seed, int | np.integer):
             known = replace(known, seed=int(seed))
-        self._writer.info = replace(known, observation_space=space_to_json(self.state_space))
-        self._at_exit, earlier = closing_at_exit(self.close), self._at_exit  # a fork has not inherited that
-        earlier.cancel()
-        sink = Sink(self._writer, (self.state_space, self.action_space), lane_column=self._lane_column)
-        self._sink, self._untold = sink, sink.untold
+        known = replace(known, observation_space=space_to_json(self.state_space))
+        sink = self._open_sink(known, (self.state_space, self.action_space), lane_column=self._lane_column)
+        self._untold = sink.untold
         threading.Thread(target=self._submit_on_time, args=(sink,), name="trajframe-recorder", daemon=True).start()
 
     def check(self) -> None:
@@ -129,15 +110,11 @@ class Recording:
             if self._sink is not None:
                 self._sink.check()
 
-    def _require_own_process(self) -> None:
-        if self._is_foreign:
-            raise _used_by_two_processes()
-
     def after_fork(self) -> None:
-        """In the child, which has none of the parent's threads. A recording that has begun stays the parent's."""
+        super().after_fork()
         self._lock = threading.Lock()
-        if self._sink is not None and not self._is_closed:
-            self._is_foreign, self._batch_steps = True, -1
+        if self._is_foreign:
+            self._batch_steps = -1  # so that `check` looks at once
 
     def add(self, step: RecordedStep, real_rows: int) -> None:
         """Take a step, and give it what was announced for the next one."""
@@ -233,10 +210,6 @@ class Recording:
                 raise TrajframeError("annotate_last has no step to annotate. Call it straight after step().")
             self.iteration = checked.get("iteration", self.iteration)
             self._steps[-1].annotate(checked)
-
-    def log(self, metrics: Mapping[str, Any]) -> None:
-        self._require_own_process()
-        self.metrics.add(metrics, self.iteration if self._has_iterations else None, self.global_step)
 
     def checked(self, columns: Mapping[str, Any]) -> dict[str, Any]:
         """Copies of annotations, as `RecordedStep.annotate` takes them."""
@@ -344,86 +317,25 @@ class Recording:
             except Exception as error:
                 return sink.fail(error)
 
-    def close(self, status: str = "finished") -> None:
-        """Store everything, with open episodes as unfinished. Ctrl-C waits for that, unless it comes twice.
-
-        Later calls do nothing, and nor does a call in a process that the recording does not belong to.
-        """
-        try:
-            self._close(status)
-        except KeyboardInterrupt:
-            self._close(status)
-            raise
-
-    def _close(self, status: str) -> None:
-        if self._is_closed or self._is_foreign:
-            return
-        self._is_closing = True
-        if self._sink is None:
-            if self._claim.take():
-                self._writer.close()
-            return self._mark_closed()
+    def _submit_rest(self) -> None:
         self.cut()
         self._submit_all()
-        try:
-            self._sink.close(self._status if status == "finished" else status)
-        except Exception:
-            self._mark_closed()
-            with suppress(TrajframeError):  # the error about the steps is the one to tell
-                self.metrics.publish()
-            raise
-        self._mark_closed()
-        self.metrics.publish()
-        if self._writer.folder.exists():
+
+    def _close(self, status: str) -> None:
+        was_storing = self._sink is not None and not self._is_foreign
+        super()._close(status)
+        if was_storing and self._writer.folder.exists():
             self._warn_of_missing_columns()
 
     def _mark_closed(self) -> None:
-        self._is_closed, self._batch_steps, self._sink, self._untold = True, 1, None, []
-        self._at_exit.cancel()
+        self._batch_steps, self._untold = 1, []
+        super()._mark_closed()
 
     def _warn_of_missing_columns(self) -> None:
         self.infos.warn_of_unseen()
         self.state_infos.warn_of_unseen()
         if (reward := self._writer.info.reward_column) not in {*self._filled_in, *self._annotated_columns}:
             warn(f"reward_column is {reward!r}, but no step has it. After each step, call annotate_last({reward}=...).")
-
-
-class _Claim:
-    """The right to write a run. Of a process and its forks, the first to ask has it: it reads a pipe's only byte."""
-
-    def __init__(self) -> None:
-        self._pipe, writing_end = os.pipe()
-        os.write(writing_end, b"x")
-        os.close(writing_end)
-        self._has_asked, self._owner = False, 0
-
-    def take(self) -> bool:
-        if not self._has_asked:
-            self._has_asked, self._owner = True, os.getpid() if os.read(self._pipe, 1) else 0
-            os.close(self._pipe)
-        return self._owner == os.getpid()
-
-
-def _used_by_two_processes() -> TrajframeError:
-    return TrajframeError(
-        "another process is using this recorder, and a fork cannot share it. Make a recorder in each process: inside "
-        "the function that you give AsyncVectorEnv, or in a DataLoader's __iter__. They can share one out folder."
-    )
-
-
-def _after_fork() -> None:
-    for recording in _recordings:
-        recording.after_fork()
-
-
-_recordings: WeakSet[Recording] = WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
-
-
-def closing_at_exit(close: Callable[[str], None], priority: int = 10) -> Finalize:
-    """Unlike atexit's, this runs when a multiprocessing child ends too, and never in a child for its parent."""
-    return Finalize(None, lambda: close(status_after(getattr(sys, "last_value", None))), exitpriority=priority)
 
 
 def warn_of_altering_wrappers(description: str, remedy: str) -> None:

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError, import_extra, warn
 from trajframe.nets.masks import MASK_COLUMN
-from trajframe.record.recording import Recording, chosen_columns, closing_at_exit, identity, warn_of_altering_wrappers
+from trajframe.record.open_run import closing_at_exit
+from trajframe.record.recording import Recording, chosen_columns, identity, warn_of_altering_wrappers
 from trajframe.record.sb3_tap import Tap, has_separate_lanes, innermost, lanes_attribute
 from trajframe.record.steps import RecordedStep
 from trajframe.rollout.columns import ChosenColumns

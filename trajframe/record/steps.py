@@ -26,7 +26,8 @@ class RecordedStep:
     A single environment's vector may be its bytes, which are far quicker to take and to join. `is_real` is false for a
     lane that was only being reset, and `cut` is true for one whose episode went no further. `resets` has the
     snapshots of the lanes whose episodes begin here. In a game a step is one agent's, whose `lane` it gives.
-    `global_step` is that of its first real row, once a recording has taken it.
+    `global_step` is that of its first real row, once a recording has taken it. `lacks_next_state` is true for a lane
+    whose reset in the same step left no trace of the final state.
     """
 
     state: SpaceValues
@@ -39,6 +40,7 @@ class RecordedStep:
     infos: Sequence[tuple[object, ...]] = ()
     state_infos: Sequence[tuple[object, ...]] = ()
     cut: LaneFlags = False
+    lacks_next_state: LaneFlags = False
     iteration: int = 0
     annotations: dict[str, Any] | None = None
     resets: dict[int, bytes] | None = None
@@ -86,6 +88,7 @@ def to_batch(
         terminated=terminated,
         truncated=truncated,
         cut=cut,
+        lacks_final_state=_lacks_next_state(steps, lanes),
         logprob=logprob,
         value=value,
         final_rows=final_rows,
@@ -110,6 +113,11 @@ def _numbers(values: Sequence[Any], lanes: int, dtype: type) -> NDArray[Any]:
         return np.array(values, dtype).reshape(len(values) * lanes)
     except ValueError:  # the same entries in several shapes, such as 1 and [1]
         return np.array([np.ravel(value) for value in values], dtype).reshape(len(values) * lanes)
+
+
+def _lacks_next_state(steps: Sequence[RecordedStep], lanes: int) -> NDArray[np.bool_] | None:
+    lacks = [step.lacks_next_state for step in steps]
+    return None if all(each is False for each in lacks) else _numbers(lacks, lanes, np.bool_)
 
 
 def _estimates(annotations: Sequence[dict[str, Any] | None], lanes: int) -> list[NDArray[np.float32] | None]:
@@ -142,12 +150,25 @@ def as_reward(reward: Any) -> float:
 
 
 def with_finals(space: Space, states: SpaceValues, finals: Mapping[int, Any]) -> SpaceValues:
-    """`states` with the final ones, by lane, in place of those that a reset has put there."""
+    """`states` with the final ones, by lane, in place of those that a reset has put there.
+
+    Where the final state is None, floats become NaN, so that nobody takes the next episode's first state for it.
+    """
     states = spaces.map_batches(np.copy, states) if finals else states
     for lane, final in finals.items():
-        with fitting(space, "a final observation"):
-            spaces.put(space, states, lane, final)
+        if final is not None:
+            with fitting(space, "a final observation"):
+                spaces.put(space, states, lane, final)
+    if unknown := [lane for lane, final in finals.items() if final is None]:
+        blank_floats(space, states, unknown)
     return states
+
+
+def blank_floats(space: Space, states: SpaceValues, rows: Any = ...) -> None:
+    """Overwrite the floats of these `rows` with NaN."""
+    for _, array in spaces.leaves(space, states):
+        if array.dtype.kind == "f":
+            array[rows] = np.nan
 
 
 def joined(space: Space, values: Sequence[SpaceValues], lanes: int) -> SpaceValues:

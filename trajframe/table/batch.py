@@ -14,7 +14,7 @@ from trajframe.table.schema import FINAL_COLUMNS
 from trajframe.table.spaces import Space, SpaceValues
 
 _NUMBER_COLUMNS = ("reward", "logprob", "value", "terminated", "truncated", "iteration", "global_step")
-_ROW_FIELDS = ("lane", "step", "state", "action", *_NUMBER_COLUMNS, "value_heads", "cut")
+_ROW_FIELDS = ("lane", "step", "state", "action", *_NUMBER_COLUMNS, "value_heads", "cut", "lacks_final_state")
 # The snapshots pass through the assembler as a column, which is never stored.
 _RESETS = "trajframe.resets"
 
@@ -28,6 +28,7 @@ class StepBatch:
     rising order, the rows that end an episode and any others that nothing may follow, such as each lane's last.
 
     `cut` marks the rows after which an episode went no further though it was not done, as when it was reset early.
+    `lacks_final_state` marks those whose `final_state` is unknown: what stands in its place is stored as null.
     `annotations` are further columns that a learner can read, and `extras` are those that are only stored.
     `resets` has, for rows that begin an episode, the snapshot from which it can be replayed.
     """
@@ -49,6 +50,7 @@ class StepBatch:
     iteration: NDArray[np.int32] | None = None
     global_step: NDArray[np.int64] | None = None
     cut: NDArray[np.bool_] | None = None
+    lacks_final_state: NDArray[np.bool_] | None = None
     annotations: dict[str, NDArray[Any]] = field(default_factory=dict)
     extras: dict[str, pa.Array] = field(default_factory=dict)
     resets: dict[int, bytes] = field(default_factory=dict)
@@ -115,6 +117,9 @@ class StepBatch:
         numbers = {name: getattr(self, name) for name in _NUMBER_COLUMNS}
         numbers |= {"done": self.done, "value_heads": self.value_heads if has_heads else None, **self.annotations}
         finals = {"final_state": spaces.to_arrow(state_space, self.final_state, flat=True)}
+        if self.lacks_final_state is not None:
+            is_known = ~self.lacks_final_state[self.final_rows]
+            finals["final_state"] = finals["final_state"].take(arrow.masked(np.arange(len(is_known)), is_known))
         if self.final_value is not None:
             finals["final_value"] = arrow.from_numpy(self.final_value)
         if has_heads and self.final_value_heads is not None:
