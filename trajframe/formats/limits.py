@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from trajframe.formats.errors import SourceError
+from trajframe.table.named_arrays import MAX_NESTING as MAX_NESTING
 
 MAX_COLUMNS = 50_000
-MAX_NESTING = 16
 MAX_ROW_BYTES = 256 * 2**20
 MAX_EXPANSION = 1000
 CHUNK_BYTES = 8 * 2**20

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -18,11 +18,13 @@ from trajframe.formats.layouts.time_major import is_sb3_buffer, sb3_arrays
 from trajframe.formats.names import ColumnNames, Options
 from trajframe.formats.readers.arrays import of_arrays
 from trajframe.formats.readers.columnar import from_arrow
-from trajframe.formats.readers.objects import from_pandas, from_polars, from_values, named_arrays, on_host
+from trajframe.formats.readers.objects import from_pandas, from_polars, from_values
 from trajframe.formats.readers.raw import Raw, numbered
 from trajframe.formats.readers.records import Arrays, are_episodes, episode_frames
 from trajframe.formats.spool import Spool, joined
 from trajframe.store.files import PATH_TYPES
+from trajframe.table.copies import host
+from trajframe.table.named_arrays import as_mapping, named_arrays
 
 _ORIGIN = "the table"
 
@@ -62,8 +64,7 @@ def as_polars(table: Any) -> Any:
 
 
 def _raw(table: Any, options: Options) -> Raw:
-    if is_sb3_buffer(table):
-        table = sb3_arrays(table)
+    table = sb3_arrays(table) if is_sb3_buffer(table) else as_mapping(table)
     if isinstance(table, np.ndarray) and table.dtype.names:
         table = {name: table[name] for name in table.dtype.names}
     if isinstance(table, Mapping) and not all(isinstance(column, pl.Series) for column in table.values()):
@@ -79,7 +80,7 @@ def _frame(table: Any, options: Options) -> pl.DataFrame:
     if isinstance(table := as_polars(table), pl.DataFrame):
         return table
     if hasattr(table, "__iter__") and not isinstance(table, str | bytes | np.ndarray):
-        return _from_items([_as_mapping(item) for item in table], options)
+        return _from_items([as_mapping(item) for item in table], options)
     remedy = "Read a file with tj.read" if isinstance(table, PATH_TYPES) else "Convert it to one"
     raise TrajframeError(
         f"as_steps takes a table, a dict of arrays or a list of episodes, not {type(table).__name__}. {remedy}."
@@ -107,7 +108,7 @@ def _from_items(items: list[Any], options: Options) -> pl.DataFrame:
 
 def _are_steps(records: list[Mapping[Any, Any]], options: Options) -> bool:
     if rewards := [record[name] for record in records if (name := options.by_role(record).get("reward"))]:
-        return options.layout != "episodes" and all(np.ndim(on_host(reward)) == 0 for reward in rewards)
+        return options.layout != "episodes" and all(np.ndim(host(reward)) == 0 for reward in rewards)
     is_rlds = any(isinstance(record.get("steps"), list | Mapping) for record in records)
     return not (is_rlds or are_episodes(records, options, _ORIGIN))
 
@@ -138,9 +139,3 @@ def _with_flat_infos(record: Mapping[Any, Any]) -> dict[Any, Any]:
     infos = {name: value for name, value in record.items() if name in ("info", "infos") and isinstance(value, Mapping)}
     flat = {f"{name}/{key}": value for name, info in infos.items() for key, value in info.items()}
     return {name: value for name, value in record.items() if name not in infos} | flat
-
-
-def _as_mapping(item: Any) -> Any:
-    if is_dataclass(item):
-        return {field.name: getattr(item, field.name) for field in fields(item)}
-    return item._asdict() if hasattr(item, "_asdict") else item

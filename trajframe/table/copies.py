@@ -12,9 +12,10 @@ from trajframe.table.spaces import NUMERIC, Space, SpaceValues
 
 
 def host(value: Any) -> Any:
-    """A tensor, wherever it is, as something that NumPy reads."""
+    """A tensor or array, on whichever device, as something that NumPy reads. bfloat16 becomes float32."""
     if not hasattr(value, "detach"):
-        return value
+        is_bfloat16 = getattr(getattr(value, "dtype", None), "kind", "") == "V" and value.dtype.name == "bfloat16"
+        return np.asarray(value).astype(np.float32) if is_bfloat16 else value
     tensor = value.detach().cpu()
     return (tensor.float() if "bfloat16" in str(getattr(tensor, "dtype", "")) else tensor).numpy()
 

@@ -8,8 +8,8 @@ import polars as pl
 
 from trajframe.formats.layouts.base import Rows, by_episode, flat
 from trajframe.formats.readers.column_types import find_types
-from trajframe.formats.readers.objects import named_arrays
 from trajframe.formats.readers.raw import Raw
+from trajframe.table.named_arrays import named_arrays
 
 
 def recognises(raw: Raw) -> bool:

@@ -13,11 +13,11 @@ import polars as pl
 from trajframe.formats import limits
 from trajframe.formats.errors import NotSteps, Place, SourceError, shown
 from trajframe.formats.names import MARKER_ROLES, SPACE_ROLES, ColumnNames, Options, role_of, roles_of
-from trajframe.formats.readers.objects import named_arrays
 from trajframe.formats.readers.raw import LINE, Raw
 from trajframe.formats.readers.records import Arrays, are_episodes, episode_frames
 from trajframe.formats.readers.text import Text, open_text
 from trajframe.formats.spool import Spool
+from trajframe.table.named_arrays import named_arrays
 
 Record = dict[str, Any]
 

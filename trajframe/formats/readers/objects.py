@@ -1,17 +1,15 @@
 """Python's values, NumPy's arrays, tensors and pandas' frames as columns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import polars as pl
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from trajframe.formats import limits
 from trajframe.formats.errors import SourceError
 from trajframe.formats.readers.arrays import as_frame
 from trajframe.formats.readers.columnar import plain
+from trajframe.table.named_arrays import named_arrays
 
 
 def from_values(name: str, values: Sequence[Any]) -> pl.Series:
@@ -43,40 +41,6 @@ def from_pandas(table: Any) -> pl.DataFrame:
         for name, column in table.items()
     ]
     return pl.DataFrame(columns)
-
-
-def on_host(value: Any) -> Any:
-    return value.detach().cpu().numpy() if hasattr(value, "detach") else value
-
-
-def named_arrays(table: Mapping[Any, Any], prefix: str = "") -> dict[str, NDArray[Any]]:
-    """Each array by its path, such as obs/position. Tuples of arrays and lists of dicts are taken apart too."""
-    limits.check_nesting(prefix.count("/"), prefix)
-    arrays: dict[str, NDArray[Any]] = {}
-    for key, value in table.items():
-        name, value = f"{prefix}{key}", on_host(value)
-        if isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1:
-            value = value.tolist()
-        if isinstance(value, list) and value and all(isinstance(item, Mapping) for item in value):
-            value = {
-                inner: [item.get(inner) for item in value] for inner in dict.fromkeys(k for item in value for k in item)
-            }
-        if isinstance(value, tuple) and value and all(isinstance(part, np.ndarray | Mapping) for part in value):
-            value = dict(enumerate(value))
-        if isinstance(value, Mapping):
-            arrays |= named_arrays(value, f"{name}/")
-        elif value is not None:
-            arrays[name] = _array(value)
-    return arrays
-
-
-def _array(value: Any) -> NDArray[Any]:
-    items = [on_host(item) for item in value] if isinstance(value, list | tuple) else value
-    try:
-        is_masked = any(map(np.ma.isMaskedArray, items if isinstance(items, list) else [items]))
-        return np.ma.array(items) if is_masked else np.asarray(items)
-    except ValueError:
-        return np.fromiter((item.tolist() if hasattr(item, "tolist") else item for item in items), object)
 
 
 def nested(fields: list[tuple[list[str], pl.Series]]) -> pl.Series:

@@ -12,10 +12,10 @@ from trajframe.formats import limits
 from trajframe.formats.errors import NotSteps, Place, SourceError, column_option, listed
 from trajframe.formats.names import FLAG_ROLES, Options, roles_of
 from trajframe.formats.readers.arrays import as_frame
-from trajframe.formats.readers.objects import named_arrays
 from trajframe.formats.readers.raw import LINE
 from trajframe.table import arrow
 from trajframe.table.flags import FLAGS
+from trajframe.table.named_arrays import named_arrays
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 
