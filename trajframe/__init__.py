@@ -13,8 +13,11 @@ __version__ = "0.2.0"
 _MODULES = ("arrays", "plot")
 _HOMES = {
     "check": "analysis.check.linter",
+    "column_stats": "analysis.column_stats",
     "compare": "analysis.comparison",
     "learning_curves": "analysis.curves",
+    "map_state": "analysis.editing",
+    "trim": "analysis.editing",
     "to_numpy": "analysis.reshape",
     "unnest_state": "analysis.reshape",
     "by_episode": "analysis.sampling",
@@ -69,8 +72,11 @@ if TYPE_CHECKING:
     from trajframe import arrays as arrays
     from trajframe import plot as plot
     from trajframe.analysis.check.linter import check as check
+    from trajframe.analysis.column_stats import column_stats as column_stats
     from trajframe.analysis.comparison import compare as compare
     from trajframe.analysis.curves import learning_curves as learning_curves
+    from trajframe.analysis.editing import map_state as map_state
+    from trajframe.analysis.editing import trim as trim
     from trajframe.analysis.reshape import to_numpy as to_numpy
     from trajframe.analysis.reshape import unnest_state as unnest_state
     from trajframe.analysis.sampling import by_episode as by_episode

@@ -38,7 +38,8 @@ def test_a_commands_options_are_its_functions_keywords_and_their_help_has_its_de
     function = {"advantages": tj.recompute, "plot": tj.plot.save, "suite": tj.run_suite}.get(name) or getattr(tj, name)
     keywords = inspect.signature(function).parameters
     for option in get_command(app).commands[name].params:
-        if option.required or option.is_eager or option.name == "as_json":  # an eager one prints and exits
+        # An eager one prints and exits, and `describe --columns` calls another function.
+        if option.required or option.is_eager or option.name in ("as_json", "by_entry"):
             continue
         default = keywords[option.name].default
         assert option.default is None

@@ -211,3 +211,11 @@ def test_a_full_disk_is_an_error_and_no_crash(tmp_path, cli):
     small = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (12_000_000,) * 2)
     result = cli("convert", "runs", "--out", "x-v0", "--to", "minari", status=2, preexec_fn=small)
     assert "Free some space" in result.stderr and [path.name for path in tmp_path.iterdir()] == ["runs"]
+
+
+def test_exported_actions_lie_in_their_space_and_come_back_as_sampled(tmp_path):
+    sampled = tj.collect("Pendulum-v1", n_episodes=1, out=tmp_path / "runs").collect()["action"].to_numpy()
+    folder = tj.convert(tmp_path / "runs", tmp_path / "pendulum-v0", to="minari")
+    assert np.abs(sampled).max() > 2
+    np.testing.assert_array_equal(minari.load_dataset("pendulum-v0")[0].actions, sampled.clip(-2, 2))
+    np.testing.assert_array_equal(tj.read(folder)["action"].to_numpy(), sampled)

@@ -169,3 +169,17 @@ def test_what_cannot_be_replayed_is_refused(change, episode, message):
     steps = tj.collect("Hopper-v5", n_episodes=2, lanes=1, workers=1)
     with pytest.raises(tj.TrajframeError, match=message):
         tj.replay(change(steps), episode=episode)
+
+
+def test_untouched_episodes_replay_after_being_trimmed_merged_and_converted(tmp_path):
+    for name, gravity in {"earth": 10.0, "moon": 1.6}.items():
+        tj.collect("Pendulum-v1", n_episodes=3, env_args={"g": gravity}, out=tmp_path / "runs", name=name)
+    episode, step = pl.col("episode"), pl.col("step")
+    steps = tj.trim(tj.read(tmp_path / "runs"), (episode == 0) | ((episode == 1) == (step < 50)))
+    once = tj.write(steps, tmp_path, name="once", info=tmp_path / "runs")
+    twice = tj.write(tj.read(once).filter(episode > 0), tmp_path, name="twice", info=once)
+    for run in (once, tj.convert(twice, tmp_path / "copy")):
+        for number, length in {1: 50, 3: 200, 4: 50}.items():
+            shown = tj.replay(run, episode=number)
+            assert (shown.method, shown.steps, shown.max_state_error) == ("environment", length, 0)
+    assert tj.replay(once, episode=2).method == "states"  # its head was cut, so the reset is not its own

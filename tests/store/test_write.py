@@ -77,7 +77,6 @@ def test_an_empty_table_is_an_empty_run(tmp_path):
         (episode([1]).with_columns(step=0.5), {}, "whole numbers"),
         (episode([1]).with_columns(reward=pl.lit("one")), {}, "cannot store reward"),
         (pl.DataFrame({"reward": [1]}), {}, "no done"),
-        (pl.concat([episode([1]), episode([1], run="b")]), {"name": "x"}, "holds 2"),
         (pl.concat([episode([1]), episode([1], run="../b")]), {}, "cannot name a run"),
     ],
 )
@@ -121,3 +120,37 @@ def test_the_source_folder_lends_its_provenance_under_a_new_id(tmp_path):
     assert len({info.run_id for info in infos}) == 5
     with pytest.raises(tj.TrajframeError, match="none have the name 'c'"):
         tj.write(episode([1], run="c"), tmp_path / "other", info=tmp_path / "in")
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_runs_merge_under_one_name_with_episodes_of_their_own(tmp_path, small_files, shuffle):
+    for run, seed in {"a": 0, "b": 1}.items():
+        info = tj.RunInfo(env="Mine-v0", gamma=0.9, seed=seed, tags={"robot": "arm", "day": seed})
+        tj.write(random_run(range(1, 41), run=run, seed=seed), tmp_path / run, info=info)
+    folders = [tmp_path / "a", tmp_path / "b"]
+    steps = tj.read(folders).filter(pl.col("episode") != 7)
+    given = pl.concat([steps[:1], steps[1:].sample(fraction=1, shuffle=shuffle, seed=0)])
+    (merged,) = stored_runs(tj.write(given.lazy(), tmp_path, name="both", info=folders))
+    expected = steps.with_columns(pl.col("episode") + 40 * (pl.col("run") == "b"), run=pl.lit("both"))
+    assert_frame_equal(tj.read(merged.folder), expected)
+    info = merged.info
+    assert (info.env, info.gamma, info.seed, info.tags) == ("Mine-v0", 0.9, None, {"robot": "arm"})
+    assert info.history[-1]["source_runs"] == [{"run": "a", "episode_offset": 0}, {"run": "b", "episode_offset": 40}]
+
+
+def test_merging_values_of_two_discounts_draws_a_warning(tmp_path):
+    for run, gamma in {"a": 0.9, "b": 0.5}.items():
+        tj.write(random_run([2], run=run), tmp_path / "in", info=tj.RunInfo(gamma=gamma))
+    with pytest.warns(tj.TrajframeWarning, match="differ in gamma"):
+        merged = tj.write(tj.read(tmp_path / "in"), tmp_path, name="both", info=tmp_path / "in")
+    assert tj.runs(merged)["gamma"].item() is None
+
+
+def test_an_edited_state_loses_its_space_and_another_runs_rows_only_borrow(tmp_path):
+    steps = tj.collect("Pendulum-v1", n_episodes=2, out=tmp_path, name="a").collect()
+    edited = tj.write(tj.map_state(steps, lambda states: states * 9), tmp_path, name="b", info=tmp_path / "a")
+    other = tj.write(tj.collect("Pendulum-v1", n_episodes=1, seed=5), tmp_path, name="c", info=tmp_path / "a")
+    infos = [stored_runs(run)[0].info for run in (edited, other)]
+    assert [(bool(info.observation_space), bool(info.action_space)) for info in infos] == [(False, True), (True, True)]
+    assert tj.check(edited).is_empty()
+    assert tj.replay(other, episode=0).method == "states"

@@ -131,7 +131,7 @@ def unnest_state(
     if isinstance(schema[column], pl.List) and steps.lazy().drop_nulls(column).head(1).collect().height:
         raise TrajframeError(f"the lists in {column} differ in length. Choose rows of one environment first.")
     if names is None:
-        stored = _shared_labels(runs, column, schema[column])
+        stored = shared_labels(runs, column, schema[column])
         names = [stored.get(entry.name, entry.name) for entry in found]
     labels = [names] if isinstance(names, str) else list(names)
     if len(labels) != len(found):
@@ -146,7 +146,7 @@ def unnest_state(
     return steps.select(*map(pl.nth, range(place)), *unnested, *map(pl.nth, range(place + 1, len(schema))))
 
 
-def _shared_labels(runs: Sequence[Run], column: str, dtype: Any) -> dict[str, str]:
+def shared_labels(runs: Sequence[Run], column: str, dtype: Any) -> dict[str, str]:
     """The names that the runs store for `column`. A run that stores none goes with the others."""
     named = [(run.info.run, labels) for run in runs if (labels := entry_labels(run.info, column, dtype))]
     for run, labels in named:

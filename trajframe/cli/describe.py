@@ -1,10 +1,12 @@
 """`trajframe describe`."""
 
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from trajframe.cli import options
 from trajframe.cli.options import SourceArgument, passes_on
-from trajframe.cli.output import print_json, print_result
+from trajframe.cli.output import print_json, print_result, print_table
 from trajframe.errors import printable, short_number
 
 # Two tables, since one that held all this beside a run's name would not fit in 80 columns.
@@ -17,11 +19,15 @@ _RETURNS = {
     "max": "max_return",
     "last 100": "last_100_return",
 }
+_MOST_ENTRIES = 64
+_ByEntry = Annotated[bool, typer.Option("--columns", help="Summarise each entry of state and action instead.")]
 
 
 @passes_on(**options.CHOOSING, **options.READING)
-def command(source: SourceArgument, *, as_json: bool, **keywords: Any) -> None:
+def command(source: SourceArgument, by_entry: _ByEntry = False, *, as_json: bool, **keywords: Any) -> None:
     """Summarise each run: its steps, episodes, endings and returns."""
+    if by_entry:
+        return _print_column_stats(source, as_json, keywords)
     from trajframe import describe
 
     rows = describe(source, **keywords).to_dicts()
@@ -31,6 +37,21 @@ def command(source: SourceArgument, *, as_json: bool, **keywords: Any) -> None:
     print_result(_table("run", _COUNTS, rows), "", _table("episode return", _RETURNS, rows), "")
     left_out = sum(row["incomplete"] for row in rows)
     print_result(f"Returns are of complete episodes; {left_out:,} incomplete left out.")
+
+
+def _print_column_stats(source: list[str], as_json: bool, keywords: dict[str, Any]) -> None:
+    from trajframe import column_stats
+    from trajframe.analysis.inputs import Opened
+    from trajframe.formats.sources import open_runs
+
+    stats = column_stats(Opened(source, open_runs(source, **keywords)))
+    if as_json:
+        return print_json(stats.to_dicts())
+    shown = stats.group_by("column", maintain_order=True).head(_MOST_ENTRIES).drop("column")
+    rows = [[entry, *map(short_number, figures)] for entry, *figures in shown.rows()]
+    print_table([shown.columns, *rows], [name != "entry" for name in shown.columns])
+    if left_out := len(stats) - len(shown):
+        print_result("", f"{left_out:,} more entries are left out. --json has them all.")
 
 
 def _table(corner: str, columns: dict[str, str], rows: list[dict[str, Any]], width: int = 80) -> str:

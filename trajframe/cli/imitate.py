@@ -10,7 +10,9 @@ from trajframe.learn.known import algorithm_names
 
 
 @passes_on(
-    method=Option(str, "The learner. Default: bc (cloning).", metavar="|".join(algorithm_names(imitates=True))),
+    method=Option(
+        str, "The learner; bc is behaviour cloning. Default: bc.", metavar="|".join(algorithm_names(imitates=True))
+    ),
     n_episodes=Option(int, "Use only the first N demonstrations.", "--episodes"),
     **options.READING,
     **training_options(without=("algo", "clip", "reuse", "ratio_cap", "min_ess")),

@@ -13,6 +13,7 @@ from trajframe.store.files import AnyPath, StrPath, exists, local_path, require_
 from trajframe.store.info import RunInfo
 from trajframe.store.parts import Names, located
 from trajframe.store.remote import StorageOptions
+from trajframe.store.resets import all_snapshots, snapshots_in
 from trajframe.store.writer import new_runs
 
 TARGETS = ("parquet", "csv", "npz", "minari")
@@ -143,8 +144,9 @@ def _store(runs: list[Run], infos: list[RunInfo], out: AnyPath) -> Conversion:
     steps = episodes = 0
     with new_runs(out, infos) as writers:
         for run, writer in zip(runs, writers, strict=True):
+            resets = all_snapshots(run.stored)
             for batch in run.batches():
-                writer.add(batch)
+                writer.add(batch, resets=snapshots_in(batch, resets))
                 steps, episodes = steps + batch.num_rows, episodes + len(batch["episode"].unique())
             writer.close(run.stored.status_of_copy if run.stored else "finished")
     path = writers[0].folder if len(writers) == 1 else out

@@ -12,8 +12,7 @@ from trajframe.errors import TrajframeError, argument, option, require_whole
 from trajframe.formats.errors import listed
 from trajframe.formats.sources import Run
 from trajframe.store.info import RunInfo
-from trajframe.store.parts import reading
-from trajframe.store.resets import find_reset, read_resets
+from trajframe.store.resets import info_for, run_snapshots
 from trajframe.table import arrow, spaces
 from trajframe.table.boundaries import BrokenEpisode
 from trajframe.table.episodes import episodes
@@ -85,15 +84,16 @@ def find_episode(runs: Sequence[Run], episode: int | str) -> StoredEpisode:
         raise BrokenEpisode.between(run.info.run, number, *step[gaps[0] : gaps[0] + 2].tolist())
     table = arrow.from_polars(rows, compat_level=pl.CompatLevel.oldest())
     has_final_state = "final_state" in rows.columns and rows["final_state"].is_not_null()[-1]
+    reset = next((file[number] for file in run_snapshots(run.stored) if number in file), None) if step[0] == 0 else None
     return StoredEpisode(
-        info=run.info,
+        info=info_for(reset, run.info),
         number=number,
         first_step=int(step[0]),
         episode_return=episodes(rows)["episode_return"].item(),
         states=table["state"],
         final_state=table["final_state"][-1:] if has_final_state else None,
         actions=table["action"] if "action" in rows.columns else None,
-        reset=_snapshot(run, number) if step[0] == 0 else None,
+        reset=reset,
         is_from_files=run.path is not None,
     )
 
@@ -125,11 +125,3 @@ def _ranked(runs: Sequence[Run], which: int | str) -> tuple[Run, int]:
 
 def _names(runs: Sequence[Run]) -> str:
     return listed([str(run.info.run) for run in runs])
-
-
-def _snapshot(run: Run, episode: int) -> bytes | None:
-    for part in run.stored.parts if run.stored else ():
-        with reading(part.path):
-            if (encoded := read_resets(part.path)) and (snapshot := find_reset(encoded, episode)):
-                return snapshot
-    return None

@@ -3,18 +3,20 @@
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from trajframe.errors import TrajframeError, counted, note, option, warn
+from trajframe.errors import TrajframeError, counted, note, warn
 from trajframe.store.entry_names import EntryNames, with_names
-from trajframe.store.files import PATH_TYPES, AnyPath, StrPath
+from trajframe.store.files import AnyPath, StrPath
 from trajframe.store.info import RunInfo
-from trajframe.store.parts import located, source_text
+from trajframe.store.parts import Source, located
+from trajframe.store.provenance import Origin, merged_info, origin_of, origins_in, with_task
 from trajframe.store.remote import StorageOptions
-from trajframe.store.runs import stored_runs
+from trajframe.store.resets import snapshots_in
 from trajframe.store.writer import FILE_BYTES, RunWriter, new_runs
 from trajframe.table import arrow
 from trajframe.table.assembler import MEMORY_BUDGET
@@ -33,7 +35,7 @@ from trajframe.table.flags import FLAGS, WrongType, flag, holds_numbers
 from trajframe.table.schema import COLUMN_TYPES, KEY, final_type
 from trajframe.table.spaces import flatten_states
 
-_PLACE = "__place"
+_PLACE, _NUMBER = "__place", "__number"
 
 
 def write(
@@ -41,19 +43,23 @@ def write(
     out: StrPath,
     *,
     name: str | None = None,
-    info: RunInfo | StrPath | None = None,
+    info: RunInfo | Source | None = None,
     state_names: EntryNames = None,
     action_names: EntryNames = None,
     storage_options: StorageOptions = None,
 ) -> AnyPath:
     """Store `steps` as new runs in the folder `out`. Returns the run's folder, or `out` if there are several runs.
 
-    A run is called `name`, else as its `run` column says. Missing keys are worked out, other missing columns are null,
-    and extra columns are kept. The rows may come in any order; a lazy table whose episodes are not scattered is stored
-    in bounded memory. If anything fails, nothing is left in `out`.
+    A run is called as its `run` column says, or `name`. With `name`, several runs are merged into one: each one's
+    episodes are numbered above those of the run before, and the footer keeps what all the runs agree on.
+
+    Missing keys are worked out, other missing columns are null, and extra columns are kept. The rows may come in any
+    order; a lazy table whose episodes are not scattered is stored in bounded memory. If anything fails, nothing is left
+    in `out`.
 
     `info` is the provenance for the footers: a `RunInfo`, or the folder that the rows were read from, whose γ, spaces
-    and settings are then kept under a new run id. If that folder holds several runs, they are matched by name.
+    and settings are then kept under a new run id, and whose untouched episodes still replay. If `info` holds several
+    runs or is a list of folders, they are matched by name.
     `state_names` and `action_names` are as in `tj.collect`, and replace those of `info`.
 
     >>> steps = pl.DataFrame({"reward": [1.0, 2.0, 3.0], "done": [False, True, True]})
@@ -63,50 +69,71 @@ def write(
     """
     out, info = located(out, storage_options), located(info, storage_options)
     require_table(steps, "write")
-    sources = _provenance(info)
+    origins = origins_in(info)
     try:
-        rows = _in_format(steps.lazy(), sources)
+        rows = _in_format(steps.lazy(), [origin.info for origin in origins])
         index = _index(rows)
-        runs = index.group_by("run", maintain_order=True).agg(pl.col("env").drop_nulls().first(), pl.max("stop"))
+        first_rows = _first_rows(rows, index if origins[0].stored else index.clear())
+        runs = [_inherited(episodes, first_rows, origins) for episodes in index.partition_by("run") or [index]]
         if name is not None and len(runs) > 1:
-            raise TrajframeError(
-                f"{option('name')} names one run, and the table holds {len(runs)}. Filter it, or leave name out."
-            )
+            runs = [_merged(runs, rows)]
         infos = []
-        for run, env in runs.select("run", "env").rows() or [(None, None)]:
-            own = _source_of(run, sources)
-            names = (name, run if "run" in steps.collect_schema() else None, own.run)
+        for run in runs:
+            names = (name, run.name if "run" in steps.collect_schema() else None, run.info.run)
             chosen = next((candidate for candidate in names if candidate is not None), None)
-            run_id = own.run_id if own is info and len(runs) <= 1 else secrets.token_hex(16)
-            own = _named(own, {"state": state_names, "action": action_names}, rows, is_inherited=own is not info)
-            infos.append(replace(own, run=chosen, run_id=run_id, env=own.env or env))
+            is_given = isinstance(info, RunInfo)
+            run_id = run.info.run_id if is_given and index["run"].n_unique() <= 1 else secrets.token_hex(16)
+            own = _named(run.info, {"state": state_names, "action": action_names}, rows, is_inherited=not is_given)
+            infos.append(replace(own, run=chosen, run_id=run_id))
+        index = pl.concat(run.episodes for run in runs)
         with new_runs(out, infos) as writers:
-            _store(rows, index, writers, runs["stop"].to_list())
+            _store(rows, index, writers, runs)
     except (pl.exceptions.PolarsError, pa.ArrowException) as error:
         raise TrajframeError(f"cannot store the table: {str(error).strip().splitlines()[0]}") from error
     return writers[0].folder if len(writers) == 1 else writers[0].folder.parent
 
 
-def _provenance(info: RunInfo | StrPath | None) -> list[RunInfo]:
-    if info is None or isinstance(info, RunInfo):
-        return [info or RunInfo()]
-    if not isinstance(info, PATH_TYPES):
-        raise TrajframeError(
-            f"info must be a stored run's folder or a tj.RunInfo, as in tj.RunInfo(env='CartPole-v1'), not {info!r}."
-        )
-    if not (infos := [run.info for run in stored_runs(info) if run.is_own]):
-        raise TrajframeError(f"{source_text(info)} holds no run that trajframe stored. Give info as a tj.RunInfo.")
-    return [replace(own, history=[*own.history, {"command": "write", "source_run": own.run}]) for own in infos]
+class _NewRun(NamedTuple):
+    """`name` is the table's for the run, `episodes` are its rows of the index, and `resets` go by their `number`."""
+
+    name: str | None
+    episodes: pl.DataFrame
+    info: RunInfo
+    resets: dict[int, bytes]
 
 
-def _source_of(run: str | None, sources: Sequence[RunInfo]) -> RunInfo:
-    matches = sources if len(sources) == 1 else [source for source in sources if source.run == run]
-    if len(matches) != 1:
-        raise TrajframeError(
-            f"info names a folder of {len(sources)} runs, of which {len(matches) or 'none'} have the name {run!r}. "
-            "Give the folder of the one run that the rows came from."
-        )
-    return matches[0]
+def _first_rows(rows: pl.LazyFrame, index: pl.DataFrame) -> pl.DataFrame:
+    """The state and action at the lowest `global_step` of each run in `index`."""
+    clocks = index.group_by("run").agg(global_step=pl.min("first_clock")).drop_nulls("global_step")
+    if clocks.is_empty():
+        return clocks
+    wanted = rows.select("run", pl.col("global_step").cast(pl.Int64), pl.col("^(state|action)$"))
+    return wanted.join(clocks.lazy(), on=["run", "global_step"], how="semi").collect()
+
+
+def _inherited(episodes: pl.DataFrame, first_rows: pl.DataFrame, origins: Sequence[Origin]) -> _NewRun:
+    """One run of the table, with what the run that it came from says of it."""
+    name, env = episodes.select(pl.first("run"), pl.col("env").drop_nulls().first()).row(0)
+    origin = origin_of(name, origins).fitted_to(name, first_rows.filter(pl.col("run").eq_missing(name)).head(1))
+    return _NewRun(name, episodes, replace(origin.info, env=origin.info.env or env), origin.snapshots(episodes))
+
+
+def _merged(runs: Sequence[_NewRun], rows: pl.LazyFrame) -> _NewRun:
+    """One run, in which the episodes of each of `runs` are numbered above those of the one before."""
+    offsets, free = {}, 0
+    for run in runs:
+        lowest, highest = run.episodes.select(low=pl.min("number"), high=pl.max("number")).row(0)
+        offsets[run.name] = free - min(lowest, 0)
+        free = offsets[run.name] + highest + 1
+    has_values = "value" in rows.collect_schema() and len(rows.select("value").drop_nulls().head(1).collect()) > 0
+    info = merged_info([run.info for run in runs], offsets, has_values=has_values)
+    resets = {
+        number + offsets[run.name]: with_task(snapshot, run.info, info)
+        for run in runs
+        for number, snapshot in run.resets.items()
+    }
+    episodes = pl.concat(run.episodes.with_columns(pl.col("number") + offsets[run.name]) for run in runs)
+    return _NewRun(None, episodes, info, resets)
 
 
 def _named(info: RunInfo, given: Mapping[str, EntryNames], rows: pl.LazyFrame, *, is_inherited: bool) -> RunInfo:
@@ -160,8 +187,12 @@ def _as_array(steps: pl.LazyFrame, name: str) -> pl.Expr:
 
 
 def _index(rows: pl.LazyFrame) -> pl.DataFrame:
-    """A row for each episode in the order of storage, with the `stop` of its rows there and its first step."""
+    """A row for each episode in the order of storage, with its `number` and the `stop` of its rows there.
+
+    It also has the episode's `first_step`, and as `first_clock` its lowest `global_step`.
+    """
     row, step = pl.col(_PLACE), pl.col("step")
+    clock = pl.min("global_step") if "global_step" in rows.collect_schema() else pl.lit(None)
     is_whole = [(pl.col(key).cast(pl.Int64, strict=False) == pl.col(key)).fill_null(False) for key in KEY[1:]]
     index = (
         rows.with_row_index(_PLACE)
@@ -169,6 +200,7 @@ def _index(rows: pl.LazyFrame) -> pl.DataFrame:
         .agg(
             length=pl.len().cast(pl.Int64),
             first_step=step.min().cast(pl.Int64, strict=False),
+            first_clock=clock.cast(pl.Int64, strict=False),
             is_consecutive=is_consecutive(),
             goes_on=goes_on_after_done(),
             first_row=row.min(),
@@ -190,7 +222,8 @@ def _index(rows: pl.LazyFrame) -> pl.DataFrame:
         )
     is_contiguous = (index["last_row"] - index["first_row"] + 1 == index["length"]).all()
     index = index.sort(pl.min("first_row").over("run"), "first_row" if is_contiguous else "episode")
-    return index.select("run", "episode", "env", "length", "first_step", stop=pl.col("length").cum_sum())
+    index = index.with_columns(number=pl.col("episode").cast(pl.Int64), stop=pl.col("length").cum_sum())
+    return index.select("run", "episode", "number", "env", "length", "first_step", "first_clock", "stop")
 
 
 def _broken(rows: pl.LazyFrame, episodes: pl.DataFrame) -> TrajframeError:
@@ -203,11 +236,12 @@ def _broken(rows: pl.LazyFrame, episodes: pl.DataFrame) -> TrajframeError:
     return BrokenEpisode.between(run, episode, *steps[faults[0] : faults[0] + 2].tolist())
 
 
-def _store(rows: pl.LazyFrame, index: pl.DataFrame, writers: list[RunWriter], run_stops: list[int]) -> None:
+def _store(rows: pl.LazyFrame, index: pl.DataFrame, writers: list[RunWriter], runs: Sequence[_NewRun]) -> None:
     if index.is_empty():
         writers[0].add(_to_arrow(pl.DataFrame(schema=rows.collect_schema())))
         return writers[0].close()
-    stops, episode = index["stop"].to_numpy(), index["episode"]
+    stops, episode = index["stop"].to_numpy(), index["number"]
+    run_stops = [run.episodes["stop"][-1] for run in runs]
     written = current = 0
     for piece in _in_order(rows, index):
         while len(piece):
@@ -220,7 +254,8 @@ def _store(rows: pl.LazyFrame, index: pl.DataFrame, writers: list[RunWriter], ru
                 edge for edge in (written, written + size) if edge and stops[np.searchsorted(stops, edge)] != edge
             ]
             split = [int(episode[int(np.searchsorted(stops, edge))]) for edge in inside]
-            writers[current].add(_to_arrow(piece[:size]), split=split)
+            table = _to_arrow(piece[:size])
+            writers[current].add(table, split=split, resets=snapshots_in(table, runs[current].resets))
             piece, written = piece[size:], written + size
             if written == run_stops[current]:
                 writers[current].close()
@@ -228,13 +263,19 @@ def _store(rows: pl.LazyFrame, index: pl.DataFrame, writers: list[RunWriter], ru
 
 
 def _in_order(rows: pl.LazyFrame, index: pl.DataFrame) -> Iterator[pl.DataFrame]:
-    """The rows in the order of `index`, in pieces that end with an episode unless it is over the memory budget."""
+    """The rows in the order and with the episode numbers of `index`.
+
+    They come in pieces that end with an episode, unless it is over the memory budget.
+    """
     stops, lengths = index["stop"].to_numpy(), index["length"].to_numpy()
     offsets = index.lazy().select(
-        "run", "episode", (pl.col("stop") - pl.col("length") - pl.col("first_step")).alias(_PLACE)
+        "run",
+        "episode",
+        pl.col("number").alias(_NUMBER),
+        (pl.col("stop") - pl.col("length") - pl.col("first_step")).alias(_PLACE),
     )
     placed = rows.join(offsets, on=["run", "episode"], how="left", nulls_equal=True, maintain_order="left")
-    placed = placed.with_columns(pl.col(_PLACE) + pl.col("step").cast(pl.Int64))
+    placed = placed.with_columns(pl.col(_PLACE) + pl.col("step").cast(pl.Int64), episode=_NUMBER).drop(_NUMBER)
     held: list[pl.DataFrame] = []
     given = seen = kept = 0
     for batch in collect_batches(placed):

@@ -64,6 +64,7 @@ def _remedies() -> dict[str, str]:
             "Advantages that mix the two scales are wrong."
         ),
         "no_final_value": "Give final_value on those rows, or run tj.with_values, which needs final_state.",
+        "final_state_scale": "Go back to the table before the edit, and change both columns at once with tj.map_state.",
         "state_jump": (
             "Look for an unmarked reset, interleaved lanes, or an observation array that the environment reuses."
         ),

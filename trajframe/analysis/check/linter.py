@@ -10,6 +10,7 @@ import polars as pl
 
 from trajframe.analysis.check import rows as row_checks
 from trajframe.analysis.check.episodes import AutoresetAudit, beyond_time_limit, broken_episodes, time_limits
+from trajframe.analysis.check.final_states import FinalStateAudit
 from trajframe.analysis.check.findings import Finding, findings_table, found_in, refusal
 from trajframe.analysis.check.logprobs import LogprobAudit, Policies
 from trajframe.analysis.check.scale import HELD_ROWS, scale_columns, values_off_scale
@@ -231,7 +232,7 @@ class _RunAudit:
 
     def __init__(self, env: _EnvFacts, info: RunInfo, logprobs: LogprobAudit | None) -> None:
         self._env, self._info, self._logprobs, self._autoresets = env, info, logprobs, AutoresetAudit()
-        self._latest_values = pl.DataFrame()
+        self._final_states, self._latest_values = FinalStateAudit(), pl.DataFrame()
         self._stretches: list[pl.DataFrame] = []
         self._last_row = pl.DataFrame()
         self._has_reward = True
@@ -255,6 +256,7 @@ class _RunAudit:
         agreeing = rows.select("episode", "step", pl.col(FLAGS) & pl.col("done"))
         self._stretches.append(stretches(agreeing).with_columns(file=place))
         self._autoresets.add(rows)
+        self._final_states.add(rows)
         if self._logprobs is not None:
             self._logprobs.add(rows)
         if row_checks.is_known(rows, "value") and self._info.critic != "untrained":
@@ -280,6 +282,7 @@ class _RunAudit:
         if self._stretches:
             table = pl.concat(self._stretches, how="vertical_relaxed")
             yield from self._autoresets.findings()
+            yield from self._final_states.findings()
             yield from broken_episodes(table)
             yield from time_limits(table, self._env.time_limit)
             yield from beyond_time_limit(table, self._env.time_limit)

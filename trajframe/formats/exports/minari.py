@@ -16,6 +16,7 @@ from trajframe.errors import TrajframeError, import_extra, note, option, warn
 from trajframe.formats.errors import listed
 from trajframe.formats.exports.contents import Contents, cannot_hold, leaf_columns
 from trajframe.formats.names import KEPT_IN_INFOS
+from trajframe.formats.readers.minari import UNCLIPPED
 from trajframe.store.files import writing
 from trajframe.table import arrow
 from trajframe.table.flags import flags
@@ -108,8 +109,12 @@ def _bounds(dtype: np.dtype[Any]) -> tuple[float, float]:
 def _episodes(contents: Contents, state_space: Space, action_space: Space, file: Path) -> Iterator[dict[str, Any]]:
     left_out: dict[str, None] = {}
     without_final = headless = room = 0
+    clips = any(_clip(action_space, _values(action_space, frame["action"])) for frame in contents.frames())
+    if clips:
+        note(f"actions are clipped to their space, as the environment got them. infos/{UNCLIPPED} has the samples.")
     for frame in contents.frames():
-        infos = _infos(frame, contents, left_out)
+        # The logprobs are those of the actions as they were sampled, which importing puts back.
+        infos = _infos(frame.with_columns(pl.col("action").alias(UNCLIPPED)) if clips else frame, contents, left_out)
         ends = frame.with_columns(**flags(frame.schema)).select("terminated", "truncated").fill_null(False)
         start = 0
         for length in frame["episode"].rle().struct.field("len"):
@@ -123,9 +128,11 @@ def _episodes(contents: Contents, state_space: Space, action_space: Space, file:
                 final = steps["state"][-1:]
                 without_final += 1
             headless += steps["step"][0] > 0
+            actions = _values(action_space, steps["action"])
+            _clip(action_space, actions)
             yield {
                 "observations": _values(state_space, steps["state"], final),
-                "actions": _values(action_space, steps["action"]),
+                "actions": actions,
                 "rewards": steps["reward"].to_numpy(),
                 "terminations": ends["terminated"][rows].to_numpy(),
                 "truncations": ends["truncated"][rows].to_numpy(),
@@ -139,6 +146,15 @@ def _episodes(contents: Contents, state_space: Space, action_space: Space, file:
         warn(f"Minari needs each episode's final state, and {without_final:,} have none. Their last state is repeated.")
     if headless:
         warn(f"{headless:,} episodes lack their first steps, which Minari cannot mark. They will look whole.")
+
+
+def _clip(space: Space, actions: Any) -> bool:
+    """Clip sampled actions in place. Returns whether any lay outside the space."""
+    boxes = [(leaf, values) for leaf, values in leaves(space, actions) if isinstance(leaf, spaces.Box)]
+    outside = any(((values < box.low) | (values > box.high)).any() for box, values in boxes)
+    for box, values in boxes:
+        np.clip(values, box.low, box.high, out=values)
+    return outside
 
 
 def _values(space: Space, *columns: pl.Series) -> Any:

@@ -29,6 +29,8 @@ from trajframe.table import arrow
 from trajframe.table.space_json import space_from_json, space_to_json
 from trajframe.table.spaces import Space, parts, stored_dtype
 
+# The info in which an export keeps the actions as they were sampled, if it clipped any.
+UNCLIPPED = "unclipped_action"
 _FAULTS = (LookupError, TypeError, AttributeError, RecursionError)
 
 
@@ -64,7 +66,9 @@ def _steps(number: int, episode: Arrays, spaces_of: dict[str, Space | None], lea
             leave_out("the end flags that stand before an episode's last step", warn)
         steps[name] = np.array(flags[-1:].any())
     steps |= _values(spaces_of["observations"], episode, "observations")
-    steps |= {path: values[:length] for path, values in _values(spaces_of["actions"], episode, "actions").items()}
+    for path, values in _values(spaces_of["actions"], episode, "actions").items():
+        sampled = episode.pop(path.replace("actions", f"infos/{UNCLIPPED}", 1), None)
+        steps[path] = values[:length] if sampled is None else sampled[-length:]
     for path, values in episode.items():
         if (name := path.removeprefix("infos/")) == path:
             continue
