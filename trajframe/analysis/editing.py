@@ -44,13 +44,14 @@ def trim(steps: Frame, keep: str | pl.Expr | pl.Series) -> Frame:
     [(0, 0, 0, False, None), (0, 1, 1, True, 2), (1, 0, 3, False, None)]
     """
     require_table(steps, "trim")
-    given = steps.collect_schema()
+    given: pl.Schema = steps.collect_schema()
     rows = with_keys(steps.lazy())
     stretches = _stretches(rows.select(*KEY, *FLAGS), _evaluated(steps.lazy(), keep))
     finals = _finals(rows, stretches.filter("=is_cut").select(KEY))
     rows = rows.join(stretches.lazy(), on=KEY, how="inner", nulls_equal=True, maintain_order="left")
     rows = rows.join(finals.lazy(), on=KEY, how="left", nulls_equal=True, maintain_order="left")
-    is_cut, final_names = pl.col("=is_cut"), [name for name in _FINAL_OF if f"={name}" in finals.columns]
+    is_cut = pl.col("=is_cut")
+    final_names: list[str] = [name for name in _FINAL_OF if f"={name}" in finals.columns]
     rows = rows.with_columns(
         *(pl.coalesce(f"={name}", *([name] if name in given else [])).alias(name) for name in final_names),
         episode="=episode",
@@ -98,7 +99,7 @@ def _stretches(boundaries: pl.LazyFrame, keep: pl.Series) -> pl.DataFrame:
         first, later = episode.cast(pl.Int64) if rows["episode"].dtype.is_integer() else episode, pl.col("highest")
         later = later + reopenings.over("run").cast(pl.Int64)
     else:
-        first, later = episode.cast(pl.String), pl.format("{}/{}", episode, within_episode)
+        first, later = episode.cast(pl.String), episode.cast(pl.String) + "/" + within_episode.cast(pl.String)
     columns = {
         "=episode": pl.when(within_episode == 0).then(first).otherwise(later),
         "=step": steps_since(pl.col("starts")).cast(rows["step"].dtype),

@@ -98,8 +98,8 @@ def merged_info(infos: Sequence[RunInfo], offsets: Mapping[str | None, int], *, 
                 "Drop value and final_value, or compute them again with tj.with_values."
             )
     sources = [{"run": run, "episode_offset": offset} for run, offset in offsets.items()]
-    history = [*shared.get("history", ()), {"command": "write", "source_runs": sources}]
-    return RunInfo(**shared | {"history": history})
+    shared["history"] = [*shared.get("history", ()), {"command": "write", "source_runs": sources}]
+    return RunInfo(**shared)
 
 
 def with_task(snapshot: bytes, own: RunInfo, merged: RunInfo) -> bytes:

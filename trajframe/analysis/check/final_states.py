@@ -3,7 +3,8 @@
 The step to a final state is a step like any other, so it should be about as long as the steps before it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -79,7 +80,7 @@ class FinalStateAudit:
             return bool((_mostly(leaps[went_on]) | (_mostly(leaps) & is_rescaled)).any())
 
 
-def _some_entries(pairs: list[tuple[NDArray[np.generic], ...]], side: int) -> Floats:
+def _some_entries(pairs: Sequence[tuple[NDArray[Any], NDArray[Any]]], side: int) -> Floats:
     """Evenly spaced entries of each part of the states, which is side 0, or of the final states."""
     parts = [pair[side][:, :: 1 + pair[side].shape[1] // _HELD_ENTRIES] for pair in pairs]
     return np.concatenate(parts, axis=1, dtype=np.float64)
