@@ -12,6 +12,7 @@ from trajframe.errors import counted
 @passes_on(
     n_steps=Option(int, "At least this many steps. Default: 10,000.", "--steps", metavar="N", parser=count),
     n_episodes=Option(int, "Exactly this many episodes.", "--episodes", metavar="N", parser=count),
+    reset_seeds=options.RESET_SEEDS,
     policy=Option(str, "Who acts. Default: a fresh actor-critic.", metavar="RUN_OR_FILE|random"),
     iteration=Option(int, "An earlier checkpoint of the run that --policy names."),
     seed=options.SEED,
@@ -36,8 +37,8 @@ def command(env: RequiredEnv, out: RequiredOut, *, as_json: bool, **keywords: An
 
         def show(steps: int, episodes: int) -> None:
             detail = f"{steps:,} steps, {episodes:,} episodes"
-            if "n_episodes" in keywords:
-                update(episodes, keywords["n_episodes"], detail)
+            if wanted := keywords.get("n_episodes") or len(keywords.get("reset_seeds", ())):
+                update(episodes, wanted, detail)
             else:
                 update(steps, keywords.get("n_steps", DEFAULT_STEPS), detail)
 

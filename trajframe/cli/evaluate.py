@@ -14,6 +14,7 @@ from trajframe.errors import counted
 @passes_on(
     env=Option(str, "Default: the one that it was trained on.", metavar="ID"),
     n_episodes=Option(int, "How many episodes. Default: 20.", "--episodes"),
+    reset_seeds=options.RESET_SEEDS,
     stochastic=Option(bool, "Sample actions, as in training.", "--stochastic"),
     seed=options.SEED,
     iteration=Option(int, "An earlier checkpoint of the run."),

@@ -2,12 +2,14 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
+from itertools import chain
 from typing import Annotated, Any, TypeAlias
 
 import typer
 
-from trajframe.errors import TrajframeError
+from trajframe.errors import TrajframeError, argument
 from trajframe.jobs.flag_values import pairs, typed_pairs, whole_number
 
 Command: TypeAlias = Callable[..., None]
@@ -61,6 +63,21 @@ def count(text: str) -> int:
         raise typer.BadParameter(str(error)) from None
 
 
+def _listed_seeds(keyword: str, text: str) -> list[int]:
+    """The seeds of a text such as 0-9,20,30. A range includes both of its ends."""
+    from trajframe.rollout.plan import checked_reset_seeds
+
+    ranges = []
+    for part in text.split(","):
+        match = re.fullmatch(r"(\d{1,30})(?:-(\d{1,30}))?", part.strip())
+        if not match or not (seeds := range(int(match[1]), int(match[2] or match[1]) + 1)):
+            raise TrajframeError(
+                f"{argument(keyword)} takes seeds and rising ranges, as in 0-47 or 3,5,10-19, not {text!r}."
+            )
+        ranges.append(seeds)
+    return list(checked_reset_seeds(chain.from_iterable(ranges)))
+
+
 SourceArgument = Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Folders, files or globs of rollouts.")]
 RequiredOut = Annotated[str, typer.Option(metavar="DIR", help="The folder that holds runs.")]
 RequiredEnv = Annotated[str, typer.Option(metavar="ID", help="A Gymnasium id, or module:Id for your own environment.")]
@@ -68,6 +85,12 @@ _JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document
 
 OUT = Option(str, "The folder that holds runs.", metavar="DIR")
 SEED = Option(int, "The same seed and arguments give the same result. Default: 0.")
+RESET_SEEDS = Option(
+    str,
+    "One episode for each of these seeds of the reset, as in 0-47 or 3,5,10-19.",
+    metavar="SEEDS",
+    convert=_listed_seeds,
+)
 ENV_ARGS = Option(
     list[str], "An argument for gymnasium.make; repeatable.", "--env-arg", metavar="KEY=VALUE", convert=typed_pairs
 )

@@ -30,12 +30,14 @@ class Lanes(ABC):
 
     Between the two calls, `fresh` marks the lanes that begin an episode, and `resets` has their snapshots, by lane.
     `observations` are the environments' own objects, where there is one for each lane. If the lanes `can_wait`, one
-    that has ended and is not wanted shows its final state for one more tick.
+    that has ended and is not wanted shows its final state for one more tick. If episodes begin from given seeds,
+    `episode_seeds` has that of each lane's episode.
     """
 
     fresh: Flags
     resets: dict[int, bytes]
     observations: Sequence[Any] | None = None
+    episode_seeds: NDArray[np.int64] | None = None
     can_wait = True
 
     def __init__(self, task: Task) -> None:
@@ -85,10 +87,11 @@ class Lanes(ABC):
         )
 
 
-def open_lanes(task: Task, seeds: Sequence[int]) -> Lanes:
+def open_lanes(task: Task, seeds: Sequence[int], reset_seeds: Sequence[int] = ()) -> Lanes:
+    """A lane for each of `seeds`. Only separate environments can follow `reset_seeds`."""
     if task.stepper is not None:
         return StepperLanes(task, seeds)
-    return (VectorLanes if task.is_vectorized else SeparateLanes)(task, seeds)
+    return VectorLanes(task, seeds) if task.is_vectorized else SeparateLanes(task, seeds, reset_seeds)
 
 
 def _own_copy(space: Space, actions: SpaceValues) -> SpaceValues:
@@ -99,11 +102,15 @@ def _own_copy(space: Space, actions: SpaceValues) -> SpaceValues:
 
 
 class SeparateLanes(Lanes):
-    """An environment for each lane. One whose episode has ended is reset when it is next wanted."""
+    """An environment for each lane. One whose episode has ended is reset when it is next wanted.
+
+    Each lane's first reset takes its entry of `seeds`. With `reset_seeds`, lane i of n instead begins its episodes from
+    entries i, i + n, … of those.
+    """
 
     observations: list[Any]
 
-    def __init__(self, task: Task, seeds: Sequence[int]) -> None:
+    def __init__(self, task: Task, seeds: Sequence[int], reset_seeds: Sequence[int] = ()) -> None:
         super().__init__(task)
         self._space = task.observation_space
         self.envs = [task.make() for _ in seeds]
@@ -111,6 +118,8 @@ class SeparateLanes(Lanes):
         self._infos: list[Mapping[str, Any]] = [{}] * len(seeds)
         self._state = spaces.empty(self._space, len(seeds))
         self._to_reset: dict[int, int | None] = dict(enumerate(seeds))
+        self._coming_seeds = [iter(reset_seeds[lane :: len(seeds)]) for lane in range(len(seeds))]
+        self.episode_seeds = np.zeros(len(seeds), np.int64) if reset_seeds else None
         self.fresh = self._none = np.zeros(len(seeds), np.bool_)
         self.resets = {}
 
@@ -119,6 +128,9 @@ class SeparateLanes(Lanes):
             self._state, self.fresh = spaces.map_batches(np.copy, self._state), self.fresh.copy()
         for lane in starting:
             seed, self.fresh[lane] = self._to_reset.pop(lane), True
+            if self.episode_seeds is not None:
+                self.episode_seeds = self.episode_seeds.copy()
+                self.episode_seeds[lane] = seed = next(self._coming_seeds[lane])
             if (snapshot := before_reset(self.envs[lane], seed)) is not None:
                 self.resets[lane] = snapshot
             try:

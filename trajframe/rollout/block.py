@@ -38,7 +38,7 @@ class BlockReport:
 
     `batch` is ordered by tick and then by lane. `infos` and `state_infos` have the chosen values of each of its rows.
     `info_bytes` is the size of the arrays among those. The `episode_` arrays describe the episodes that ended.
-    `failure` cut the round short; the rows before it hold.
+    `episode_seeds` is empty without reset seeds. `failure` cut the round short; the rows before it hold.
     """
 
     block: int
@@ -54,6 +54,7 @@ class BlockReport:
     episode_ticks: NDArray[np.int64] = field(default_factory=_no_entries)
     episode_lengths: NDArray[np.int64] = field(default_factory=_no_entries)
     episode_returns: NDArray[np.float64] = field(default_factory=_no_entries)
+    episode_seeds: NDArray[np.int64] = field(default_factory=_no_entries)
 
 
 class Block:
@@ -66,7 +67,7 @@ class Block:
         count = len(plan.lanes)
         self._rng = np.random.default_rng(plan.seed)
         *lane_seeds, sampler_seed = self._rng.integers(2**31, size=count + 1).tolist()
-        self.lanes = open_lanes(task, lane_seeds)
+        self.lanes = open_lanes(task, lane_seeds, plan.reset_seeds)
         self._sampler = (
             batch_space(task.action_space, count) if task.is_vectorized else copy.deepcopy(task.action_space)
         )
@@ -128,7 +129,7 @@ class Block:
             picked = [self._state_infos.pick(infos[lane]) for lane in valid.nonzero()[0].tolist()]
         now = Situation(state, acting, self._rng, actor.deterministic, masks, lanes.fresh, None, lanes.observations)
         decision = self._checked_decision(now) if policy.is_foreign else policy.decide(now)
-        return Tick(state, valid, decision, masks, lanes.resets, picked)
+        return Tick(state, valid, decision, masks, lanes.resets, lanes.episode_seeds, picked)
 
     def _checked_decision(self, now: Situation) -> Decision:
         """That of a policy which runs somebody else's code."""
@@ -207,6 +208,8 @@ class Block:
         if batch and not (self._has_plain_states and isinstance(actor.critic, Critic | None)):
             batch.get()
         ended = np.flatnonzero(done)
+        if self.plan.reset_seeds:
+            report = replace(report, episode_seeds=np.array([tick.episode_seeds for tick in taken]).take(ended))
         return replace(
             report,
             doubts=tuple(self._doubts),

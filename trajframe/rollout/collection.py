@@ -21,7 +21,14 @@ from trajframe.rollout.adapters.simple import FunctionBehavior, NetworkBehavior
 from trajframe.rollout.behaviors import CriticSource, PolicySource, as_critic, is_stored
 from trajframe.rollout.columns import ChosenColumns
 from trajframe.rollout.driver import launch
-from trajframe.rollout.plan import VECTOR_BLOCK_LANES, LanePlan, RolloutPlan, plan_lanes, usual_lanes
+from trajframe.rollout.plan import (
+    VECTOR_BLOCK_LANES,
+    LanePlan,
+    RolloutPlan,
+    checked_reset_seeds,
+    plan_lanes,
+    usual_lanes,
+)
 from trajframe.rollout.storage import DriverStorage, Storage, open_storage
 from trajframe.store.entry_names import EntryNames, with_names
 from trajframe.store.files import AnyPath, StrPath, claim_run_folder, user_path
@@ -76,6 +83,7 @@ def collect(
     *,
     n_steps: int | None = None,
     n_episodes: int | None = None,
+    reset_seeds: Iterable[int] | None = None,
     seed: int = 0,
     out: StrPath | None = None,
     critic: CriticSource | None = None,
@@ -112,6 +120,8 @@ def collect(
         Stable-Baselines3 model, or a function from one observation to one action. Such a function sees one episode at
         a time unless you give `lanes`, and its `reset()` is called before each, if it has one.
     n_steps, n_episodes: at least so many steps (10,000 by default), or else exactly so many episodes.
+    reset_seeds: in place of those, one episode for each of these seeds, begun by `env.reset(seed=...)`. The column
+        `reset_seed` holds it, so that policies can be compared start by start. `seed` still decides sampled actions.
     out: the folder in which to store a new run, with the labels `name`, `group` and `tags`.
     state_names, action_names: a name for each entry, stored with the run for `unnest_state` and the charts. For a Dict
         they may be a dict by key, and for a Discrete space they may name its choices.
@@ -146,7 +156,8 @@ def collect(
         raise TrajframeError(
             f"{option('shared_disk', True)} needs {option('out')}, a folder that every worker can see."
         )
-    episodes = None if n_episodes is None else require_whole("n_episodes", n_episodes)
+    starts = checked_reset_seeds(reset_seeds, n_steps=n_steps, n_episodes=n_episodes)
+    episodes = (len(starts) or None) if n_episodes is None else require_whole("n_episodes", n_episodes)
     steps = None if episodes else require_whole("n_steps", DEFAULT_STEPS if n_steps is None else n_steps)
     seed = require_whole("seed", seed, least=0)
     info, state_info = (each.keys for each in info_columns(info, state_info))
@@ -154,7 +165,7 @@ def collect(
     def job(launcher: Launcher) -> Collected:
         actor, stored, _ = find_actor("random" if policy is None else policy, iteration)
         key = actor.policy.action_mask if action_mask is None else action_mask
-        is_plain = not (info or state_info or key) and actor.policy.suits_own_vector_form
+        is_plain = not (info or state_info or key or starts) and actor.policy.suits_own_vector_form
         making: dict[str, Any] = {"vectorize": vectorize and is_plain, "stepper": stepper, "autoreset": autoreset}
         if is_stored(policy):
             task = restore_task(stored, env, env_args, max_episode_steps, require_fit=actor.require_fit, **making)
@@ -163,11 +174,13 @@ def collect(
         actor = _fresh_actor(task, seed) if policy is None else actor
         actor = actor if critic is None else replace(actor, critic=as_critic(critic))
         actor.require_fit(task)
-        columns = ChosenColumns.of(task, info=info, state_info=state_info, action_mask=key, lane_column=lane_column)
+        columns = ChosenColumns.of(
+            task, info=info, state_info=state_info, action_mask=key, lane_column=lane_column, reset_seed=bool(starts)
+        )
         # Each lane overshoots by less than one time limit.
         most = episodes or (steps or 0) // (4 * task.time_limit)
         lane_plan = _plan_lanes(task, actor, launcher, lanes, block_lanes, most)
-        plan = RolloutPlan(task, lane_plan, (seed, *b"collect"), steps, episodes, columns)
+        plan = RolloutPlan(task, lane_plan, (seed, *b"collect"), steps, episodes, columns, reset_seeds=starts)
         run = _describe(
             plan, actor, RunInfo(seed=seed, group=group, tags=dict(tags or {})), _source(policy, actor), iteration
         )

@@ -11,6 +11,8 @@ from trajframe.errors import argument, note, option
 from trajframe.nets.masks import MASK_COLUMN
 from trajframe.table.schema import LANE_COLUMN
 
+RESET_SEED_COLUMN = "reset_seed"
+
 
 @dataclass(frozen=True)
 class ChosenColumns:
@@ -20,6 +22,7 @@ class ChosenColumns:
     state_info: tuple[str, ...] = ()
     mask: MaskSource | None = None
     lane: bool = False
+    reset_seed: bool = False
 
     @classmethod
     def of(
@@ -30,6 +33,7 @@ class ChosenColumns:
         state_info: Iterable[str] = (),
         action_mask: str | None = None,
         lane_column: bool = False,
+        reset_seed: bool = False,
     ) -> "ChosenColumns":
         """From the user's arguments, which are checked."""
         of_step, of_state = info_columns(info, state_info)
@@ -38,7 +42,7 @@ class ChosenColumns:
                 f"{argument('info')} stores the {MASK_COLUMN} of the next state. For that of each row's own, use "
                 f"{option('action_mask')} or {option('state_info')}."
             )
-        return cls(of_step.keys, of_state.keys, find_mask(task, action_mask), bool(lane_column))
+        return cls(of_step.keys, of_state.keys, find_mask(task, action_mask), bool(lane_column), reset_seed)
 
     def infos(self) -> tuple[InfoColumns, InfoColumns]:
         """New builders for the columns of `info` and of `state_info`."""
@@ -50,7 +54,9 @@ class ChosenColumns:
 
     @property
     def _own_names(self) -> list[str]:
-        return [MASK_COLUMN] * (self.mask is not None) + [LANE_COLUMN] * self.lane
+        return (
+            [MASK_COLUMN] * (self.mask is not None) + [LANE_COLUMN] * self.lane + [RESET_SEED_COLUMN] * self.reset_seed
+        )
 
     def settings(self) -> dict[str, Any]:
         """As a run records them."""

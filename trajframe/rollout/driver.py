@@ -53,6 +53,7 @@ class Driver:
         self.global_step = plan.first_step
         self._lanes = plan.lanes.blocks
         self._stored = [EpisodeCount()] * len(self._lanes)
+        self._ended_seeds: list[list[int]] = [[] for _ in self._lanes]
         self._unfinished = set(range(len(self._lanes)))
         self._new = set(range(pool.size))
         self._losses, self._losses_in_a_row = [0] * pool.size, [0] * pool.size
@@ -68,6 +69,11 @@ class Driver:
     def stored(self) -> EpisodeCount:
         """The whole episodes that are stored, or will be."""
         return EpisodeCount(*map(sum, zip(*self._stored, strict=True)))
+
+    @property
+    def stored_seeds(self) -> list[int]:
+        """The reset seeds of the `stored` episodes, by block and then in the order that they ended."""
+        return [seed for seeds in self._ended_seeds for seed in seeds]
 
     def roll(self, actor: Actor, *, iteration: int = 0, most_rows: int | None = None) -> Round:
         """One round, which passes `most_rows` by less than a step of each lane. Storing it may lag behind."""
@@ -117,7 +123,13 @@ class Driver:
 
     def _worker_plan(self, worker: int) -> WorkerPlan:
         blocks = [
-            self.plan.for_block(block, self._lanes[block], stored=self._stored[block], losses=self._losses[worker])
+            self.plan.for_block(
+                block,
+                self._lanes[block],
+                stored=self._stored[block],
+                stored_seeds=self._ended_seeds[block],
+                losses=self._losses[worker],
+            )
             for block in self._blocks_of(worker)
         ]
         return WorkerPlan(self.plan, blocks, sends_rows=self._storage.needs_rows)
@@ -133,6 +145,7 @@ class Driver:
             episodes, steps = self._stored[report.block]
             lengths = report.episode_lengths
             self._stored[report.block] = EpisodeCount(episodes + len(lengths), steps + int(lengths.sum()))
+            self._ended_seeds[report.block] += report.episode_seeds.tolist()
             if len(lengths):
                 self._losses_in_a_row[report.block % self.pool.size] = 0
             if report.is_finished:
@@ -166,6 +179,8 @@ class Driver:
                 self._stored[block] = self._storage.recover(
                     block, self._lanes[block], self._stored[block], keep_open=self.plan.is_endless
                 )
+                # Episodes are stored in the order that they end, so the latest are the ones that were lost.
+                del self._ended_seeds[block][self._stored[block].episodes :]
         return bool(lost)
 
 

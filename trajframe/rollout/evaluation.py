@@ -1,6 +1,6 @@
 """`evaluate`: a policy's return on fresh episodes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -20,7 +20,7 @@ from trajframe.rollout.behaviors import PolicySource
 from trajframe.rollout.block import Block
 from trajframe.rollout.columns import ChosenColumns
 from trajframe.rollout.driver import Round, launch
-from trajframe.rollout.plan import BlockPlan, LanePlan, RolloutPlan
+from trajframe.rollout.plan import BlockPlan, LanePlan, RolloutPlan, checked_reset_seeds
 from trajframe.rollout.storage import DriverStorage
 from trajframe.store.checkpoints import run_of_checkpoint
 from trajframe.store.files import AnyPath, StrPath, real_path
@@ -29,6 +29,12 @@ from trajframe.store.remote import StorageOptions
 from trajframe.store.sink import InMemory
 from trajframe.workers.engines import Engine, Launcher
 
+
+class _Default(int):
+    """A default that can be told from the same number given by the caller."""
+
+
+_EPISODES = _Default(20)
 _LANES = 20
 
 
@@ -36,7 +42,8 @@ def evaluate(
     policy: PolicySource,
     env: EnvSource | None = None,
     *,
-    n_episodes: int = 20,
+    n_episodes: int = _EPISODES,
+    reset_seeds: Iterable[int] | None = None,
     stochastic: bool = False,
     seed: int = 0,
     iteration: int | None = None,
@@ -56,6 +63,8 @@ def evaluate(
     policy: a trained run, a checkpoint, a `Policy`, an `Agent`, a Stable-Baselines3 model, "random", or a function
         from one observation to one action, which sees one episode at a time.
     env: an id, or a function that makes the environment. By default it is the one that the run was trained on.
+    reset_seeds: in place of `n_episodes`, one episode for each of these seeds, begun by `env.reset(seed=...)`.
+        The dict then has `reset_seeds` too, and `returns` is in their order.
     stochastic: whether to sample actions, and not take the likeliest. An `Agent` is told through its keyword
         `deterministic`.
     iteration: an earlier checkpoint of the run.
@@ -67,31 +76,37 @@ def evaluate(
     100.0
     """
     policy = located(policy, storage_options)
-    episodes, seed = require_whole("n_episodes", n_episodes), require_whole("seed", seed, least=0)
+    starts = checked_reset_seeds(reset_seeds, n_episodes=None if n_episodes is _EPISODES else n_episodes)
+    episodes, seed = len(starts) or require_whole("n_episodes", n_episodes), require_whole("seed", seed, least=0)
     path = None if video is None else videos.video_path(video)
     actor, stored, checkpoint = find_actor(policy, iteration)
     stochastic = stochastic or isinstance(actor.policy, RandomBehavior)
     actor = replace(actor.without_values(), deterministic=not stochastic)
     key = actor.policy.action_mask if action_mask is None else action_mask
-    vectorize = key is None and actor.policy.suits_own_vector_form
+    vectorize = key is None and not starts and actor.policy.suits_own_vector_form
     making: dict[str, Any] = {"vectorize": vectorize, "stepper": stepper, "autoreset": autoreset}
     task = restore_task(stored, env, env_args, max_episode_steps, require_fit=actor.require_fit, **making)
     actor.require_fit(task)
     lanes = 1 if isinstance(actor.policy, FunctionBehavior) else min(episodes, _LANES)
-    columns = ChosenColumns.of(task, action_mask=key)
-    plan = RolloutPlan(task, LanePlan(lanes, lanes), (seed, *b"evaluate"), episodes=episodes, columns=columns)
+    columns = ChosenColumns.of(task, action_mask=key, reset_seed=bool(starts))
+    plan = RolloutPlan(
+        task, LanePlan(lanes, lanes), (seed, *b"evaluate"), episodes=episodes, columns=columns, reset_seeds=starts
+    )
 
-    def job(launcher: Launcher) -> list[Round]:
+    def job(launcher: Launcher) -> tuple[list[Round], list[int]]:
         rounds = []
         with launch(launcher, plan, lambda: DriverStorage(InMemory(), plan, store_every=0), expected_steps=0) as driver:
             while not driver.is_finished:
                 rounds.append(driver.roll(actor)._replace(batches=[]))
-        return rounds
+        return rounds, driver.stored_seeds
 
-    rounds = Engine(workers=1).run(job)
+    rounds, ended_seeds = Engine(workers=1).run(job)
     if path is not None:
         _record_video(plan, actor, path, seed)
     returns = np.concatenate([each.episode_returns for each in rounds])
+    if starts:  # the lanes are one block, so its seeds are in the order of the returns
+        by_seed = dict(zip(ended_seeds, returns, strict=True))
+        returns = np.array([by_seed[each] for each in starts])
     lengths = np.concatenate([each.episode_lengths for each in rounds])
     return {
         "env": task.id,
@@ -104,6 +119,7 @@ def evaluate(
         "max_return": float(returns.max()),
         "mean_length": float(lengths.mean()),
         "returns": returns.tolist(),
+        **({"reset_seeds": list(starts)} if starts else {}),
     }
 
 

@@ -1,12 +1,15 @@
 """What a rollout is to do. This follows from its arguments, never from the machine or the number of workers."""
 
 import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from trajframe.envs.steppers import ENVPOOL
 from trajframe.envs.task import Task
-from trajframe.errors import TrajframeError, option, require_whole
+from trajframe.errors import TrajframeError, argument, option, require_whole
 from trajframe.rollout.columns import ChosenColumns
 from trajframe.table.assembler import MEMORY_BUDGET
 
@@ -17,6 +20,7 @@ MOST_LANES = 2**20
 MOST_ENVIRONMENTS = 2**16
 # `global_step` and `episode` are Int64.
 MOST_STEPS = 2**62
+MOST_RESET_SEEDS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,24 @@ def plan_lanes(
     return LanePlan(lanes, block_lanes)
 
 
+def checked_reset_seeds(given: Iterable[int] | None, **counts: int | None) -> tuple[int, ...]:
+    """The user's `reset_seeds`, or () for None. `counts` are the other arguments that say how much to roll out."""
+    if given is None:
+        return ()
+    name = argument("reset_seeds")
+    if clash := next((keyword for keyword, count in counts.items() if count is not None), None):
+        raise TrajframeError(f"{name} gives one episode for each seed. Leave out {argument(clash)}.")
+    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+        raise TrajframeError(f"{name} must be a range or a list of seeds, such as range(48), not {given!r}.")
+    first = islice(given, MOST_RESET_SEEDS + 1)
+    seeds = tuple(require_whole("reset_seeds", seed, least=0, most=2**63 - 1) for seed in first)
+    if not 0 < len(seeds) <= MOST_RESET_SEEDS:
+        raise TrajframeError(f"{name} must have between 1 and {MOST_RESET_SEEDS:,} seeds.")
+    if repeated := [seed for seed, count in Counter(seeds).items() if count > 1]:
+        raise TrajframeError(f"{name} has {repeated[0]} more than once. Give each seed once.")
+    return seeds
+
+
 class EpisodeCount(NamedTuple):
     """Whole episodes, and their steps."""
 
@@ -83,11 +105,15 @@ class BlockPlan:
     steps: int | None = None
     episodes: int | None = None
     is_alone: bool = True
+    reset_seeds: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class RolloutPlan:
-    """With `steps` or `episodes` the lanes stop after that many, in whole episodes; with neither they go on."""
+    """With `steps` or `episodes` the lanes stop after that many, in whole episodes; with neither they go on.
+
+    `reset_seeds` is empty, or has a seed for each of the `episodes`. They are dealt to the lanes in turn.
+    """
 
     task: Task
     lanes: LanePlan
@@ -97,24 +123,36 @@ class RolloutPlan:
     columns: ChosenColumns = field(default_factory=ChosenColumns)
     first_step: int = 0
     workers_keep_rows: bool = False
+    reset_seeds: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         for keyword, count in {"n_steps": self.steps, "n_episodes": self.episodes}.items():
             if count is not None and count > MOST_STEPS:
                 raise TrajframeError(f"a run cannot count that many steps. Lower {option(keyword)}.")
+        if self.reset_seeds and self.task.stepper is not None:
+            raise TrajframeError(
+                f"a stepper resets its own lanes, so it cannot follow {argument('reset_seeds')}. "
+                f"Give a Gymnasium environment as {argument('env')}, without {argument('stepper')}."
+            )
 
     @property
     def is_endless(self) -> bool:
         return self.steps is None and self.episodes is None
 
-    def for_block(self, index: int, lanes: range, *, stored: EpisodeCount, losses: int) -> BlockPlan:
+    def for_block(
+        self, index: int, lanes: range, *, stored: EpisodeCount, stored_seeds: Sequence[int], losses: int
+    ) -> BlockPlan:
         """What is left of a block's share, once its worker has died `losses` times.
 
-        A replacement gets other seeds, or it would repeat the episodes that are `stored` already.
+        A replacement gets other seeds, or it would repeat the episodes that are `stored` already. Of the
+        `reset_seeds`, it gets those that are not among the `stored_seeds`.
         """
         steps = episodes = None
         if self.steps is not None:
             steps = math.ceil(self.steps * len(lanes) / self.lanes.lanes) - stored.steps
         if self.episodes is not None:
             episodes = sum(len(range(lane, self.episodes, self.lanes.lanes)) for lane in lanes) - stored.episodes
-        return BlockPlan(index, lanes, (*self.seed, index, losses), steps, episodes, len(lanes) == self.lanes.lanes)
+        turns, done = range(0, len(self.reset_seeds), self.lanes.lanes), set(stored_seeds)
+        share = (seed for turn in turns for seed in self.reset_seeds[turn + lanes.start : turn + lanes.stop])
+        left, is_alone = tuple(seed for seed in share if seed not in done), len(lanes) == self.lanes.lanes
+        return BlockPlan(index, lanes, (*self.seed, index, losses), steps, episodes, is_alone, left)

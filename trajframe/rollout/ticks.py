@@ -13,6 +13,7 @@ from trajframe.kernels.types import Flags, Floats
 from trajframe.nets.masks import MASK_COLUMN
 from trajframe.rollout.actor import Actor
 from trajframe.rollout.adapters.base import Decision
+from trajframe.rollout.columns import RESET_SEED_COLUMN
 from trajframe.rollout.values import critic_columns, policy_columns
 from trajframe.table import arrow, spaces
 from trajframe.table.batch import StepBatch
@@ -34,6 +35,7 @@ class Tick:
     decision: Decision
     masks: Flags | None
     resets: dict[int, bytes]
+    episode_seeds: NDArray[np.int64] | None
     state_infos: Picked = ()
     next_state: SpaceValues = None
     reward: Any = None
@@ -72,6 +74,7 @@ def to_batch(ticks: Sequence[Tick], grid: Grid, step: NDArray[np.int32], lanes: 
     elif actor.keeps_values and decisions[0].value is not None:
         own = spaces.concatenate([each.value for each in decisions])
         values = policy_columns(own, [tick.final_values for tick in ticks], is_final, grid.terminated)
+    optional = {MASK_COLUMN: [tick.masks for tick in ticks], RESET_SEED_COLUMN: [tick.episode_seeds for tick in ticks]}
     batch = StepBatch(
         lane=np.tile(np.arange(lanes.start, lanes.stop, dtype=np.int32), len(ticks)),
         step=step.ravel(),
@@ -83,7 +86,7 @@ def to_batch(ticks: Sequence[Tick], grid: Grid, step: NDArray[np.int32], lanes: 
         truncated=grid.truncated.ravel(),
         final_rows=final_rows,
         final_state=spaces.take(spaces.concatenate(next_states), final_rows),
-        annotations={} if ticks[0].masks is None else {MASK_COLUMN: spaces.concatenate([tick.masks for tick in ticks])},
+        annotations={name: spaces.concatenate(parts) for name, parts in optional.items() if parts[0] is not None},
         extras=_own_columns(decisions),
         resets={at * len(lanes) + lane: tick.resets[lane] for at, tick in enumerate(ticks) for lane in tick.resets},
         **values,
