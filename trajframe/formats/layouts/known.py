@@ -34,7 +34,9 @@ def arranged(raw: Raw, spool: Spool) -> tuple[str, Rows]:
     if raw.chunks is not None:
         chunks = raw.chunks if raw.unit == "line" else spool.remember(raw.chunks)
         raw = replace(raw, chunks=chunks, shapes=dict.fromkeys(next(iter(chunks()), pl.DataFrame()).columns, (0,)))
-    asked = raw.options.layout
+    words = raw.options.layout.split("+") if raw.options.layout else []
+    asked = "+".join(word for word in words if word != "continued") or None
+    raw = replace(raw, options=replace(raw.options, layout=asked), continues=raw.continues or "continued" in words)
     name = next((name for name in ([asked] if asked else NAMES) if layout_named(name).recognises(raw)), None)
     if name is None:
         raise NotSteps(f"{raw.origin} is not in the {asked} layout", statement(str(asked)))
