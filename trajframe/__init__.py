@@ -58,6 +58,7 @@ _HOMES = {
     "with_values": "offline.relabel",
     "Recorder": "record.recorder",
     "SB3Recorder": "record.sb3",
+    "Writer": "record.writer",
     "Agent": "rollout.adapters.agent",
     "collect": "rollout.collection",
     "evaluate": "rollout.evaluation",
@@ -117,6 +118,7 @@ if TYPE_CHECKING:
     from trajframe.offline.relabel import with_values as with_values
     from trajframe.record.recorder import Recorder as Recorder
     from trajframe.record.sb3 import SB3Recorder as SB3Recorder
+    from trajframe.record.writer import Writer as Writer
     from trajframe.rollout.adapters.agent import Agent as Agent
     from trajframe.rollout.collection import collect as collect
     from trajframe.rollout.evaluation import evaluate as evaluate

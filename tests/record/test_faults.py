@@ -138,13 +138,34 @@ def step_in_turn(env):
     env.step(None if env.last()[2] else 0)
 
 
+class Walks:
+    """Two walks that reset in the same step, as a loop of chunks steps them."""
+
+    def __init__(self, world):
+        self.walks = [Walk(world), Walk(world)]
+        for walk in self.walks:
+            walk.reset()
+
+    def chunk(self, ticks=4):
+        rows = []
+        for walk in self.walks * ticks:
+            state = np.array(walk.at, np.float32)
+            next_state, reward, terminated, *_ = walk.step(0)
+            rows.append((state, 0, next_state, reward, terminated))
+            if terminated:
+                walk.reset()
+        names = ("state", "action", "next_state", "reward", "terminated")
+        columns = map(np.array, zip(*rows, strict=True))
+        return {name: x.reshape(ticks, 2, *x.shape[1:]) for name, x in zip(names, columns, strict=True)}
+
+
 RECORDERS = {
     "single": (Walk, step_single),
     "vector": (lambda world: gym.vector.SyncVectorEnv([partial(Walk, world)] * 2), lambda env: env.step([0, 0])),
     "parallel": (WalkTogether, step_together),
     "turns": (WalkInTurn, step_in_turn),
 }
-KINDS = [*RECORDERS, "collect", "train", pytest.param("sb3", marks=pytest.mark.slow)]
+KINDS = [*RECORDERS, "writer", "collect", "train", pytest.param("sb3", marks=pytest.mark.slow)]
 
 
 def run(kind, world, out):
@@ -155,6 +176,11 @@ def run(kind, world, out):
             env.reset()
             while len(world.taken) < STEPS:
                 step(env)
+    elif kind == "writer":
+        with tj.Writer(out) as chunks:
+            walks = Walks(world)
+            while len(world.taken) < STEPS:
+                chunks.add(walks.chunk(ticks=1 if world.fault else 8))
     elif kind == "sb3":
         from stable_baselines3 import DQN
 
@@ -284,7 +310,39 @@ def test_ctrl_c_anywhere_in_a_recorder_loses_at_most_the_steps_beside_it(tmp_pat
     assert set(missing_steps(world, tmp_path)) <= at_risk
 
 
-@pytest.mark.parametrize("kind", RECORDERS)
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_anywhere_in_a_writer_loses_at_most_the_chunk_in_hand(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "FILE_SECONDS", 60)
+    world, at_risk = World(), set()
+    with tj.Writer(tmp_path) as chunks:
+        walks = Walks(world)
+        chunks.add(walks.chunk())
+        for moment in itertools.count(2):  # the first two are on the way in, as if add had not been called
+            before = len(world.taken)
+            if not interrupted(partial(chunks.add, walks.chunk(ticks=1)), moment):
+                break
+            at_risk.update(range(before, len(world.taken)))
+            chunks.add(walks.chunk(ticks=2))
+    assert set() < set(missing_steps(world, tmp_path)) <= at_risk and status(tmp_path) == "interrupted"
+
+
+@pytest.mark.parametrize("is_mended", [False, True])
+def test_a_refused_chunk_splits_the_episodes_only_if_it_is_skipped(tmp_path, is_mended):
+    walks = Walks(world := World())
+    with tj.Writer(tmp_path) as chunks:
+        chunks.add(walks.chunk())
+        chunk = walks.chunk(ticks=1)
+        with pytest.raises(tj.TrajframeError, match="reward has shape"):
+            chunks.add(chunk | {"reward": chunk["reward"].T})
+        if is_mended:
+            chunks.add(chunk)
+        chunks.add(walks.chunk(ticks=2))
+    assert missing_steps(world, tmp_path) == ([] if is_mended else [8, 9])
+    assert tj.episodes(tj.read(tmp_path))["complete"].to_list() == ([True] * 2 if is_mended else [False] * 4)
+    assert status(tmp_path) == ("finished" if is_mended else "failed")
+
+
+@pytest.mark.parametrize("kind", [*RECORDERS, "writer"])
 def test_ctrl_c_while_closing_waits_for_the_steps(tmp_path, monkeypatch, kind):
     fail(monkeypatch, sink.Sink, "close", KeyboardInterrupt, lambda call, *_: call == 0)
     with pytest.raises(KeyboardInterrupt):
@@ -375,7 +433,8 @@ def exit_code_of_fork(env, step):
     def work():
         try:
             with env:
-                env.reset()
+                if not isinstance(env, tj.Writer):
+                    env.reset()
                 for _ in range(5):
                     step(env)
         except tj.TrajframeError as error:
@@ -399,6 +458,23 @@ def test_a_fork_is_refused_a_recorder_that_is_in_use(tmp_path, kind):
         assert exit_code_of_fork(env, step) == 3
         step(env)
     assert missing_steps(world, tmp_path) == [] and status(tmp_path) == "finished"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_writer_belongs_to_the_first_process_that_uses_it(tmp_path):
+    walks = Walks(world := World())
+
+    def add(chunks):
+        chunks.add(walks.chunk())
+
+    with tj.Writer(tmp_path / "used") as chunks:
+        add(chunks)
+        assert exit_code_of_fork(chunks, add) == 3
+        add(chunks)
+    assert missing_steps(world, tmp_path / "used") == []
+    with tj.Writer(tmp_path / "unused") as chunks:
+        assert [exit_code_of_fork(chunks, add) for _ in range(2)] == [0, 3]
+    assert tj.runs(tmp_path / "unused").select("steps", "status").rows() == [(40, "finished")]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")

@@ -1,6 +1,7 @@
 """Chosen keys of Gymnasium's `info` as columns."""
 
 import copy
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -155,6 +156,20 @@ def lookup(info: Mapping[str, Any], key: str) -> Any:
     return host(value)
 
 
+def column_dtype(dtype: np.dtype[Any], shape: tuple[int, ...]) -> np.dtype[Any]:
+    """The dtype that `InfoColumns` gives a column whose values all have this `dtype` and `shape`."""
+    if (narrow := _narrow_dtype(dtype, math.prod(shape))) is not None:
+        return narrow
+    return dtype if dtype.kind == "b" or dtype == np.uint64 else np.dtype(np.float64 if dtype.kind == "f" else np.int64)
+
+
+def _narrow_dtype(dtype: np.dtype[Any], entries: int) -> np.dtype[Any] | None:
+    if entries < LARGE_ARRAY_ENTRIES or dtype.itemsize >= 8:
+        return None
+    # Not every supported polars has Float16. This also gives the machine's byte order.
+    return np.promote_types(dtype, np.float32 if dtype.kind == "f" else dtype)
+
+
 def _describe(value: Any) -> _Value:
     try:
         array = np.asarray(value)
@@ -162,10 +177,7 @@ def _describe(value: Any) -> _Value:
         return _Value("text")
     if array.dtype.kind not in "biuf" or not array.size:
         return _Value("text")
-    narrow = None
-    if array.size >= LARGE_ARRAY_ENTRIES and array.itemsize < 8:
-        # Not every supported polars has Float16. This also gives the machine's byte order.
-        narrow = np.promote_types(array.dtype, np.float32 if array.dtype.kind == "f" else array.dtype)
+    narrow = _narrow_dtype(array.dtype, array.size)
     if array.dtype.kind in "iu":
         least, most = (int(array.min()), int(array.max())) if array.ndim else (int(array),) * 2
         return _Value("whole", array.shape, least, most, narrow)

@@ -187,11 +187,8 @@ class _LanesRecorder(_GymnasiumRecorder):
             return np.ones_like(asked)
         if asked.all() or self._has_separate_lanes:
             return asked
-        before, after = (
-            spaces.leaves(self._recording.state_space, spaces.take(each, ~asked)) for each in (self._state, state)
-        )
-        pairs = zip(before, after, strict=True)
-        if all(np.array_equal(old, new, equal_nan=old.dtype.kind == "f") for (_, old), (_, new) in pairs):
+        before, after = (spaces.take(each, ~asked) for each in (self._state, state))
+        if spaces.are_equal(self._recording.state_space, before, after):
             return asked
         warn(
             f"{type(self.env.unwrapped).__name__} ignored reset_mask and reset every lane. "

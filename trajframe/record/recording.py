@@ -318,7 +318,9 @@ class Recording(OpenRun):
                 return sink.fail(error)
 
     def _submit_rest(self) -> None:
-        self.cut()
+        with self._lock:
+            if self._steps:
+                self._steps[-1].is_last = True
         self._submit_all()
 
     def _close(self, status: str) -> None:

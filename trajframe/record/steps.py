@@ -27,7 +27,8 @@ class RecordedStep:
     lane that was only being reset, and `cut` is true for one whose episode went no further. `resets` has the
     snapshots of the lanes whose episodes begin here. In a game a step is one agent's, whose `lane` it gives.
     `global_step` is that of its first real row, once a recording has taken it. `lacks_next_state` is true for a lane
-    whose reset in the same step left no trace of the final state.
+    whose reset in the same step left no trace of the final state. The step that `is_last` in its run keeps every
+    lane's next state.
     """
 
     state: SpaceValues
@@ -46,6 +47,7 @@ class RecordedStep:
     resets: dict[int, bytes] | None = None
     lane: int = 0
     has_action: bool = True
+    is_last: bool = False
     global_step: int = -1
 
     def annotate(self, columns: dict[str, Any]) -> None:
@@ -69,6 +71,7 @@ def to_batch(
     cut = _numbers([step.cut for step in steps], lanes, np.bool_)
     logprob, value, final_value = _estimates([step.annotations for step in steps], lanes)
     has_final = terminated | truncated | cut
+    has_final[-lanes:] |= steps[-1].is_last
     if final_value is not None:
         # A terminated step's final value is 0, whatever was said. Elsewhere a NaN stands for none.
         final_value = np.where(terminated, np.float32(0), np.ma.filled(final_value, np.nan))

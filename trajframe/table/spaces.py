@@ -54,6 +54,12 @@ def take(batch: SpaceValues, rows: Any) -> SpaceValues:
     return map_batches(lambda array: array[rows], batch)
 
 
+def are_equal(space: Space, one: SpaceValues, other: SpaceValues) -> bool:
+    """Whether two batches hold the same values. NaN equals NaN."""
+    pairs = zip(leaves(space, one), leaves(space, other), strict=True)
+    return all(np.array_equal(first, second, equal_nan=first.dtype.kind == "f") for (_, first), (_, second) in pairs)
+
+
 def concatenate(batches: Sequence[SpaceValues]) -> SpaceValues:
     return map_batches(lambda *arrays: np.concatenate(arrays), *batches)
 
