@@ -6,9 +6,10 @@ import numbers
 import re
 import sys
 import warnings
-from collections.abc import Mapping
-from contextlib import suppress
-from types import FrameType, ModuleType
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from types import FrameType, MappingProxyType, ModuleType
 
 
 class TrajframeError(Exception):
@@ -31,12 +32,13 @@ class TrajframeNote(UserWarning):
 
 
 # Packages whose frames lie between the user's call and a warning.
-_BETWEEN = ("trajframe", "polars", "functools")
+_BETWEEN = ("trajframe", "polars", "functools", "contextlib")
 
 # C0 and C1 controls but for the newline, and the marks that reorder text.
 _CONTROL = re.compile("[\\x00-\\x09\\x0b-\\x1f\\x7f-\\x9f\\u202a-\\u202e\\u2066-\\u2069]")
 # The running command's flag for each Python keyword. It is empty when the caller is a Python program.
 _flags: dict[str, str] = {}
+_withheld: ContextVar[Mapping[type[Warning], list[str]]] = ContextVar("withheld", default=MappingProxyType({}))
 
 
 def printable(text: str) -> str:
@@ -75,11 +77,42 @@ def phrase(*, python: str, shell: str) -> str:
 
 
 def warn(message: str) -> None:
-    warnings.warn(printable(message), TrajframeWarning, stacklevel=_depth_of_caller())
+    _say(message, TrajframeWarning)
 
 
 def note(message: str) -> None:
-    warnings.warn(printable(message), TrajframeNote, stacklevel=_depth_of_caller())
+    _say(message, TrajframeNote)
+
+
+def _say(message: str, kind: type[Warning]) -> None:
+    if (messages := _withheld.get().get(kind)) is not None:
+        messages.append(message)
+    else:
+        warnings.warn(printable(message), kind, stacklevel=_depth_of_caller())
+
+
+@contextmanager
+def withholding(kind: type[Warning]) -> Iterator[list[str]]:
+    """Put this thread's notes, or its warnings, in a list, and do not show them."""
+    messages: list[str] = []
+    token = _withheld.set({**_withheld.get(), kind: messages})
+    try:
+        yield messages
+    finally:
+        _withheld.reset(token)
+
+
+@contextmanager
+def one_note() -> Iterator[None]:
+    """Join the notes of a piece of work. What several say after "subject: " is said once, under the first subject."""
+    with withholding(TrajframeNote) as notes:
+        yield
+    subjects: dict[str, list[str]] = {}
+    for subject, colon, remark in (message.partition(": ") for message in dict.fromkeys(notes)):
+        subjects.setdefault(colon + remark or subject, []).append(subject if colon else "")
+    more = {remark: f" and {len(own) - 1:,} more" if own[1:] else "" for remark, own in subjects.items()}
+    if lines := [own[0] + more[remark] + remark for remark, own in subjects.items()]:
+        note("\n".join(lines))
 
 
 def _depth_of_caller() -> int:

@@ -89,9 +89,11 @@ def test_a_last_line_with_only_a_state_is_the_final_state(tmp_path, marks):
     assert steps["final_state"].to_list() == [None, [2], [6]] and shape_of(steps) == [(2, ENDED), (1, ENDED)]
 
 
-def test_a_first_line_with_only_a_state_is_another_convention(tmp_path):
+def test_a_first_line_with_only_a_state_is_a_reset_if_every_episode_has_one(tmp_path):
+    steps = read_text(tmp_path, "episode,obs,action,reward\n0,0,,\n0,1,2,3\n")
+    assert steps.select("state", "action", "reward", "final_state").rows() == [(0, 2, 3, 1)]
     with pytest.raises(tj.TrajframeError, match="line 2: reward and action are empty"):
-        read_text(tmp_path, "episode,obs,action,reward\n0,0,,\n0,1,1,1\n")
+        read_text(tmp_path, "episode,obs,action,reward\n0,0,,\n0,1,1,1\n1,0,1,1\n")
 
 
 def test_next_states_give_final_states_and_show_unflagged_ends():

@@ -114,8 +114,8 @@ def test_ids_that_lie_apart_are_joined_with_a_note(tmp_path):
 
 def test_what_was_assumed_is_said_once(tmp_path):
     _, notes = said(lambda: read_text(tmp_path, WAYS["other names"]))
-    assert len(notes) == 2 and "rew as reward" in notes[0] and "Obs[0], Obs[1] as state" in notes[0]
-    assert "2 episode ends counted as terminated" in notes[1] and "time_limit=" in notes[1]
+    assert len(notes) == 1 and "rew as reward" in notes[0] and "Obs[0], Obs[1] as state" in notes[0]
+    assert "ends are counted as terminated" in notes[0] and "time_limit=" in notes[0]
 
 
 @pytest.mark.parametrize(

@@ -196,10 +196,7 @@ def test_dreamer_with_a_file_for_each_episode(tmp_path):
 
 def test_dreamer_whose_actions_stand_with_their_states():
     rows = time_steps(lags=True) | {"action": time_steps(lags=False)["action"]}
-    with pytest.raises(tj.TrajframeError, match="is_last"):
-        tj.as_steps(rows)
-    steps = tj.as_steps(rows, layout="dreamer")
-    assert steps["action"].to_list() == ACTIONS.tolist() and steps["reward"].to_list() == REWARDS.tolist()
+    check(rows, "dreamer", has_finals=True)
 
 
 def tensordict():

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from trajframe.errors import TrajframeError
+from trajframe.errors import TrajframeError, one_note
 from trajframe.formats.assembly.steps import Assembly, match_table
 from trajframe.formats.layouts.known import arranged
 from trajframe.formats.layouts.time_major import is_sb3_buffer, sb3_arrays
@@ -51,8 +51,9 @@ def as_steps(
     >>> tj.as_steps([episode, episode])["step"].to_list()
     [0, 1, 2, 0, 1, 2]
     """
-    raw = _raw(table, Options.checked(columns, time_limit, layout, autoreset))
-    steps = Assembly([match_table(*arranged(raw, Spool(math.inf)))], name=run, origin=_ORIGIN)
+    with one_note():
+        raw = _raw(table, Options.checked(columns, time_limit, layout, autoreset))
+        steps = Assembly([match_table(*arranged(raw, Spool(math.inf)))], name=run, origin=_ORIGIN)
     return joined(steps.batches(), _ORIGIN)
 
 

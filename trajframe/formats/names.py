@@ -42,13 +42,16 @@ USUAL_NAMES = {
     "env": "env_name env_id",
     "lane": "env_index env_idx env_num env_rank worker worker_id agent_index",
     "start": "episode_start episode_starts is_first first",
-    "next_state": "next_states next_obs next_observation next_observations new_obs new_state obs_next obs_tp1",
+    "next_state": "next_states next_obs next_observation next_observations new_obs new_state obs_next obs_tp1 sp "
+    "s_next next_s s_prime",
     "next_value": "next_values",
     "prob": "action_prob",
 }
 # No name gives one of these by itself: the caller, a layout or the evidence does.
 _GIVEN_ROLES = ("not_done", "valid", "padding", "final_row")
 ROLES = (*USUAL_NAMES, *_GIVEN_ROLES)
+# These name a number and no column: how many of a buffer's rows are filled, and which it would write next.
+BUFFER_ROLES = ("filled", "pointer")
 LABEL_ROLES = ("run", "episode", "lane", "env")
 SPACE_ROLES = ("state", "action", "final_state", "next_state")
 FLAG_ROLES = (*FLAGS, "start", *_GIVEN_ROLES)
@@ -81,13 +84,18 @@ Roles: TypeAlias = dict[str, RoleColumns]
 
 @dataclass(frozen=True)
 class Options:
-    """What the caller says about how to read. `room` is the bytes of rows that may stay in memory between passes."""
+    """What the caller says about how to read. `room` is the bytes of rows that may stay in memory between passes.
+
+    `extra_row` and `continues` are the conventions among the words of `layout`, once `known.recognised` has split it.
+    """
 
     columns: ColumnNames = field(default_factory=dict)
     time_limit: int | None = None
     layout: str | None = None
     autoreset: str | None = None
     room: float | None = None
+    extra_row: str | None = None
+    continues: bool | None = None
 
     @classmethod
     def checked(cls, columns: ColumnNames | None, time_limit: int | None, *others: Any) -> "Options":
@@ -101,6 +109,9 @@ class Options:
 
     def has(self, role: str, names: Iterable[str]) -> bool:
         return role in self.columns or role in self.by_role(names)
+
+    def without(self, *roles: str) -> "Options":
+        return replace(self, columns={role: name for role, name in self.columns.items() if role not in roles})
 
     def given_names(self) -> list[str]:
         return [name for wanted in self.columns.values() for name in _parts(wanted)]
@@ -149,8 +160,8 @@ def roles_of(names: Iterable[str], chosen: ColumnNames) -> dict[str, str | None]
     return {name: given.get(name) or role_of(str(name)) for name in names}
 
 
-def riding_name(name: str, names: Collection[str]) -> str:
-    """The name under which a column rides along: its own, unless the steps table needs that."""
+def extra_name(name: str, names: Collection[str]) -> str:
+    """The name of a column that plays no role: its own, unless the steps table needs that."""
     if name and name not in COLUMNS:
         return name
     name = f"source_{name or 'index'}"
@@ -171,11 +182,11 @@ def check_roles(chosen: ColumnNames) -> None:
     if not isinstance(chosen, Mapping):
         raise TrajframeError(f'columns must be a dict such as {{"reward": "r"}}, not {chosen!r}.')
     for role, name in chosen.items():
-        if role not in ROLES:
+        if role not in (*ROLES, *BUFFER_ROLES):
             is_swapped = isinstance(name, str) and name in ROLES
             form = phrase(python="columns takes {role: name}", shell="--column takes ROLE=NAME")
             hint = f" Did you mean {column_option(str(name), role)}?" if is_swapped else ""
-            raise TrajframeError(f"{form}, and {role!r} is none of: {listed(ROLES, 30)}.{hint}")
+            raise TrajframeError(f"{form}, and {role!r} is none of: {listed((*ROLES, *BUFFER_ROLES), 30)}.{hint}")
 
 
 def match_columns(names: Sequence[str], chosen: ColumnNames, origin: Origin, *, numeric: Collection[str] = ()) -> Roles:

@@ -23,15 +23,17 @@ from trajframe.table.flags import FLAGS, ends_episode
 
 # A closing row is no step: it holds only the state that its episode ended in.
 FILE, BEGINS, CLOSING, START = "__file", "__begins", "__closing", role_column("start")
+# The files of one series go on from one another, as far as the markers bear that out.
+SERIES = "__series"
 
 _step, _begins, _closing = pl.col("step"), pl.col(BEGINS), pl.col(CLOSING)
-_EXTREMES = pl.min("low", "first_row"), pl.max("high", "last_row", "last_chunk", "ended")
+_EXTREMES = pl.min("low", "first_row"), pl.first("started"), pl.max("high", "last_row", "last_chunk", "ended")
 IS_LAST = _begins.shift(-1, fill_value=True)
 
 
 @dataclass(frozen=True)
 class Streams:
-    """`ends` has each stream's `keys` and its `last_chunk`.
+    """`ends` has each stream's `keys`, its `last_chunk`, and whether it `is_oldest` in its lane.
 
     `is_clock` says that the step counter runs on from one episode into the next; `keeps_ids` that the ids are
     integers that tell a run's episodes apart.
@@ -39,10 +41,11 @@ class Streams:
 
     keys: list[str]
     ends: pl.DataFrame
-    counts_from_one: bool
+    first_step: int
     is_clock: bool
     keeps_ids: bool
     is_interleaved: bool
+    has_headless: bool
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,11 @@ class Conventions:
     @property
     def time_limit(self) -> int | None:
         return self.stated.table.options.time_limit
+
+    def reaches_end(self, ended: pl.Expr) -> pl.Expr:
+        """The last rows of the episodes that are over, given the rows with a flag. That may be the row before."""
+        flags_all = self.roles.keys() & {"done", "truncated"} and not self.stated.whole_episodes
+        return IS_LAST & (ended | (ended.shift(fill_value=False) & ~_begins)) if flags_all else IS_LAST
 
     @property
     def knows_heads(self) -> bool:
@@ -96,40 +104,44 @@ class Conventions:
 
 
 def find_streams(chunks: Iterable[pl.DataFrame], roles: Collection[str], stated: Rows, is_counted: bool) -> Streams:
-    """`chunks` have `run`, FILE, and the columns of those among `roles` that mark episodes, lanes or environments."""
+    """`chunks` have `run`, FILE, SERIES, and those of `roles` that mark episodes, lanes or environments."""
     keys = [role_column(role) for role in ("run", "env", "lane", "episode") if role == "run" or role in roles]
-    summaries, counter, rows = [], _CounterTrend([key for key in keys if key != "episode"]), 0
+    lanes = [key for key in keys if key != "episode"]
+    summaries, counter, rows = [], _CounterTrend(lanes), 0
     for index, chunk in enumerate(chunks):
         step, row = _step if "step" in roles else pl.lit(None, pl.Int64), pl.int_range(rows, rows + chunk.height)
         chunk = chunk.with_columns(low=step, high=step, first_row=row, last_row=row, last_chunk=index)
-        chunk = chunk.with_columns(ended=ends_episode(chunk.schema))
+        chunk = chunk.with_columns(ended=ends_episode(chunk.schema), started=START if "start" in roles else True)
         rows += chunk.height
         stretches = chunk.group_by(stretch=_changes(keys).cum_sum().set_sorted(), maintain_order=True)
-        found = stretches.agg(pl.first(*keys, FILE), *_EXTREMES, rows=pl.len().cast(pl.Int64))
-        summaries.append(_spans(found, [*keys, FILE]))
+        found = stretches.agg(pl.first(*keys, FILE, SERIES), *_EXTREMES, rows=pl.len().cast(pl.Int64))
+        summaries.append(_spans(found, [*keys, FILE, SERIES]))
         if "step" in roles:
             counter.watch(chunk)
-    in_files = _spans(pl.concat(summaries), [*keys, FILE])
+    in_files = _spans(pl.concat(summaries), [*keys, FILE, SERIES])
 
     def keys_given(markers: Collection[str]) -> list[str]:
         restart = "episode" in roles and stated.home is None and _ids_restart(in_files, keys, markers)
-        return keys if stated.table.continues and markers and not restart else [*keys, FILE]
+        return [*keys, SERIES if markers and not restart else FILE]
 
     markers = set(MARKER_ROLES).intersection(roles)
     apart = keys_given(markers)
     if "episode" in roles:
-        rises = (pl.max("low") > pl.min("high")).over([key for key in apart if key in ("run", FILE)])
+        rises = (pl.max("low") > pl.min("high")).over([key for key in apart if key in ("run", FILE, SERIES)])
         counter.runs_on = _spans(in_files, apart).select(rises.any()).item()
     if is_clock := not is_counted and counter.runs_on and not counter.falls:
         apart = keys_given(markers - {"step"})
     spans = _spans(in_files, apart)
+    is_oldest = pl.col("first_row") == pl.min("first_row").over([*lanes, apart[-1]])
+    first_step = int(spans["low"].min() == 1 and not is_clock and not is_counted)
     return Streams(
         keys=apart,
-        ends=spans.select(*apart, "last_chunk"),
-        counts_from_one=spans["low"].min() == 1 and not is_clock,
+        ends=spans.select(*apart, "last_chunk", is_oldest=is_oldest),
+        first_step=first_step,
         is_clock=is_clock,
         keeps_ids=spans.schema.get("episode") == pl.Int64 and not spans.select("run", "episode").is_duplicated().any(),
         is_interleaved=(spans["last_row"] - spans["first_row"] >= spans["rows"]).any(),
+        has_headless=not spans["started"].all() or (not is_clock and (spans["low"] > first_step).any()),
     )
 
 
@@ -193,13 +205,17 @@ def cut_episodes(chunks: Iterable[pl.DataFrame], streams: Streams, rules: Conven
         waits = (pl.col("first_row") >= pl.col("first_row").filter("is_open").min()).fill_null(False)
         rest = _taken(rows, marks.filter(waits)["row"].sort())
         if (marks := marks.filter(~waits)).height:
-            marks = _with_steps(marks.with_columns(IS_LAST.alias(CLOSING)) if rules.stated.lagging else marks, rules)
-            if "final_row" in rules.roles or rules.stated.lagging:  # an episode of no steps
-                marks = marks.filter(~(_begins & _closing))
-        if marks.height:
+            marks = _with_steps(marks.with_columns(_closing_rows(rules).alias(CLOSING)), rules)
             _require_unbroken(marks, rules)
             yield _in_order(rows, marks, streams)
         held, held_bytes, new_bytes = [rest], rest.estimated_size(), 0
+
+
+def _closing_rows(rules: Conventions) -> pl.Expr:
+    if rules.stated.lagging:
+        return IS_LAST
+    is_unmarked = rules.stated.extra_row and "final_row" not in rules.roles
+    return _closing | rules.reaches_end(pl.col("done")) if is_unmarked else _closing
 
 
 def _markers(rows: pl.DataFrame, streams: Streams, rules: Conventions, chunk: int) -> pl.DataFrame:
@@ -207,7 +223,7 @@ def _markers(rows: pl.DataFrame, streams: Streams, rules: Conventions, chunk: in
     row, changes = pl.int_range(pl.len()), rows.select(_changes(streams.keys)).to_series()
     heads = rows.select(*streams.keys, row=row).filter(changes)
     heads = heads.join(streams.ends, on=streams.keys, how="left", nulls_equal=True, maintain_order="left")
-    own = heads.select(stream=pl.min("row").over(streams.keys), is_open=pl.col("last_chunk") > chunk)
+    own = heads.select("is_oldest", stream=pl.min("row").over(streams.keys), is_open=pl.col("last_chunk") > chunk)
     empty = [pl.col(name).is_null() for name in ("reward", "action") if name in rules.roles]
     may_close = empty and "state" in rules.roles and not rules.allows_gaps and not rules.stated.lagging
     only_state = pl.all_horizontal([pl.col("state").is_not_null(), *empty] if may_close else False)
@@ -261,7 +277,7 @@ def _with_beginnings(marks: pl.DataFrame, rules: Conventions) -> pl.DataFrame:
     if "final_row" in roles:
         begins |= flagged | _closing.shift(fill_value=False)
     if rules.time_limit and roles.keys() & MARKER_ROLES in (set(), {"terminated"}, {"done", "not_done"}):
-        begins |= (steps_since(begins) % rules.time_limit == 0) & ~_closing
+        begins |= (steps_since(begins) % (rules.time_limit + bool(rules.stated.extra_row)) == 0) & ~_closing
     marks = marks.with_columns(begins.alias(BEGINS)).with_columns(first_row=pl.when(BEGINS).then("row").forward_fill())
     midway = _begins & ~opens_stream & (pl.col(FILE) == pl.col(FILE).shift()) & (_step != 0)
     if "step" in roles and (found := marks.filter(midway).sort("row")).height:
@@ -279,8 +295,9 @@ def _with_steps(marks: pl.DataFrame, rules: Conventions) -> pl.DataFrame:
     """An episode that began before the table did is counted from 1, unless it fills the time limit."""
     position = steps_since(_begins)
     if "step" not in rules.roles:
-        is_headless = (pl.col("opens_stream") & ~pl.col(START)).any().over("first_row")
-        marks = marks.with_columns(step=position + is_headless if "start" in rules.roles else position)
+        is_midway = ~pl.col(START) if "start" in rules.roles else pl.col("is_oldest") & rules.stated.table.has_wrapped
+        is_headless = pl.when(_begins).then(pl.col("opens_stream") & is_midway).forward_fill()
+        marks = marks.with_columns(step=position + is_headless)
     if rules.time_limit and not rules.knows_heads:
         is_whole = (~_closing).sum().over("first_row") == rules.time_limit
         marks = marks.with_columns(step=pl.when(is_whole).then(position).otherwise(_step))
@@ -288,16 +305,16 @@ def _with_steps(marks: pl.DataFrame, rules: Conventions) -> pl.DataFrame:
 
 
 def _require_unbroken(marks: pl.DataFrame, rules: Conventions) -> None:
-    if place := rules.first(marks, _closing & (_begins | ~IS_LAST)):
+    needs_step = not (rules.stated.extra_row or "final_row" in rules.roles)
+    if place := rules.first(marks, _closing & ((_begins & needs_step) | ~IS_LAST)):
         if final_row := rules.roles.get("final_row"):
             remedy = f"Fix the line, or go by the flags alone, with {column_option('episode', None)}."
             raise SourceError(f"this episode goes on, though {final_row} marks its final state", remedy, place)
         empty = [role for role in ("reward", "action") if role in rules.roles]
         raise SourceError(
             f"{' and '.join(str(rules.roles[role]) for role in empty)} {'are' if empty[1:] else 'is'} empty",
-            "Only the line after an episode's last step may hold a state alone; any other has a state, the action "
-            "taken in it and the reward that followed. Fix the line, or choose another column with "
-            f"{column_option(empty[0])}.",
+            "Only the line after an episode's last step may hold a state alone. Fix the line, or choose another column "
+            f"with {column_option(empty[0])}. If episodes open with one, give {option('layout', 'reset_first')}.",
             place,
         )
     breaks = ~_begins & ~_closing & ~continues_episode(marks.schema)

@@ -1,4 +1,4 @@
-"""What else a table says about its episodes. It is used where it is all there is, and else held against them."""
+"""Other columns can also mark episodes. They are used when nothing else does, and else checked against the episodes."""
 
 import re
 from collections import Counter
@@ -49,6 +49,20 @@ def sole_markers(table: TypedTable, roles: Roles, chosen: ColumnNames) -> Roles:
     return {role: match for role, match in found.items() if role in (best, "truncated")}
 
 
+def next_state_column(table: TypedTable, roles: Roles) -> Roles:
+    """Where nothing tells episodes apart: an unused column that mostly holds the following row's state."""
+    if roles.keys() & {*MARKER_ROLES, "next_state"} or "state" not in roles or table.raw.options.time_limit:
+        return {}
+    head, used = next(table.chunks())[:1000], {name for match in roles.values() for name in match.columns}
+    state = table.column(head, roles["state"].columns[0])
+    for name in table.schema if roles["state"].form == "single" else ():
+        if name not in used and table.schema[name] == state.dtype:
+            column = table.column(head, name)
+            if 2 * (column.eq_missing(state.shift(-1)) & column.ne_missing(state)).sum() > len(state):
+                return {"next_state": RoleColumns((name,))}
+    return {}
+
+
 def holds_episodes(table: TypedTable, roles: Roles) -> str:
     """What shows that each row's state and action are as long as an episode, and what to do about it; or nothing."""
     names = [roles[role].columns[0] for role in ("state", "action") if role in roles]
@@ -64,7 +78,7 @@ def holds_episodes(table: TypedTable, roles: Roles) -> str:
 
 
 class Evidence:
-    """Counts where the episodes disagree with the `unused` columns, which ride along under their aliases."""
+    """Counts where the episodes disagree with the `unused` columns, which are kept under their aliases."""
 
     def __init__(self, unused: Mapping[str, str], rules: Conventions, chosen: ColumnNames, long_rows: str) -> None:
         self._rules, self._long_rows, self._counts = rules, long_rows, Counter[object]()

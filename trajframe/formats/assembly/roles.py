@@ -37,8 +37,8 @@ class RoleParser:
             types = {table.schema[name] for table in [t for t in having if name not in t.blank] or having}
             self.schema[name] = common_type(types, f"{having[0].raw.origin} and the files beside it: {name}")
 
-    def riders(self) -> list[str]:
-        """The columns that ride along. A lane and a probability do so as well as playing their roles."""
+    def extra_columns(self) -> list[str]:
+        """The columns that are kept beside the format's own: those without a role, a lane and a probability."""
         used = {name for role, match in self.roles.items() if role not in ("lane", "prob") for name in match.columns}
         return [name for name in self.schema if name not in used]
 
@@ -52,13 +52,13 @@ class RoleParser:
         return roles
 
     def parsed(
-        self, chunk: pl.DataFrame, table: TypedTable, roles: Collection[str], riders: Mapping[str, str]
+        self, chunk: pl.DataFrame, table: TypedTable, roles: Collection[str], extra_columns: Mapping[str, str]
     ) -> pl.DataFrame:
-        """LINE, the columns of `roles`, and the `riders` under their aliases, on the rows that are no padding."""
+        """LINE, the columns of `roles`, and the `extra_columns` under their aliases, without the padding."""
         for role in self.roles.keys() & {"valid", "padding"}:
             chunk = chunk.filter(self._column(role, chunk, table) == (role == "valid"))
         columns = [self._column(role, chunk, table).alias(role_column(role)) for role in roles]
-        columns += [table.column(chunk, name, self.schema[name]).alias(alias) for name, alias in riders.items()]
+        columns += [table.column(chunk, name, self.schema[name]).alias(alias) for name, alias in extra_columns.items()]
         rows = pl.DataFrame([chunk[LINE], *columns])
         for role in (role for role in self.meanings() if role not in self.roles):
             if role == "truncated":

@@ -1,20 +1,41 @@
 """A layout's rows as steps: every column in its role, whole episodes, their flags and their final states."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
 from trajframe.errors import counted, note, option, warn
-from trajframe.formats.assembly.cutting import BEGINS, CLOSING, FILE, IS_LAST, Conventions, cut_episodes, find_streams
-from trajframe.formats.assembly.evidence import Evidence, holds_episodes, sole_markers
+from trajframe.formats.assembly.cutting import (
+    BEGINS,
+    CLOSING,
+    FILE,
+    IS_LAST,
+    SERIES,
+    Conventions,
+    cut_episodes,
+    find_streams,
+)
+from trajframe.formats.assembly.evidence import Evidence, holds_episodes, next_state_column, sole_markers
+from trajframe.formats.assembly.fillers import extra_row_shown
 from trajframe.formats.assembly.roles import RoleParser, role_column
 from trajframe.formats.errors import BadCell, NotSteps, Origin, SourceError, column_option, listed
 from trajframe.formats.layouts.base import Rows
-from trajframe.formats.names import MARKER_ROLES, ROLES, ColumnNames, Roles, match_columns, riding_name, role_of
+from trajframe.formats.layouts.conventions import is_blank
+from trajframe.formats.names import (
+    BUFFER_ROLES,
+    MARKER_ROLES,
+    ROLES,
+    ColumnNames,
+    Roles,
+    extra_name,
+    match_columns,
+    role_of,
+)
 from trajframe.formats.readers.column_types import TypedTable, find_types
 from trajframe.formats.readers.raw import LINE
 from trajframe.store.info import RunInfo
@@ -26,7 +47,7 @@ from trajframe.table.spaces import flatten_states
 
 _NEXT_STATE, _NEXT_VALUE, _PROB = map(role_column, ("next_state", "next_value", "prob"))
 _CLOSING_VALUE = "__closing_value"
-_WORKING_COLUMNS = {LINE, FILE, BEGINS, CLOSING, _CLOSING_VALUE, *map(role_column, ROLES)} - set(COLUMNS)
+_WORKING_COLUMNS = {LINE, FILE, SERIES, BEGINS, CLOSING, _CLOSING_VALUE, *map(role_column, ROLES)} - set(COLUMNS)
 _MEANINGS = {"start": "the flag of an episode's first step", "prob": "exp(logprob)", "not_done": "the opposite of done"}
 
 
@@ -46,6 +67,8 @@ def match_table(layout: str, rows: Rows) -> MatchedTable:
     found, origin, options = find_types(rows.table), rows.table.origin, rows.table.options
     if not found.rows:
         raise NotSteps(f"{origin} has no rows")
+    if role := next((role for role in BUFFER_ROLES if options.columns.get(role)), None):
+        raise SourceError(f"{origin}: {role} is for flat arrays with a row for each step", "Leave it out.")
     names = [name for name in found.schema if name not in found.blank]
     stems = {*names, *(name[:end] for name in names for end, mark in enumerate(name) if mark in "/.")}
     free = stems - set(options.given_names())
@@ -63,7 +86,26 @@ def match_table(layout: str, rows: Rows) -> MatchedTable:
             f"{origin} has no column of rewards that trajframe knows by name",
             f"Name it with {column_option('reward')}; those with values are: {listed(names)}.",
         )
-    return MatchedTable(layout, rows, found, roles | sole_markers(found, roles, chosen), chosen)
+    roles |= sole_markers(found, roles, chosen)
+    roles |= {} if "next_state" in chosen else next_state_column(found, roles)
+    return MatchedTable(layout, rows, found, roles, chosen)
+
+
+def _in_series(tables: Sequence[MatchedTable]) -> list[tuple[int, MatchedTable]]:
+    """The tables in reading order, each beside a number that it shares with those that it may go on from."""
+    said, first = tables[0].rows.table.options.continues, tables[0].rows
+    if said is not None or not all(table.rows.link for table in tables):
+        is_joined = first.table.continues if said is None else said
+        return [(0 if is_joined else file, table) for file, table in enumerate(tables)]
+    # A file that was saved again as it grew is there twice.
+    own = {link[0]: table for table in sorted(tables, key=lambda table: table.types.rows) if (link := table.rows.link)}
+    successors = dict(table.rows.link for table in own.values() if table.rows.link)
+    later, found = set(successors.values()), []
+    for series, name in enumerate(sorted(own, key=lambda name: (name in later, str(own[name].rows.table.origin)))):
+        while name in own:
+            found.append((series, own.pop(name)))
+            name = successors[name]
+    return found
 
 
 class Assembly:
@@ -73,7 +115,8 @@ class Assembly:
     """
 
     def __init__(self, tables: Sequence[MatchedTable], *, name: str, origin: Origin) -> None:
-        self._tables, self._name, self._has_told = tables, name, False
+        self._series, self._tables = zip(*_in_series(tables), strict=True)
+        self._name, self._has_warned, self._blanks = name, False, Counter[str]()
         first, roles, options = tables[0], dict(tables[0].roles), tables[0].rows.table.options
         self._parser = RoleParser(roles, [table.types for table in tables])
         self._long_rows = "" if options.layout else holds_episodes(first.types, roles)
@@ -81,9 +124,10 @@ class Assembly:
         is_own = all(str(roles.get(name)) == name for name in (*KEY, *FLAGS))
         is_counted = is_own or first.rows.is_buffer
         keys = [role for role in ("run", "env", "lane", *MARKER_ROLES) if role in roles]
-        if next(self._chunks(keys, {}), None) is None:
+        if next(self._chunks(keys), None) is None:
             raise NotSteps(f"{origin} has only padding")
-        self._streams = streams = find_streams(self._chunks(keys, {}), self._parser.meanings(), first.rows, is_counted)
+        self._open_ends = self._join_files(keys)
+        self._streams = streams = find_streams(self._markers(keys), self._parser.meanings(), first.rows, is_counted)
         clock = roles.pop("step") if streams.is_clock else None
         if clock and not roles.keys() & {"global_step", "lane"}:
             roles["global_step"] = clock
@@ -98,16 +142,45 @@ class Assembly:
             self._parser.meanings(),
             first.rows,
             origin,
-            place=lambda file, line: tables[file].rows.table.place(line),
-            first_step=int(streams.counts_from_one and not is_counted),
+            place=lambda file, line: self._tables[file].rows.table.place(line),
+            first_step=streams.first_step,
             allows_gaps=is_own,
         )
-        self._riders = {name: riding_name(name, self._parser.schema) for name in self._parser.riders()}
+        self._extras = {name: extra_name(name, self._parser.schema) for name in self._parser.extra_columns()}
         if pickled := dict.fromkeys(name for table in tables for name in table.types.pickled):
             note(f"{origin}: skipped {listed(pickled)}, as pickled content is never loaded.")
-        is_plain = first.layout == "generic" and (is_own or isinstance(origin, str))
-        if (said := list(self._reading(clock)))[1:] or not is_plain:
-            note(f"{origin}: {' '.join(said)}")
+        values = [role for role in (*keys, "action", "reward") if role in roles]
+        if first.rows.alternatives and (self._blanks["any"] or "final_row" in roles or first.rows.extra_row):
+            cut = partial(cut_episodes, self._chunks(values), streams)
+            shown = extra_row_shown(cut, self._rules, first.layout)
+            self._rules = replace(self._rules, stated=replace(first.rows, extra_row=shown))
+        layout = first.rows.alternatives.get(self._rules.stated.extra_row, first.layout)
+        said = [*self._reading(clock), *_assumptions(self._rules, streams.has_headless, self._blanks["empty"] > 0)]
+        if said or layout != "generic" or not (is_own or isinstance(origin, str)):
+            note(" ".join([f"{origin}: read in the {layout} layout.", *said]))
+
+    def _markers(self, keys: list[str]) -> Iterator[pl.DataFrame]:
+        """The columns of `keys`. Meanwhile the rewards that could be fillers are counted, or else the actions."""
+        watched = [role for role in ("reward", "action") if role in self._parser.roles][:1]
+        for chunk in self._chunks([*keys, *watched]):
+            for cells in chunk.select(watched):
+                self._blanks.update(any=int(is_blank(cells).sum()), empty=cells.null_count())
+            yield chunk.drop(watched)
+
+    def _join_files(self, keys: list[str]) -> int:
+        """How many separate files end within an episode. They are joined if all their next states lead on."""
+        roles, first = self._parser.roles.keys(), self._tables[0].rows
+        is_open = first.table.options.continues is None and not first.link and not first.whole_episodes
+        if not (is_open and any(self._series) and keys and {*keys} <= {*FLAGS, "not_done"}):
+            return 0
+        states = ["state", "next_state"] if roles >= {"state", "next_state"} else []
+        rows = pl.concat([chunk[[0, -1]] for chunk in self._chunks([*keys, *states])], how="vertical_relaxed")
+        is_cut = rows.select((pl.col(FILE).shift(-1) > pl.col(FILE)) & ~ends_episode(rows.schema)).to_series()
+        if states and is_cut.any() and rows["state"].dtype == rows[_NEXT_STATE].dtype:
+            if rows["state"].shift(-1).eq_missing(rows[_NEXT_STATE]).filter(is_cut).all():
+                self._series = (0,) * len(self._tables)
+            return 0
+        return int(is_cut.sum())
 
     def _require_markers(self, origin: Origin) -> None:
         roles, time_limit = self._parser.roles, self._tables[0].rows.table.options.time_limit
@@ -118,44 +191,44 @@ class Assembly:
         if not (roles.keys() >= {"state", "next_state"} or time_limit or self._tables[1:]):
             raise SourceError(
                 f"{origin}: nothing says where episodes end",
-                f"Name a column with {column_option('done')} (or as not_done, episode, start or step), or give their "
-                f"length with {option('time_limit')}. The columns are: {listed(self._parser.schema)}.",
+                f"Name a column with {column_option('done')} (or as not_done, episode, start, step or next_state), or "
+                f"give their length with {option('time_limit')}. The columns are: {listed(self._parser.schema)}.",
             )
 
     def batches(self) -> Iterator[pa.Table]:
         """Whole episodes with all the format's columns, in the order in which they began."""
-        rules, assumed, numbered = self._rules, Counter[str](), Counter[str]()
-        evidence = Evidence({} if rules.allows_gaps else self._riders, rules, self._tables[0].chosen, self._long_rows)
-        for rows in cut_episodes(self._chunks(self._parser.roles, self._riders), self._streams, rules):
-            steps = _with_flags(_without_closing_rows(rows, rules, assumed), rules, assumed)
+        rules, losses, numbered = self._rules, Counter[str](), Counter[str]()
+        evidence = Evidence({} if rules.allows_gaps else self._extras, rules, self._tables[0].chosen, self._long_rows)
+        for rows in cut_episodes(self._chunks(self._parser.roles, self._extras), self._streams, rules):
+            if (has_no_steps := rows[BEGINS] & rows[CLOSING]).any() and (rows := rows.filter(~has_no_steps)).is_empty():
+                continue
+            steps = _with_flags(_without_closing_rows(rows, rules, losses), rules)
             evidence.watch(steps)
-            assumed["headless"] += int((steps["step"].filter(steps[BEGINS]) > 0).sum())
             if not self._streams.keeps_ids:
                 steps = self._renumbered(steps, numbered)
             if _PROB in steps.columns:
                 steps = steps.with_columns(logprob=pl.col(_PROB).log())
             table = arrow.from_polars(_with_final_value(steps).drop(*_WORKING_COLUMNS, "final_state", strict=False))
-            if (final_state := _final_state(steps, rows, rules, assumed)) is not None:
+            if (final_state := _final_state(steps, rows, rules, losses)) is not None:
                 table = table.append_column("final_state", final_state)
             whole = with_all_columns(table, run=self._name, env=rules.stated.table.infos.get("", RunInfo()).env)
             yield whole.set_column(0, "run", table["run"].cast(pa.string())) if "run" in rules.roles else whole
-        if not self._has_told:
-            self._has_told = True
-            _tell(assumed, rules)
-            for doubt in evidence.doubts():
+        if not self._has_warned:
+            self._has_warned = True
+            for doubt in (*_warnings(losses, rules), *evidence.doubts()):
                 warn(f"{rules.origin}: {doubt}")
 
-    def _chunks(self, roles: Collection[str], riders: dict[str, str]) -> Iterator[pl.DataFrame]:
+    def _chunks(self, roles: Collection[str], extra_columns: Mapping[str, str] = {}) -> Iterator[pl.DataFrame]:
         run = {} if "run" in roles else {"run": pl.lit(0, pl.Int8)}
         for file, table in enumerate(self._tables):
             for raw in table.types.chunks():
-                if (chunk := self._parser.parsed(raw, table.types, roles, riders)).height:
-                    yield chunk.with_columns(pl.lit(file).alias(FILE), **run)
+                if (chunk := self._parser.parsed(raw, table.types, roles, extra_columns)).height:
+                    yield chunk.with_columns(pl.lit(file).alias(FILE), pl.lit(self._series[file]).alias(SERIES), **run)
 
     def _renumbered(self, steps: pl.DataFrame, numbered: Counter[str]) -> pl.DataFrame:
-        """Each run's episodes numbered on from its count in `numbered`, which is raised. Other ids ride along."""
+        """Each run's episodes numbered on from its count in `numbered`, which is raised. Other ids are kept too."""
         if ids := self._rules.roles.get("episode"):
-            steps = steps.rename({"episode": riding_name(str(ids), self._parser.schema)})
+            steps = steps.rename({"episode": extra_name(str(ids), self._parser.schema)})
         runs = steps["run"].filter(steps[BEGINS])
         given = pl.col("run").replace_strict(numbered, default=0, return_dtype=pl.Int64)
         numbers = runs.to_frame().select(given + pl.int_range(pl.len()).over("run")).to_series()
@@ -165,11 +238,10 @@ class Assembly:
     def _reading(self, clock: object) -> Iterator[str]:
         """What the user is to be told of how the columns were read, as sentences."""
         rules, has, files = self._rules, self._parser.roles.keys(), len(self._tables)
-        yield f"read in the {self._tables[0].layout} layout."
         named = self._parser.roles.items()
         if renamed := [f"{names} as {_MEANINGS.get(role, role)}" for role, names in named if str(names) != role]:
             yield f"Took {'; '.join(renamed)}."
-        if passed_over := [name for name in self._riders if role_of(name) in has - {"lane", "prob", "env"}]:
+        if passed_over := [name for name in self._extras if role_of(name) in has - {"lane", "prob", "env"}]:
             yield f"Left {listed(passed_over)} as it is."
         if clock is not None:
             yield f"{clock} runs on from one episode into the next, so steps are counted afresh."
@@ -179,7 +251,10 @@ class Assembly:
             yield f"Nothing else says where episodes end, so they do where {rules.roles['next_state']} does not follow."
         elif not has & MARKER_ROLES and not rules.time_limit:
             yield "Nothing else says where episodes end, so each file is one, unfinished."
-        elif files > 1 and FILE not in self._streams.keys and not has & {"episode", "step", "start"}:
+        elif self._open_ends:
+            cut = counted(self._open_ends, "file")
+            yield f"An episode is left open in {cut}. If it goes on in the next, give {option('layout', 'continued')}."
+        elif len(set(self._series)) < files and not has & {"episode", "step", "start"}:
             yield f"The {files:,} files follow one another, so an episode that one leaves open goes on in the next."
         if self._streams.is_interleaved and has & {"lane", "run", *MARKER_ROLES} == {"episode"}:
             yield (
@@ -197,23 +272,22 @@ def _envs(streams: pl.DataFrame) -> dict[str, str | None]:
     return {run: envs[0] if len(envs) == 1 else None for run, envs in found.rows()}
 
 
-def _without_closing_rows(rows: pl.DataFrame, rules: Conventions, assumed: Counter[str]) -> pl.DataFrame:
+def _without_closing_rows(rows: pl.DataFrame, rules: Conventions, losses: Counter[str]) -> pl.DataFrame:
     """The step before each takes its flags and its value, and is marked CLOSING in its place."""
-    if not (count := int(rows[CLOSING].sum())):
+    if not rows[CLOSING].any():
         return rows
-    assumed["final states"] += count
     is_closed = pl.col(CLOSING).shift(-1, fill_value=False)
     taken = [pl.col(name) | (is_closed & pl.col(name).shift(-1)) for name in FLAGS if name in rows.columns]
     taken += [pl.col(name).shift(-1) for name in rules.stated.lagging if name in rows.columns]
     if "value" in rows.columns:
         taken.append(pl.when(is_closed).then(pl.col("value").shift(-1)).alias(_CLOSING_VALUE))
     if "reward" in rows.columns:
-        unused = BEGINS if "reward" in rules.stated.lagging else CLOSING
-        assumed["lost rewards"] += int((rows["reward"].filter(rows[unused]).fill_nan(0) != 0).sum())
+        unused = rows["step"] == 0 if "reward" in rules.stated.lagging else rows[CLOSING]
+        losses["rewards"] += int((~is_blank(rows["reward"].filter(unused))).sum())
     return rows.with_columns(is_closed, *taken).filter(~rows[CLOSING])
 
 
-def _with_flags(steps: pl.DataFrame, rules: Conventions, assumed: Counter[str]) -> pl.DataFrame:
+def _with_flags(steps: pl.DataFrame, rules: Conventions) -> pl.DataFrame:
     """With all three flags. The markers and the time limit supply what the table's own do not tell."""
     roles, (done, terminated, truncated) = rules.roles, map(pl.col, FLAGS)
     for role in () if rules.allows_gaps else ("reward", "action", "state"):
@@ -221,6 +295,8 @@ def _with_flags(steps: pl.DataFrame, rules: Conventions, assumed: Counter[str]) 
             raise BadCell(place, role, str(roles[role]), "is empty")
     if rules.stated.whole_episodes:
         steps = steps.with_columns(pl.col(name) & IS_LAST for name in FLAGS if name in roles)
+    if "terminated" in roles and "final_row" in roles and roles.get("truncated") is roles["final_row"]:
+        steps = steps.with_columns(truncated & ~terminated)
     if roles.keys() >= {"done", "terminated"}:
         unexplained = done & ~terminated & ~truncated if "truncated" in roles else False
         if place := rules.first(steps, (terminated & ~done) | unexplained):
@@ -234,8 +310,6 @@ def _with_flags(steps: pl.DataFrame, rules: Conventions, assumed: Counter[str]) 
     steps = steps.with_columns(**flags(steps.schema) | {"done": ends_episode(steps.schema)})
     if rules.stated.whole_episodes:
         steps = steps.with_columns(done=IS_LAST, truncated=truncated | (IS_LAST & ~done))
-    if "terminated" not in roles and not roles.keys() >= {"done", "truncated"}:
-        assumed["terminations"] += int(steps["terminated"].sum())
     return steps
 
 
@@ -248,7 +322,7 @@ def _with_final_value(steps: pl.DataFrame) -> pl.DataFrame:
     return steps.with_columns(final_value=pl.coalesce(known)) if known else steps
 
 
-def _final_state(steps: pl.DataFrame, rows: pl.DataFrame, rules: Conventions, assumed: Counter[str]) -> pa.Array | None:
+def _final_state(steps: pl.DataFrame, rows: pl.DataFrame, rules: Conventions, losses: Counter[str]) -> pa.Array | None:
     """From a column of its own, a closing row, or the next state. That is kept where the next row's differs, too."""
     found: list[tuple[pl.Series, pl.Series]] = []
     with rules.comparing_states():
@@ -257,7 +331,7 @@ def _final_state(steps: pl.DataFrame, rows: pl.DataFrame, rules: Conventions, as
             if "state" in steps.columns:
                 differs = following.cast(steps["state"].dtype).ne_missing(steps["state"].shift(-1))
                 jumps = differs & following.is_not_null() & ~wanted
-                assumed["jumps"] += int(jumps.sum())
+                losses["jumps"] += int(jumps.sum())
                 wanted |= jumps
             found.append((wanted, following.filter(wanted)))
         if rows.height > steps.height and "state" in rows.columns:
@@ -271,30 +345,36 @@ def _final_state(steps: pl.DataFrame, rows: pl.DataFrame, rules: Conventions, as
     return arrow.scatter(values, np.concatenate([mask.arg_true().to_numpy() for mask, _ in found]), steps.height)
 
 
-def _tell(assumed: Counter[str], rules: Conventions) -> None:
-    origin, roles = rules.origin, rules.roles
+def _assumptions(rules: Conventions, has_headless: bool, has_empty_rows: bool) -> Iterator[str]:
+    """What the user is to be told of the episodes' edges, as sentences."""
+    roles, stated = rules.roles, rules.stated
     give_limit = f"If a time limit cut episodes short, give it with {option('time_limit')}."
-    if count := assumed["final states"]:
-        note(f"{origin}: {counted(count, 'row')} held only a state, which is taken as the final state of the episode.")
-    if count := assumed["terminations"]:
-        remedy = give_limit
-        if "truncated" in roles or rules.time_limit:
-            remedy = f"Those {'so flagged' if 'truncated' in roles else 'at the time limit'} count as truncated."
-        last = " No flag tells whether the last episode was over; it is taken to be." * rules.assumes_ends
-        note(f"{origin}: {counted(count, 'episode end')} counted as terminated. {remedy}{last}")
-    if roles.keys() & FLAGS == {"terminated"} and not rules.time_limit:
-        note(f"{origin}: no column flags time-outs, so only {roles['terminated']} ends an episode. {give_limit}")
-    if (count := assumed["headless"]) and not rules.allows_gaps:
-        how = " Their steps are counted from 1, so a time limit cannot tell their time-outs." * (not rules.knows_heads)
-        note(f"{origin}: {counted(count, 'episode')} began before the table did, and cannot count as complete.{how}")
-    if count := assumed["lost rewards"]:
-        warn(
-            f"{origin}: the reward is not 0 on {counted(count, 'row')} that this layout takes for no step, and is left "
-            f"out. If every row is a step, give {option('layout', 'generic')}."
+    if stated.extra_row:
+        yield f"Here {stated.extra_row.meaning}."
+    elif has_empty_rows and not rules.allows_gaps:
+        yield "A row that holds only a state is taken as the final state of its episode."
+    if "terminated" not in roles and (rules.assumes_ends or roles.keys() & FLAGS == {"done"}):
+        yield "Episodes' ends are counted as terminated."
+        which = "so flagged" if "truncated" in roles else "at the time limit"
+        yield f"Those {which} count as truncated." if "truncated" in roles or rules.time_limit else give_limit
+    if rules.assumes_ends:
+        yield "No flag tells whether the last episode was over; it is taken to be."
+    if roles.keys() & FLAGS == {"terminated"} and not (rules.time_limit or stated.whole_episodes):
+        yield f"No column flags time-outs, so only {roles['terminated']} ends an episode. {give_limit}"
+    if (has_headless and not rules.allows_gaps) or stated.table.has_wrapped:
+        how = " Its steps are counted from 1, so a time limit cannot tell its time-out." * (not rules.knows_heads)
+        yield f"An episode that began before the table did cannot count as complete.{how}"
+
+
+def _warnings(losses: Counter[str], rules: Conventions) -> Iterator[str]:
+    if count := losses["rewards"]:
+        yield (
+            f"the reward is not 0 on {counted(count, 'row')} that this layout takes for no step, and is left out. If "
+            f"every row is a step, give {option('layout', 'generic')}."
         )
-    if count := assumed["jumps"]:
-        warn(
-            f"{origin}: at {counted(count, 'step')} within episodes, {roles['next_state']} is not the next row's "
-            f"{roles['state']}; it is kept there as final_state. If time-outs are not flagged, give "
+    if count := losses["jumps"]:
+        yield (
+            f"at {counted(count, 'step')} within episodes, {rules.roles['next_state']} is not the next row's "
+            f"{rules.roles['state']}; it is kept there as final_state. If time-outs are not flagged, give "
             f"{option('time_limit')}. If environments are interleaved, name their column with {column_option('lane')}."
         )

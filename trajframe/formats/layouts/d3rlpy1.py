@@ -2,7 +2,9 @@
 episode_terminals ends episodes. They terminated where terminals is set too, and else were truncated.
 """
 
-from trajframe.formats.layouts.base import Rows, flat
+import polars as pl
+
+from trajframe.formats.layouts.base import Rows, flat, with_columns
 from trajframe.formats.readers.raw import Raw
 
 
@@ -11,4 +13,5 @@ def recognises(raw: Raw) -> bool:
 
 
 def arrange(raw: Raw) -> Rows:
-    return Rows(flat(raw, ("discrete_action", "version")), {"done": "episode_terminals"})
+    table, ends = flat(raw), pl.col("episode_terminals")
+    return Rows(with_columns(table, pl.col("terminals") * ends), {"done": "episode_terminals"})

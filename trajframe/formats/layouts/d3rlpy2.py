@@ -3,13 +3,9 @@ Time is the first axis, and a reward follows the action on its row. An episode t
 """
 
 import re
-from collections.abc import Iterator
 
-import numpy as np
-
-from trajframe.formats.layouts.base import Rows, by_episode
-from trajframe.formats.readers.raw import NamedArrays, Raw
-from trajframe.formats.readers.records import Arrays
+from trajframe.formats.layouts.base import Rows, by_group
+from trajframe.formats.readers.raw import Raw
 
 
 def recognises(raw: Raw) -> bool:
@@ -22,9 +18,4 @@ def arrange(raw: Raw) -> Rows:
         # The parts of a tuple of observations have a second number.
         if found := re.fullmatch(r"(\D+)_([0-9]{1,9})(?:_([0-9]+))?", name):
             members.setdefault(int(found[2]), {})["/".join(filter(None, found.group(1, 3)))] = name
-
-    def episodes(arrays: NamedArrays) -> Iterator[tuple[int, Arrays]]:
-        for number, names in sorted(members.items()):
-            yield number, {key: np.array(arrays[name]) for key, name in names.items()}
-
-    return Rows(by_episode(raw, episodes), whole_episodes=True)
+    return Rows(by_group(raw, members), whole_episodes=True)

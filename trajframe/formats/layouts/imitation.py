@@ -2,15 +2,11 @@
 one more row of obs than of acts. A reward follows the action on its row. terminal is true at a time limit too.
 """
 
-from collections.abc import Iterator
-from itertools import pairwise
-
 import numpy as np
 
 from trajframe.formats.errors import SourceError
-from trajframe.formats.layouts.base import Rows, by_episode
-from trajframe.formats.readers.raw import NamedArrays, Raw
-from trajframe.formats.readers.records import Arrays, per_step
+from trajframe.formats.layouts.base import Rows, by_offsets
+from trajframe.formats.readers.raw import Raw
 
 
 def recognises(raw: Raw) -> bool:
@@ -23,12 +19,4 @@ def arrange(raw: Raw) -> Rows:
     if (np.diff(edges) < 1).any() or len(ended) != len(edges) - 1 or raw.shapes["obs"][:1] != (steps + len(ended),):
         problem = f"{raw.origin}: indices, terminal, obs and acts disagree on the episodes"
         raise SourceError(problem, "Save the file again.")
-    others = {name: shape for name, shape in raw.shapes.items() if name not in ("obs", "indices", "terminal")}
-    names, _ = per_step(others, steps, raw.options, raw.origin)
-
-    def episodes(arrays: NamedArrays) -> Iterator[tuple[int, Arrays]]:
-        for number, (start, stop) in enumerate(pairwise(edges.tolist())):
-            own = {"obs": arrays["obs"][start + number : stop + number + 1], "done": np.array(ended[number])}
-            yield number, {name: arrays[name][start:stop] for name in names} | own
-
-    return Rows(by_episode(raw, episodes))
+    return Rows(by_offsets(raw, "indices", edges), {"done": "terminal"})

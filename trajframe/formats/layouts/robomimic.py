@@ -4,13 +4,9 @@ success, so it counts on the last alone; and each list in mask/ becomes a column
 """
 
 import re
-from collections.abc import Iterator
 
-import numpy as np
-
-from trajframe.formats.layouts.base import Rows, by_episode
-from trajframe.formats.readers.raw import NamedArrays, Raw
-from trajframe.formats.readers.records import Arrays
+from trajframe.formats.layouts.base import Rows, by_group
+from trajframe.formats.readers.raw import Raw
 
 _MEMBER = re.compile(r"((?:.*/)?(?:demo|episode|ep|traj|trajectory|rollout|)[_-]?([0-9]{1,9}))/(.+)")
 
@@ -24,15 +20,11 @@ def arrange(raw: Raw) -> Rows:
     groups: dict[tuple[int, str], dict[str, str]] = {}
     for found in filter(None, map(_MEMBER.fullmatch, raw.shapes)):
         groups.setdefault((int(found[2]), found[1]), {})[found[3]] = found[0]
-    splits = {name: set(map(str, raw.whole(name))) for name in raw.shapes if name.startswith("mask/")}
     is_numbered = len({number for number, _ in groups}) == len(groups)
-
-    def episodes(arrays: NamedArrays) -> Iterator[tuple[int, Arrays]]:
-        for index, ((number, group), members) in enumerate(sorted(groups.items())):
-            own = {name: np.array(arrays[path]) for name, path in members.items()}
-            flags = {name: np.array(group.removeprefix("data/") in demos) for name, demos in splits.items()}
-            yield number if is_numbered else index, own | flags
-
+    numbers = {group: number if is_numbered else index for index, (number, group) in enumerate(sorted(groups))}
+    masks = (name for name in raw.shapes if name.startswith("mask/"))
+    splits = {name: {numbers.get(f"data/{demo}", -1) for demo in raw.whole(name)} for name in masks}
+    table = by_group(raw, {numbers[group]: members for (_, group), members in groups.items()}, splits)
     # Its `states` are the simulator's.
     is_robomimic = all(group.startswith("data/demo_") for _, group in groups)
-    return Rows(by_episode(raw, episodes), {"state": "obs"}, whole_episodes=is_robomimic)
+    return Rows(table, {"state": "obs"}, whole_episodes=is_robomimic)

@@ -4,7 +4,7 @@ import json
 import math
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -79,7 +79,7 @@ class _Member:
         if not self.dtype.hasobject and math.prod(self.shape) * self.dtype.itemsize != size - self._start:
             raise ValueError(f"an array of shape {self.shape} has {size - self._start:,} bytes")
 
-    def __getitem__(self, rows: slice, /) -> NDArray[Any]:
+    def __getitem__(self, rows: Any, /) -> NDArray[Any]:
         if self._is_column_major or not self.shape:
             if self._whole is None:
                 self._whole = self._read(0, self.shape[::-1]).T
@@ -175,12 +175,33 @@ def read_hdf5(path: Path, options: Options) -> Raw:
 
 
 def read_tensordict(folder: Path, options: Options) -> Raw:
-    """Each meta.json has the shapes and types of the files beside it. A replay buffer says how far it is filled."""
-    arrays, storage = {}, folder / "storage_metadata.json"
+    """Each meta.json has the shapes and types of the files beside it.
+
+    A replay buffer also gives its `len` and its writer's `cursor`. One that is stored as [time, lanes] becomes flat.
+    """
+    arrays: dict[str, NDArray[Any]] = {}
+    storage, writer = folder / "storage_metadata.json", folder.parent / "writer/metadata.json"
     with reading(folder, "a saved TensorDict", LookupError, TypeError):
-        filled = json.loads(storage.read_bytes())["len"] if storage.is_file() else None
         for file in sorted(folder.rglob("*.memmap")):
             meta = json.loads((file.parent / "meta.json").read_bytes())[file.stem]
             values = np.memmap(file, _TORCH_TYPES[meta["dtype"]], "r", shape=tuple(meta["shape"]))
-            arrays[file.relative_to(folder).with_suffix("").as_posix()] = np.atleast_1d(values)[:filled]
+            arrays[file.relative_to(folder).with_suffix("").as_posix()] = np.atleast_1d(values)
+        if storage.is_file():
+            filled, written = (json.loads(file.read_bytes()) if file.is_file() else {} for file in (storage, writer))
+            batch = json.loads((folder / "meta.json").read_bytes()).get("shape", ())
+            arrays = _replay_buffer(arrays, batch, filled["len"], written)
     return of_arrays(folder, options, lambda: nullcontext(arrays))
+
+
+def _replay_buffer(
+    arrays: dict[str, NDArray[Any]], batch: Sequence[int], filled: int, writer: Mapping[str, int]
+) -> dict[str, NDArray[Any]]:
+    """`filled` counts the steps of all lanes, but whole sequences where each slot holds one."""
+    cursor, slots, lanes = writer.get("cursor", 0), len(next(iter(arrays.values()))), math.prod(batch[1:])
+    written = writer.get("write_count", cursor)
+    if lanes > 1 and filled <= slots and filled != written * lanes:
+        return {name: values[:filled] for name, values in arrays.items()}
+    if batch[1:]:
+        arrays = {name: values.reshape(-1, *values.shape[len(batch) :]) for name, values in arrays.items()}
+        arrays["lane"] = np.arange(slots * lanes) % lanes
+    return arrays | {"len": np.array(filled), "cursor": np.array(lanes * (cursor + slots * (written > slots)))}

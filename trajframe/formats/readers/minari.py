@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from trajframe.errors import TrajframeError, import_extra, note, warn
 from trajframe.formats import limits
 from trajframe.formats.errors import SourceError, reading
-from trajframe.formats.names import KEPT_IN_INFOS, Options, riding_name
+from trajframe.formats.names import KEPT_IN_INFOS, Options, extra_name
 from trajframe.formats.readers.arrays import PRESENT, decoding_text, hdf5_datasets, open_hdf5
 from trajframe.formats.readers.columnar import record_batches
 from trajframe.formats.readers.raw import Raw, numbered
@@ -79,7 +79,7 @@ def _steps(number: int, episode: Arrays, spaces_of: dict[str, Space | None], lea
             steps[name] = values.reshape(-1)[-length:]  # a step's info is the one that it returned
             steps[name + PRESENT] = ~np.isnan(steps[name])
         else:
-            steps.setdefault(riding_name(name, ()), values[-length:])
+            steps.setdefault(extra_name(name, ()), values[-length:])
     return steps
 
 

@@ -37,7 +37,7 @@ class Sliceable(Protocol):
     def shape(self) -> tuple[int, ...]: ...
     @property
     def dtype(self) -> np.dtype[Any]: ...
-    def __getitem__(self, rows: slice, /) -> NDArray[Any]: ...
+    def __getitem__(self, rows: Any, /) -> NDArray[Any]: ...
 
 
 NamedArrays: TypeAlias = Mapping[str, Sliceable]
@@ -51,6 +51,7 @@ class Raw:
     shapes: of every array. A table's columns have one axis, whose length is not known.
     unit: what LINE counts.
     continues: whether it may hold the rest of an episode from the file before it.
+    has_wrapped: whether it is a ring buffer whose oldest rows, perhaps an episode's first, have been overwritten.
     is_unrolled: whether lists of steps have already become rows.
     skipped, kept: the pickled columns, which are left out; and those that stay though they only number the rows.
     infos: the provenance of its runs by name. Where that is known, the types are already the right ones.
@@ -63,6 +64,7 @@ class Raw:
     open: Callable[[], AbstractContextManager[NamedArrays]] = lambda: nullcontext({})
     unit: str = "row"
     continues: bool = True
+    has_wrapped: bool = False
     is_unrolled: bool = False
     decimal_comma: bool = False
     skipped: tuple[str, ...] = ()
@@ -80,7 +82,7 @@ class Raw:
 
     def whole(self, name: str) -> NDArray[Any]:
         with self.open() as arrays:
-            return arrays[name][:]
+            return np.asanyarray(arrays[name][slice(None) if self.shapes[name] else ()])
 
 
 def numbered(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:

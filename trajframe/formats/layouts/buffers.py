@@ -1,0 +1,126 @@
+"""Flat arrays' own bookkeeping: a buffer's fill level and write pointer, and episodes' lengths or offsets."""
+
+import math
+import re
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trajframe.errors import note, require_whole, warn
+from trajframe.formats import limits
+from trajframe.formats.errors import SourceError, column_option
+from trajframe.formats.layouts.conventions import is_blank
+from trajframe.formats.names import role_of, roles_of
+from trajframe.formats.readers.raw import NamedArrays, Raw
+from trajframe.formats.readers.records import step_count
+
+_BUFFER_NAMES = {
+    "filled": r"_*((cur|curr|current)_?)?size|len|count|filled|(is_)?full",
+    "pointer": r"_*((write|next|mem)_?)?(ptr|pointer|pos|position|cursor|top|idx|index|cntr)",
+}
+OFFSET_NAMES = re.compile(r"(?i)(len|length|size|offset|start|end|idx|index|indice|boundarie|split|ptr)s?$")
+_MARKS = ("episode", "start", "done", "step")
+
+
+def slices(arrays: NamedArrays, span: range) -> Iterator[slice]:
+    """`span` in pieces that each fill a chunk."""
+    row_bytes = sum(math.prod(array.shape[1:]) * array.dtype.itemsize for array in arrays.values())
+    size = max(1, limits.CHUNK_BYTES // max(1, row_bytes))
+    return (slice(start, min(start + size, span.stop)) for start in span[::size])
+
+
+def filled_rows(raw: Raw, length: int) -> list[range]:
+    """Which of a buffer's `length` rows hold steps, oldest first. There are two spans if it has wrapped round.
+
+    A number that the caller has not named counts only if the other number or the rows bear it out.
+    """
+    (size_name, size), (pointer_name, pointer) = (_counter(raw, role, length) for role in _BUFFER_NAMES)
+    given, used = raw.options.columns, _used_rows(raw, length)
+    filled = length
+    if size is not None and (size <= length and ("filled" in given or size >= used or size == pointer)):
+        filled = size or length
+    elif "filled" not in given and pointer is not None and used <= pointer < length:
+        filled = pointer
+    elif "filled" not in given and used + 1 < length and _always_has_state(raw, used):
+        filled = used
+    if filled < length:
+        note(f"{raw.origin}: left out {length - filled:,} rows at the end, which the buffer has not filled.")
+        return [range(filled)]
+    if not pointer or pointer == length:
+        return [range(length)]
+    if "pointer" not in given and size != length and pointer < length:
+        warn(
+            f"{raw.origin}: {pointer_name} may be a buffer's write pointer. If the buffer has wrapped round, give "
+            f"{column_option('pointer', pointer_name)}; if it is filled only that far, "
+            f"{column_option('filled', size_name or pointer_name)}. If not, give {column_option('pointer', None)}."
+        )
+        return [range(length)]
+    note(f"{raw.origin}: the buffer has wrapped round, so it is read from row {pointer % length:,}, its oldest.")
+    return [range(pointer % length, length), range(pointer % length)]
+
+
+def _counter(raw: Raw, role: str, length: int) -> tuple[str, int | None]:
+    """The name and value of the fill level or pointer. A flag such as `full` says all rows, or nothing."""
+    scalars = [name for name, shape in raw.shapes.items() if shape in ((), (1,)) and shape != (length,)]
+    usual = next((name for name in scalars if re.fullmatch(_BUFFER_NAMES[role], name)), None)
+    if (name := raw.options.columns.get(role, usual)) in (None, ""):
+        return "", None
+    value = raw.whole(name).item() if isinstance(name, str) and name in scalars else name
+    if isinstance(value, bool):
+        return "", length if value else None
+    if str(value).removesuffix(".0").isdecimal():
+        is_bounded = role == "filled" and role in raw.options.columns
+        return str(name), require_whole(role, float(str(value)), least=0, most=length if is_bounded else None)
+    if role in raw.options.columns:
+        raise SourceError(f"{raw.origin} has no single whole number {name!r} to be {role}", "Name one, or give it.")
+    return "", None
+
+
+def _used_rows(raw: Raw, length: int) -> int:
+    """The rows up to the last that is not blank throughout. The smallest arrays usually settle it."""
+    used = 0
+    with raw.open() as arrays:
+        for name in sorted((n for n in arrays if arrays[n].shape[:1] == (length,)), key=lambda n: arrays[n].shape):
+            for rows in slices(arrays, range(used, length)) if arrays[name].dtype.kind in "biuf" else ():
+                used = max([used, *(rows.start + 1 + np.flatnonzero(~is_blank(arrays[name][rows])))[-1:]])
+    return int(used)
+
+
+def _always_has_state(raw: Raw, used: int) -> bool:
+    """Whether none of the first `used` states is blank. Then a blank row is no step."""
+    if not used or (name := raw.by_role().get("state")) is None or len(raw.shapes[name]) < 2:
+        return False
+    with raw.open() as arrays:
+        return not any(is_blank(arrays[name][rows]).any() for rows in slices(arrays, range(used)))
+
+
+def episode_edges(raw: Raw) -> tuple[str, NDArray[np.int64]] | None:
+    """The array with a length or an offset for each episode, and the rows that those lie between."""
+    length = step_count(raw.shapes, raw.options, raw.origin)
+    marks = {name: role for name, role in roles_of(raw.shapes, raw.options.columns).items() if role in _MARKS}
+    short = [name for name, shape in raw.shapes.items() if len(shape) == 1 and shape[0] < length]
+    if named := [name for name in short if name in marks and name in raw.options.given_names()]:
+        if (edges := _edges(raw.whole(named[0]), length, marks[named[0]])) is None:
+            raise SourceError(
+                f"{raw.origin}: {named[0]} has neither an entry for each of the {length:,} steps, nor lengths or "
+                "offsets that cover them",
+                "Correct it, or name another array.",
+            )
+        return named[0], edges
+    for name in short if marks.keys() <= {*short} and "episode" not in raw.options.columns else ():
+        if OFFSET_NAMES.search(name) and (edges := _edges(raw.whole(name), length, role_of(name))) is not None:
+            return name, edges
+    return None
+
+
+def _edges(entries: NDArray[np.generic], length: int, role: str | None) -> NDArray[np.int64] | None:
+    """`entries` as lengths, first rows, or ends, which may be each episode's last row or the one after it."""
+    if entries.dtype.kind not in "iuf" or not len(entries) or not (np.mod(entries, 1) == 0).all():
+        return None
+    counts = entries.astype(np.int64)
+    lengths, ends, lasts = (np.append(0, stops) for stops in (counts.cumsum(), counts, counts + 1))
+    starts = np.append(counts, length) if counts[-1] < length else counts
+    readings = [ends, lasts] if role == "done" else [lengths, starts, ends, lasts]
+    covering = (edges for edges in readings if edges[0] == 0 and edges[-1] == length)
+    return next((edges for edges in covering if (np.diff(edges) > 0).all()), None)
