@@ -48,6 +48,12 @@ def test_a_final_image_regains_its_shape_and_keeps_its_dtype():
     assert tj.to_numpy(steps.clear())["state"]["camera"].shape == (0, 2, 3, 2)
 
 
+def test_a_slice_of_nested_columns_with_nulls_keeps_its_own_rows():
+    pairs = pl.Series([[1, 2], None, [3, None], [4, 5], None], dtype=pl.Array(pl.Int64, 2))
+    arrays = tj.to_numpy(pl.DataFrame({"pair": pairs}).with_columns(state=pl.struct("pair"))[2:])
+    assert arrays["pair"].tolist() == arrays["state"]["pair"].tolist() == [[3, None], [4, 5], [None, None]]
+
+
 def test_no_column_becomes_objects():
     table = pl.DataFrame(
         {"flag": [True, None], "word": ["é", None], "nothing": [None, None], "big": [2**60 + 1, None]}

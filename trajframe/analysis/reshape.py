@@ -162,44 +162,55 @@ def to_numpy(steps: Table) -> dict[str, Any]:
     """A fresh, writable array for each column, with a row for each step and never of dtype `object`.
 
     A Struct gives a dict of arrays, and `final_state` takes the shape of `state`. A null is NaN among floats; any other
-    column with nulls keeps its dtype as a masked array.
+    column with nulls keeps its dtype as a masked array. On a DataFrame it also works in a DataLoader's forked worker.
 
     >>> columns = tj.to_numpy(pl.DataFrame({"state": np.zeros((3, 4), np.float32), "reward": [1.0, None, 2.0]}))
     >>> columns["state"].shape, columns["reward"].tolist()
     ((3, 4), [1.0, nan, 2.0])
     """
     require_table(steps, "to_numpy")
-    table = steps.lazy().collect()
+    table = steps if isinstance(steps, pl.DataFrame) else steps.collect()
     like = {"final_state": table.schema.get("state")}
-    return {column.name: _convert(column, column.name, like.get(column.name)) for column in table}
+    return {each.name: _convert(exported(each), each.dtype, each.name, like.get(each.name)) for each in table}
 
 
-def _convert(column: pl.Series, name: str, like: Any = None) -> Any:
-    """`like` is the type whose shape the flat Lists of `column` have."""
-    if isinstance(column.dtype, pl.Struct):
+def exported(column: pl.Series) -> pa.Array:
+    """The column in Arrow. Most of polars' methods wait for its threads, which a forked process lacks. These do not."""
+    if column.dtype in (pl.Object, pl.Int128):
+        raise _no_dtype(column.name, column.dtype)
+    if column.dtype.is_nested() and pl.__version__.startswith("1."):
+        # polars 1 gives a slice of Structs or Arrays that have nulls the wrong offset. Joining two chunks copies it.
+        return column[:1].append(column).rechunk().to_arrow()[1:]
+    return column.to_arrow()
+
+
+def _convert(array: pa.Array, dtype: Any, name: str, like: Any) -> Any:
+    """`like` is the type whose shape the flat Lists of `array` have."""
+    if isinstance(dtype, pl.Struct):
         likes = like.to_schema() if isinstance(like, pl.Struct) else {}
-        return {f.name: _convert(f, f"{name}.{f.name}", likes.get(f.name)) for f in column.struct.unnest()}
-    if column.dtype == pl.Null:
-        return np.full(len(column), np.nan, np.float32)
-    present = column.drop_nulls()
-    values = _nested(present, name, like) if column.dtype.is_nested() else _scalars(present, name)
-    return _with_gaps(values, column.is_not_null().to_numpy()) if column.null_count() else values
+        parts = zip(dtype.fields, array.flatten(), strict=True)
+        return {f.name: _convert(part, f.dtype, f"{name}.{f.name}", likes.get(f.name)) for f, part in parts}
+    if dtype == pl.Null:
+        return np.full(len(array), np.nan, np.float32)
+    values = _nested(array, dtype, name, like) if dtype.is_nested() else _scalars(array, dtype, name)
+    return _with_gaps(values, arrow.to_numpy(array.is_valid())) if array.null_count else values
 
 
-def _nested(column: pl.Series, name: str, like: Any) -> Any:
-    if isinstance(column.dtype, pl.Array):
-        width = column.dtype.size
-    elif len(lengths := column.list.len().unique()) > 1:
+def _nested(array: pa.Array, dtype: Any, name: str, like: Any) -> Any:
+    """The rows that are not null."""
+    if isinstance(dtype, pl.Array):
+        width = dtype.size
+    elif len(lengths := np.unique(arrow.to_numpy(array.value_lengths().drop_null()))) > 1:
         raise TrajframeError(
-            f"{name} holds lists of {lengths.min()!s} to {lengths.max()!s} entries, which no array can. "
+            f"{name} holds lists of {lengths[0]} to {lengths[-1]} entries, which no array can. "
             "Drop the column, or pad its lists."
         )
     else:
-        width = lengths[0] if len(lengths) else count_entries(like) if isinstance(like, pl.Array) else 0
-    is_flattened = isinstance(column.dtype, pl.List) and not column.dtype.inner.is_nested()
+        width = int(lengths[0]) if len(lengths) else count_entries(like) if isinstance(like, pl.Array) else 0
+    is_flattened = isinstance(dtype, pl.List) and not dtype.inner.is_nested()
     has_shape = is_flattened and isinstance(like, pl.Array) and math.prod(like.shape) == width
-    inner = _convert(column.explode(), name, None if is_flattened else like)
-    return _folded(inner, (len(column), *(like.shape if has_shape else (width,))))
+    inner = _convert(array.flatten(), dtype.inner, name, None if is_flattened else like)
+    return _folded(inner, (len(array) - array.null_count, *(like.shape if has_shape else (width,))))
 
 
 def _folded(values: Any, shape: tuple[int, ...]) -> Any:
@@ -208,17 +219,21 @@ def _folded(values: Any, shape: tuple[int, ...]) -> Any:
     return values.reshape(*shape, *values.shape[1:])
 
 
-def _scalars(column: pl.Series, name: str) -> NDArray[Any]:
-    if column.dtype in (pl.String, pl.Categorical, pl.Enum):
-        words = column.cast(pl.String).unique()
-        codes = column.cast(pl.String).cast(pl.Enum(words)).to_physical().to_numpy()
-        return np.array(words.to_list(), np.str_).take(codes)
-    if column.dtype == pl.Boolean:
-        return arrow.to_numpy(column.to_arrow()).copy()
-    values = (column.cast(pl.Float64) if column.dtype.is_decimal() else column).to_numpy(writable=True)
-    if values.dtype == object:
-        raise TrajframeError(f"{name} holds {column.dtype}, which NumPy has no dtype for. Cast the column or drop it.")
-    return values
+def _scalars(array: pa.Array, dtype: Any, name: str) -> NDArray[Any]:
+    """The entries that are not null."""
+    array = array.drop_null() if array.null_count else array
+    if dtype in (pl.String, pl.Categorical, pl.Enum):
+        coded = array.cast(pa.large_string()).dictionary_encode()
+        return np.array(coded.dictionary.to_pylist(), np.str_).take(arrow.to_numpy(coded.indices))
+    if dtype.is_numeric() or dtype == pl.Boolean:
+        return arrow.to_numpy(array.cast(pa.string()).cast(pa.float64()) if dtype.is_decimal() else array).copy()
+    if dtype not in (pl.Date, pl.Datetime, pl.Duration):
+        raise _no_dtype(name, dtype)
+    return np.array(array.to_numpy(zero_copy_only=False))
+
+
+def _no_dtype(name: str, dtype: Any) -> TrajframeError:
+    return TrajframeError(f"{name} holds {dtype}, which NumPy has no dtype for. Cast the column or drop it.")
 
 
 def _with_gaps(values: Any, present: NDArray[np.bool_]) -> Any:
