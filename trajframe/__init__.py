@@ -16,6 +16,7 @@ _HOMES = {
     "column_stats": "analysis.column_stats",
     "compare": "analysis.comparison",
     "learning_curves": "analysis.curves",
+    "Sampler": "analysis.feeding.sampler",
     "map_state": "analysis.editing",
     "trim": "analysis.editing",
     "to_numpy": "analysis.reshape",
@@ -78,6 +79,7 @@ if TYPE_CHECKING:
     from trajframe.analysis.curves import learning_curves as learning_curves
     from trajframe.analysis.editing import map_state as map_state
     from trajframe.analysis.editing import trim as trim
+    from trajframe.analysis.feeding.sampler import Sampler as Sampler
     from trajframe.analysis.reshape import to_numpy as to_numpy
     from trajframe.analysis.reshape import unnest_state as unnest_state
     from trajframe.analysis.sampling import by_episode as by_episode

@@ -48,17 +48,18 @@ def writable(table: pa.Table) -> pa.Table:
     """`table` as this pyarrow can write it. Give the file the original's `metadata_for`."""
     columns = [
         pa.chunked_array(map(_as_lists, column.chunks), _with_lists(column.type))
-        if pa.types.is_nested(column.type) and any(map(_has_nulls, column.chunks)) and not _handles_them()
+        if pa.types.is_nested(column.type) and any(map(has_nulls, column.chunks)) and not _handles_them()
         else column
         for column in table.columns
     ]
     return pa.table(columns, table.column_names)
 
 
-def _has_nulls(array: pa.Array) -> bool:
+def has_nulls(array: pa.Array) -> bool:
+    """Whether there is a null at any depth."""
     if array.null_count or not (pa.types.is_struct(array.type) or _is_list(array.type)):
         return bool(array.null_count)
-    return any(map(_has_nulls, array.flatten() if pa.types.is_struct(array.type) else [array.flatten()]))
+    return any(map(has_nulls, array.flatten() if pa.types.is_struct(array.type) else [array.flatten()]))
 
 
 def _as_lists(array: pa.Array) -> pa.Array:

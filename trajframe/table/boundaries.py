@@ -130,10 +130,13 @@ def _within(expression: pl.Expr, keys: list[str]) -> pl.Expr:
     return expression.over(keys) if keys else expression
 
 
-def continues_episode(schema: pl.Schema) -> pl.Expr:
-    """Whether a row is the step after the row above, which did not end their episode. It needs `episode` and `step`."""
+def continues_episode(schema: pl.Schema, *, last_step: str = "step") -> pl.Expr:
+    """Whether a row is the step after the row above, which did not end their episode. It needs `episode` and `step`.
+
+    Where a row stands for several steps, `step` is its first, and the column `last_step` has its last.
+    """
     same = [pl.col(name).eq_missing(pl.col(name).shift()) for name in ("run", "episode") if name in schema]
-    is_next = pl.col("step") - 1 == pl.col("step").shift()
+    is_next = pl.col("step") - 1 == pl.col(last_step).shift()
     return pl.all_horizontal(*same, is_next, ~ends_episode(schema).shift()).fill_null(False)
 
 

@@ -1,0 +1,154 @@
+"""A source's columns as `StepArrays`, in memory or through a cache.
+
+A cache is a folder of arrays under a name of its own, which never changes once it is written. A manifest, named by a
+digest of the data, is published last and points to it. So a build that is stale or was cut short is never found, and
+builds that run at once do not meet. Both names begin with _, so that no source takes them for steps.
+"""
+
+import hashlib
+import json
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from io import BytesIO
+from pathlib import Path
+from typing import IO, Any
+
+import polars as pl
+
+from trajframe import __version__
+from trajframe.analysis.feeding.building import INDEX_PREFIX, write_arrays
+from trajframe.analysis.feeding.step_arrays import ArrayLayout, StepArrays
+from trajframe.analysis.reshape import rows_within
+from trajframe.errors import TrajframeError
+from trajframe.formats.sources import is_source, open_runs
+from trajframe.in_memory import open_table
+from trajframe.store.files import AnyPath, StrPath, local_path, replace_file, sync_folder, writing
+from trajframe.store.parts import fingerprint
+from trajframe.store.reading import union
+from trajframe.table.boundaries import Table, require_columns, with_keys
+from trajframe.table.chunks import collect_batches
+from trajframe.table.flags import FLAGS, ends_episode
+from trajframe.table.schema import KEY
+
+CHUNK_BYTES = 64 * 2**20
+_PREFIX = "_sampler-"
+
+
+def load_arrays(source: Any, names: Sequence[str], cache: StrPath | None) -> StepArrays:
+    """The columns `names`. If `next_state` is among them and is not stored, `state` and the final states stand in."""
+    folder = None if cache is None else local_path(cache, "a sampler's cache").absolute()
+    scans, files = _open(source, names)
+    query = _query(scans, names)
+    if folder is None:
+        buffers: list[BytesIO] = []
+
+        def new_buffer() -> BytesIO:
+            buffers.append(BytesIO())
+            return buffers[-1]
+
+        layouts = write_arrays(_chunks(query), new_buffer, BytesIO)
+        return StepArrays.of(layouts, [buffer.getvalue() for buffer in buffers])
+    if files:
+        manifest = _manifest_path(folder, query, fingerprint(files))
+        return _cached(manifest) or _publish(manifest, _build(_chunks(query), folder))
+    if found := _cached(_manifest_path(folder, query, sum(map(_row_hashes, _chunks(query))) % 2**64)):
+        return found
+    # A query may give other rows each time it runs, so the digest is of the rows that were written.
+    hashes: list[int] = []
+    built = _build(_hashing(_chunks(query), hashes), folder)
+    return _publish(_manifest_path(folder, query, sum(hashes) % 2**64), built)
+
+
+def _open(source: Any, names: Sequence[str]) -> tuple[list[tuple[str, pl.LazyFrame]], list[AnyPath]]:
+    """Named scans, and the files that they read if all are stored runs."""
+    if not is_source(source):
+        present = source.collect_schema() if isinstance(source, Table) else ()
+        needs = {*names, *(("state", "final_state") if "next_state" in names else ())}.difference(present)
+        return [("", open_table(source, needs=needs).lazy())], []
+    runs = sorted(open_runs(source), key=lambda run: str(run.info.run))
+    files = [part.path for run in runs if run.stored for part in run.stored.parts]
+    return [(str(run.info.run), run.steps) for run in runs], files if all(run.stored for run in runs) else []
+
+
+def _query(scans: list[tuple[str, pl.LazyFrame]], names: Sequence[str]) -> pl.LazyFrame:
+    """The chosen columns, and those that `write_arrays` makes the index from."""
+    present = dict.fromkeys(name for _, scan in scans for name in (*scan.collect_schema(), *KEY, *FLAGS))
+    has_finals = "next_state" in names and "next_state" not in present
+    names = list(dict.fromkeys("state" if has_finals and name == "next_state" else name for name in names))
+    require_columns(present, names, "Sampler")
+    read = pl.selectors.by_name(*names, *KEY, *FLAGS, *["final_state"] * has_finals, require_all=False)
+    steps = union([(run, with_keys(scan).select(read)) for run, scan in scans])
+    schema = steps.collect_schema()
+    if clashes := [name for name in names if name not in schema]:
+        raise TrajframeError(f"the runs disagree on the type of {clashes[0]}. Sample runs of one environment.")
+    index = [pl.col("run", "episode"), pl.col("step").cast(pl.Int64, strict=False), ends_episode(schema).alias("done")]
+    if has_finals and schema.get("final_state", pl.Null) != pl.Null:
+        index.append(pl.col("final_state"))
+    return steps.select(pl.selectors.by_name(names), *(column.name.prefix(INDEX_PREFIX) for column in index))
+
+
+def _chunks(query: pl.LazyFrame) -> Iterator[pl.DataFrame]:
+    return collect_batches(query, rows_within(CHUNK_BYTES, query.collect_schema()))
+
+
+def _row_hashes(chunk: pl.DataFrame) -> int:
+    """A sum, since the order of the rows makes no difference to a sampler."""
+    return int(chunk.hash_rows().to_numpy().sum())
+
+
+def _hashing(chunks: Iterable[pl.DataFrame], hashes: list[int]) -> Iterator[pl.DataFrame]:
+    for chunk in chunks:
+        hashes.append(_row_hashes(chunk))
+        yield chunk
+
+
+def _manifest_path(cache: Path, query: pl.LazyFrame, contents: object) -> Path:
+    facts = (__version__, pl.__version__, query.collect_schema(), contents)
+    return cache / f"{_PREFIX}{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.json"
+
+
+def _cached(manifest: Path) -> StepArrays | None:
+    """None if there is no such cache, or if it is damaged."""
+    try:
+        document = json.loads(manifest.read_bytes())
+        layouts = [ArrayLayout(*layout) for layout in document["arrays"]]
+        if any("O" in layout.dtype for layout in layouts):  # NumPy would take the file's bytes for pointers
+            return None
+        return StepArrays.mapped(layouts, manifest.with_name(document["folder"]))
+    except (OSError, ValueError, KeyError, TypeError, TrajframeError):
+        return None
+
+
+def _build(chunks: Iterable[pl.DataFrame], cache: Path) -> StepArrays:
+    folder = cache / f"{_PREFIX}{secrets.token_hex(6)}"
+    written: list[IO[bytes]] = []
+    with writing(cache), ExitStack() as on_failure:
+        folder.mkdir(parents=True)
+        on_failure.callback(shutil.rmtree, folder, ignore_errors=True)
+        with ExitStack() as files:
+
+            def new_file() -> IO[bytes]:
+                written.append(files.enter_context((folder / str(len(written))).open("wb")))
+                return written[-1]
+
+            layouts = write_arrays(chunks, new_file, lambda: files.enter_context(tempfile.TemporaryFile(dir=folder)))
+            for file in written:
+                file.flush()
+                os.fsync(file)
+        on_failure.pop_all()
+    sync_folder(folder)
+    return StepArrays.mapped(layouts, folder)
+
+
+def _publish(manifest: Path, built: StepArrays) -> StepArrays:
+    """The cache at `manifest`: `built`, unless another process has finished the same one meanwhile."""
+    assert built.folder is not None
+    if found := _cached(manifest):
+        shutil.rmtree(built.folder, ignore_errors=True)
+        return found
+    replace_file(manifest, json.dumps({"folder": built.folder.name, "arrays": built.layouts}).encode())
+    return built
