@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 import polars as pl
 
 from trajframe.errors import TrajframeError, phrase
+from trajframe.formats.assembly.fillers import Fillers
 from trajframe.formats.errors import SourceError
 from trajframe.store.files import PathError, StrPath
 from trajframe.store.runs import RepeatedRun
@@ -52,6 +53,7 @@ def _remedies() -> dict[str, str]:
         "step_after_done": "Start a new episode after each done row. A lone extra row is an autoreset step: drop it.",
         "flags_disagree": "Set done = terminated | truncated.",
         "autoreset_row": "Drop the row that follows each done row in its lane, or record with tj.Recorder, which does.",
+        "doubtful_reading": "Give the option that fits the data, and check again.",
         "time_limit_as_termination": (
             f"Mark them truncated and not terminated, so that values bootstrap: {convert} does. "
             "If the task really ends there, ignore this."
@@ -100,6 +102,14 @@ def found_in(rows: pl.DataFrame, severity: str, finding: str, message: str, subj
     if rows.height:
         episode, step, file = rows.select(PLACE).row(0)
         yield Finding(severity, finding, message, rows.height, episode, step, file=file, subject=subject)
+
+
+def filler_rows(fillers: Fillers) -> Iterator[Finding]:
+    if verdict := fillers.verdict():
+        name = verdict.convention.name
+        how = phrase(python=f"tj.as_steps(table, layout={name!r})", shell=f"`trajframe convert --layout {name}`")
+        remedy = f"If so, import the original rows with {how}. If every row is a step, ignore this."
+        yield Finding("warning", "filler_row", str(verdict), verdict.episodes, remedy=remedy)
 
 
 def refusal(error: TrajframeError, path: StrPath | None) -> Finding:

@@ -11,13 +11,14 @@ import polars as pl
 from trajframe.analysis.check import rows as row_checks
 from trajframe.analysis.check.episodes import AutoresetAudit, beyond_time_limit, broken_episodes, time_limits
 from trajframe.analysis.check.final_states import FinalStateAudit
-from trajframe.analysis.check.findings import Finding, findings_table, found_in, refusal
+from trajframe.analysis.check.findings import Finding, filler_rows, findings_table, found_in, refusal
 from trajframe.analysis.check.logprobs import LogprobAudit, Policies
 from trajframe.analysis.check.scale import HELD_ROWS, scale_columns, values_off_scale
 from trajframe.analysis.inputs import MOST_STEPS
 from trajframe.analysis.reshape import rows_within
 from trajframe.envs.task import DEFAULT_TIME_LIMIT, EnvSource, find_task
-from trajframe.errors import TrajframeError, TrajframeNote, note, require_whole
+from trajframe.errors import TrajframeError, TrajframeNote, TrajframeWarning, note, require_whole, warn, withholding
+from trajframe.formats.assembly.fillers import Fillers
 from trajframe.formats.errors import NotSteps, listed
 from trajframe.formats.names import USUAL_NAMES, ColumnNames, check_roles
 from trajframe.formats.sources import Run, open_runs
@@ -130,14 +131,18 @@ class _Linter:
 
     def check_source(self, source: Source, columns: ColumnNames | None, layout: str | None) -> None:
         try:
-            runs = open_runs(source, columns=columns, time_limit=self._time_limit, layout=layout, on_error=self._report)
+            with self._reporting_doubts(None):
+                runs = open_runs(
+                    source, columns=columns, time_limit=self._time_limit, layout=layout, on_error=self._report
+                )
         except NotSteps as error:
             return self._report(source_text(source), error)
         # Files without footers can hold several runs, and are read once for them all.
         neighbours: dict[tuple[AnyPath, str], list[StoredRun]] = {}
         for run in runs:
             if run.stored is None:
-                self._check_runs(self._imported_pieces(run), [run.info])
+                with self._reporting_doubts(run.info.run):
+                    self._check_runs(self._imported_pieces(run), [run.info], is_imported=True)
             else:
                 neighbours.setdefault((run.stored.folder, run.info.run_id), []).append(run.stored)
         for (folder, _), stored in neighbours.items():
@@ -159,6 +164,18 @@ class _Linter:
             yield
         except TrajframeError as error:
             self._report(path, error)
+
+    @contextmanager
+    def _reporting_doubts(self, run: str | None) -> Iterator[None]:
+        """What reading another tool's files warns of is a finding, unless an error in the rows already tells of it."""
+        known = len(self.found)
+        with withholding(TrajframeWarning) as doubts:
+            yield
+        for doubt in doubts:
+            if run and any(found.severity == "error" for found in self.found[known:]):
+                warn(doubt)
+            else:
+                self.found.append(Finding("warning", "doubtful_reading", doubt.rstrip("."), run=run, subject=doubt))
 
     def _stored_pieces(self, parts: Iterable[Part]) -> Iterator[tuple[pl.DataFrame, AnyPath | None]]:
         for part in parts:
@@ -184,15 +201,21 @@ class _Linter:
         else:
             yield from collect_batches(with_keys(steps), rows_within(_PIECE_BYTES, schema))
 
-    def _check_runs(self, pieces: Iterable[tuple[pl.DataFrame, AnyPath | None]], infos: Sequence[RunInfo]) -> None:
-        """`pieces` hold every row of their runs, each beside its file."""
+    def _check_runs(
+        self,
+        pieces: Iterable[tuple[pl.DataFrame, AnyPath | None]],
+        infos: Sequence[RunInfo],
+        *,
+        is_imported: bool = False,
+    ) -> None:
+        """`pieces` hold every row of their runs, each beside its file. Importing has already judged their fillers."""
         audits: dict[str | None, _RunAudit] = {}
         for piece, file in pieces:
             self.has_seen_rows |= piece.height > 0
             for name, rows in _by_run(piece):
                 if name not in audits:
                     audits[name] = self._start(name, next((info for info in infos if info.run == name), None), file)
-                audits[name].add(rows, file)
+                audits[name].add(rows, file, may_have_fillers=not is_imported)
         self.found += [replace(finding, run=name) for name, audit in audits.items() for finding in audit.findings()]
 
     def _start(self, name: str | None, info: RunInfo | None, file: AnyPath | None) -> "_RunAudit":
@@ -234,12 +257,12 @@ class _RunAudit:
         self._env, self._info, self._logprobs, self._autoresets = env, info, logprobs, AutoresetAudit()
         self._final_states, self._latest_values = FinalStateAudit(), pl.DataFrame()
         self._stretches: list[pl.DataFrame] = []
-        self._last_row = pl.DataFrame()
+        self._last_row, self._fillers = pl.DataFrame(), Fillers()
         self._has_reward = True
         self._unknown = set(row_checks.OPTIONAL_COLUMNS)
         self._found: list[Finding] = []
 
-    def add(self, rows: pl.DataFrame, file: AnyPath | None) -> None:
+    def add(self, rows: pl.DataFrame, file: AnyPath | None, *, may_have_fillers: bool) -> None:
         """`rows` have been through `with_keys`."""
         episode = pl.col("episode").cast(pl.Int64 if rows["episode"].dtype.is_numeric() else pl.String, strict=False)
         place = pl.lit(file and str(file), pl.Categorical)
@@ -257,6 +280,9 @@ class _RunAudit:
         self._stretches.append(stretches(agreeing).with_columns(file=place))
         self._autoresets.add(rows)
         self._final_states.add(rows)
+        if may_have_fillers and self._fillers.fitting():
+            known = [name for name in ("action", "reward") if row_checks.is_known(rows, name)]
+            self._fillers.add(rows.select("step", "done", *known), pl.col("step") == 0, pl.col("done"))
         if self._logprobs is not None:
             self._logprobs.add(rows)
         if row_checks.is_known(rows, "value") and self._info.critic != "untrained":
@@ -283,6 +309,7 @@ class _RunAudit:
             table = pl.concat(self._stretches, how="vertical_relaxed")
             yield from self._autoresets.findings()
             yield from self._final_states.findings()
+            yield from filler_rows(self._fillers)
             yield from broken_episodes(table)
             yield from time_limits(table, self._env.time_limit)
             yield from beyond_time_limit(table, self._env.time_limit)

@@ -89,7 +89,7 @@ def extra_row_shown(
             warn(f"{rules.origin}: {verdict}. If so, give {use}. If every row is a step, give {keep}.")
         return verdict.convention if verdict and verdict.is_clear else None
     fitting = [each for each in fillers.fitting() if each in stated.alternatives]
-    if fitting and not (RESET_FIRST in fitting and FINAL_LAST in fitting):
+    if fitting and stated.extra_row not in fitting and not (RESET_FIRST in fitting and FINAL_LAST in fitting):
         return fitting[0]
     if stated.extra_row is None:
         raise SourceError(

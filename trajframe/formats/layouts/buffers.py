@@ -45,7 +45,7 @@ def filled_rows(raw: Raw, length: int) -> list[range]:
     elif "filled" not in given and used + 1 < length and _always_has_state(raw, used):
         filled = used
     if filled < length:
-        note(f"{raw.origin}: left out {length - filled:,} rows at the end, which the buffer has not filled.")
+        note(f"{raw.origin}, from row {filled:,}: left out, as the buffer is filled no further.")
         return [range(filled)]
     if not pointer or pointer == length:
         return [range(length)]
@@ -56,7 +56,7 @@ def filled_rows(raw: Raw, length: int) -> list[range]:
             f"{column_option('filled', size_name or pointer_name)}. If not, give {column_option('pointer', None)}."
         )
         return [range(length)]
-    note(f"{raw.origin}: the buffer has wrapped round, so it is read from row {pointer % length:,}, its oldest.")
+    note(f"{raw.origin}, row {pointer % length:,}: the buffer has wrapped round, and this is its oldest row.")
     return [range(pointer % length, length), range(pointer % length)]
 
 
@@ -121,6 +121,6 @@ def _edges(entries: NDArray[np.generic], length: int, role: str | None) -> NDArr
     counts = entries.astype(np.int64)
     lengths, ends, lasts = (np.append(0, stops) for stops in (counts.cumsum(), counts, counts + 1))
     starts = np.append(counts, length) if counts[-1] < length else counts
-    readings = [ends, lasts] if role == "done" else [lengths, starts, ends, lasts]
+    readings = [ends, lasts, lengths] if role == "done" else [lengths, starts, ends, lasts]
     covering = (edges for edges in readings if edges[0] == 0 and edges[-1] == length)
     return next((edges for edges in covering if (np.diff(edges) > 0).all()), None)

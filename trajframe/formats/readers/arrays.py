@@ -204,4 +204,4 @@ def _replay_buffer(
     if batch[1:]:
         arrays = {name: values.reshape(-1, *values.shape[len(batch) :]) for name, values in arrays.items()}
         arrays["lane"] = np.arange(slots * lanes) % lanes
-    return arrays | {"len": np.array(filled), "cursor": np.array(lanes * (cursor + slots * (written > slots)))}
+    return arrays | {"len": np.array(filled), "cursor": np.array(lanes * (cursor + written - written % slots))}
