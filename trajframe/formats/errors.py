@@ -3,7 +3,7 @@
 import json
 import shlex
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -17,6 +17,7 @@ from trajframe.table.boundaries import Breakage, BrokenEpisode
 Origin: TypeAlias = Path | str
 # Is told of a file or folder that cannot be read, where reading is to go on without it.
 OnError: TypeAlias = Callable[[AnyPath, TrajframeError], None]
+_LFS_HEADER = b"version https://git-lfs."
 
 
 class Place(NamedTuple):
@@ -64,10 +65,17 @@ class BadCell(SourceError):
         self.role, self.column = role, column
 
 
+def refuse_lfs_pointer(path: AnyPath) -> None:
+    with suppress(OSError):  # the file's reader reports it
+        if isinstance(path, Path) and 0 < path.stat().st_size < 1024 and path.read_bytes().startswith(_LFS_HEADER):
+            raise SourceError(f"{path} is a Git LFS pointer, not the data", "Run `git lfs pull` in its repository.")
+
+
 @contextmanager
 def reading(path: Path, kind: str, *others: type[BaseException]) -> Iterator[None]:
     """Turn a library's complaint about `path` into an error with a remedy."""
     try:
+        refuse_lfs_pointer(path)
         yield
     except (PermissionError, FileNotFoundError) as error:
         raise SourceError(f"cannot read {path}: {error.strerror or error}") from error

@@ -4,12 +4,13 @@ import re
 import secrets
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pyarrow as pa
 
-from trajframe.errors import note
+from trajframe.errors import counted, note
 from trajframe.formats.assembly.steps import Assembly, MatchedTable, match_table
 from trajframe.formats.errors import NotSteps, OnError, SourceError, reporting
 from trajframe.formats.layouts.known import arranged
@@ -38,33 +39,46 @@ def import_files(
 ) -> list[ImportedRuns]:
     """Files of one folder, format and layout are one run. One that holds no steps is passed over, unless `named`."""
     groups: dict[tuple[object, ...], dict[Path, MatchedTable]] = {}
-    skipped, spool = [], Spool(options.room)
-    wanted = (
-        path for path in files if path in named or not ((root := dataset_root(path)) and root / "meta" in path.parents)
-    )
-    for path in dict.fromkeys(dataset_folder(path) or path for path in wanted):
+    skipped, spool = dict[Path, NotSteps](), Spool(options.room)
+
+    @contextmanager
+    def reading_steps(path: Path) -> Iterator[None]:
         with reporting(path, on_error):
             try:
-                table = match_table(*arranged(_read(path, kind := file_format(path), options, spool), spool))
-                folder = table.rows.home or (path if path.is_dir() else path.parent)
-                groups.setdefault((folder, kind, *_likeness(table)), {})[path] = table
+                yield
             except NotSteps as error:
                 if path in named:
                     raise
-                skipped.append(error)
-    if skipped and not groups:
-        raise skipped[0]
-    for reason in skipped[:5]:
-        note(f"passed over a file: {reason}")
-    if skipped[5:]:
-        note(f"passed over {len(skipped) - 5:,} more files that hold no steps.")
+                skipped[path] = error
+
+    wanted = (path for path in files if path in named or not _is_metadata(path))
+    for path in dict.fromkeys(dataset_folder(path) or path for path in wanted):
+        with reading_steps(path):
+            table = match_table(*arranged(_read(path, kind := file_format(path), options, spool), spool))
+            folder = table.rows.home or (path if path.is_dir() else path.parent)
+            groups.setdefault((folder, kind, *_likeness(table)), {})[path] = table
     crowded = Counter(folder for folder, *_ in groups)
     homes = [_home(group, is_alone=crowded[folder] == 1) for (folder, *_), group in groups.items()]
     imported: list[ImportedRuns] = []
     for group, name, home in zip(groups.values(), _run_names(homes), homes, strict=True):
-        with reporting(home, on_error):
+        with reading_steps(next(iter(group))):
             imported += _import_group(group, name, home, on_error)
+    if reasons := [*skipped.values()]:
+        if all(skipped.keys() & group for group in groups.values()):
+            raise reasons[0]
+        note(f"passed over {counted(len(reasons), 'file')}: {' '.join(map(str, reasons[:5]))}")
     return imported
+
+
+def _is_metadata(path: Path) -> bool:
+    """Whether the file only describes a LeRobot dataset, or a replay buffer that TorchRL saved."""
+    if root := dataset_root(path):
+        return root / "meta" in path.parents
+    return (
+        path.suffix == ".json"
+        and not dataset_folder(path)
+        and any((home / "storage/storage_metadata.json").is_file() for home in path.parents[:2])
+    )
 
 
 def _read(path: Path, kind: str, options: Options, spool: Spool) -> Raw:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from trajframe.formats.errors import SourceError
-from trajframe.table.named_arrays import MAX_NESTING as MAX_NESTING
+from trajframe.table.schema import MAX_NESTING as MAX_NESTING
 
 MAX_COLUMNS = 50_000
 MAX_ROW_BYTES = 256 * 2**20

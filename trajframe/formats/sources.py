@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import polars as pl
 import pyarrow as pa
 
-from trajframe.errors import TrajframeError, note, option, phrase
-from trajframe.formats.errors import OnError, listed, reporting
+from trajframe.errors import TrajframeError, note, one_note, option, phrase
+from trajframe.formats.errors import OnError, listed, refuse_lfs_pointer, reporting
 from trajframe.formats.names import ColumnNames, Options, role_of
 from trajframe.formats.readers.raw import dataset_folder, may_hold_steps
 from trajframe.formats.spool import Spool, joined
@@ -61,6 +61,7 @@ class Run:
         return self._scan()
 
 
+@one_note()
 def open_runs(
     source: Source,
     *,
@@ -88,6 +89,8 @@ def open_runs(
         is_parquet = path.suffix.lower() == ".parquet"
         is_empty &= not is_parquet
         with reporting(path, on_error):
+            if is_parquet:
+                refuse_lfs_pointer(path)
             if is_parquet and _is_stored(part := open_part(path), has_options=has_options):
                 parts.append(part)
             elif isinstance(path, Path) and (may_hold_steps(path) or _is_named_log(path, entries)):

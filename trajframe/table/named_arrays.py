@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from trajframe.errors import TrajframeError
 from trajframe.table.copies import host
-
-MAX_NESTING = 16
+from trajframe.table.schema import MAX_NESTING
 
 
 def as_mapping(value: Any) -> Any:

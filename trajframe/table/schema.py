@@ -4,6 +4,8 @@ import numpy as np
 import pyarrow as pa
 
 FORMAT_VERSION = 1
+# How deep the lists and structs of a column from outside may go.
+MAX_NESTING = 16
 KEY = ("run", "episode", "step")
 
 # None marks a column whose type follows from a space.

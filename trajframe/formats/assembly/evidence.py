@@ -82,7 +82,9 @@ class Evidence:
 
     def __init__(self, unused: Mapping[str, str], rules: Conventions, chosen: ColumnNames, long_rows: str) -> None:
         self._rules, self._long_rows, self._counts = rules, long_rows, Counter[object]()
-        suspects = {name: role for name in unused if (role := role_hinted(name))}
+        suspects = {
+            name: role for name in unused if (role := role_hinted(name)) and name not in rules.stated.table.kept
+        }
         # Whoever has named a role's column, or none, has settled it. A lane may need a second column, though.
         settled = {*chosen, *(["valid"] * ("not_done" in chosen))}
         if "lane" in rules.roles:

@@ -85,6 +85,8 @@ class RoleParser:
         if role in LABEL_ROLES:
             labels = [self._labels(role, column, place) for column in columns]
             return pl.DataFrame(labels).to_struct() if labels[1:] else labels[0]
+        if role in SPACE_ROLES and any(map(table.has_words, match.columns)):
+            return nested([([str(index)], column) for index, column in enumerate(columns)])
         columns = [_numeric(role, column, place) for column in columns]
         return _gathered(role, columns, place) if role in SPACE_ROLES else _numbers(role, columns[0], place)
 

@@ -28,6 +28,7 @@ from trajframe.formats.layouts.base import Rows
 from trajframe.formats.layouts.conventions import is_blank
 from trajframe.formats.names import (
     BUFFER_ROLES,
+    LABEL_ROLES,
     MARKER_ROLES,
     ROLES,
     ColumnNames,
@@ -77,7 +78,8 @@ def match_table(layout: str, rows: Rows) -> MatchedTable:
     try:
         roles = match_columns(names, chosen, origin, numeric=numeric)
     except SourceError as error:  # the options were not meant for a folder's side files
-        is_aside = {"reward", "action"}.isdisjoint(map(role_of, names)) and free >= stems
+        given = options.without(*LABEL_ROLES, "step").given_names()
+        is_aside = {"reward", "action"}.isdisjoint(map(role_of, names)) and stems.isdisjoint(given)
         raise NotSteps(error.problem, error.remedy) if is_aside else error from None
     if "step" not in chosen and str(roles.get("step")) == "t" and "t" in numeric and not found.is_whole("t"):
         del roles["step"]  # seconds
@@ -133,7 +135,7 @@ class Assembly:
             roles["global_step"] = clock
         is_bare = roles.keys() <= {*KEY, "global_step", "reward"} and "episode" in roles and first.rows.home is None
         if is_bare and streams.ends.height == sum(table.types.rows for table in tables) > 2:
-            raise SourceError(
+            raise NotSteps(
                 f"{origin} has one row for each {roles['episode']} and no states or actions",
                 "It lists episodes, not steps. Read it with polars; tj.Recorder stores steps.",
             )
@@ -314,9 +316,13 @@ def _with_flags(steps: pl.DataFrame, rules: Conventions) -> pl.DataFrame:
 
 
 def _with_final_value(steps: pl.DataFrame) -> pl.DataFrame:
-    """From a column of its own, the next value or a closing row. Those two give 0 where the episode terminated."""
+    """From a column of its own, the next value or a closing row. Those two give 0 where the episode terminated.
+
+    The next value also counts where `iteration` changes, since the next row's value is another critic's.
+    """
     known = [pl.col("final_value").fill_nan(None)] if "final_value" in steps.columns else []
-    for name, holds in ((_NEXT_VALUE, IS_LAST), (_CLOSING_VALUE, pl.col(_CLOSING_VALUE).is_not_null())):
+    is_cut = IS_LAST | (pl.col("iteration").diff(-1) != 0) if "iteration" in steps.columns else IS_LAST
+    for name, holds in ((_NEXT_VALUE, is_cut), (_CLOSING_VALUE, pl.col(_CLOSING_VALUE).is_not_null())):
         if name in steps.columns:
             known.append(pl.when(holds).then(pl.when("terminated").then(pl.lit(0, pl.Float32)).otherwise(name)))
     return steps.with_columns(final_value=pl.coalesce(known)) if known else steps

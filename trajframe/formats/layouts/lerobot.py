@@ -15,7 +15,8 @@ from trajframe.formats.layouts.base import Rows, flat
 from trajframe.formats.readers.raw import Raw
 from trajframe.table.flags import FLAGS
 
-_ROLES = {"state": "observation.state", "step": "frame_index"} | {role: f"next.{role}" for role in ("reward", *FLAGS)}
+_ROLES = {"state": "observation.state", "action": "action", "step": "frame_index"}
+_ROLES |= {role: f"next.{role}" for role in ("reward", *FLAGS)}
 
 
 def dataset_root(path: Path) -> Path | None:

@@ -4,6 +4,7 @@ success, so it counts on the last alone; and each list in mask/ becomes a column
 """
 
 import re
+from dataclasses import replace
 
 from trajframe.formats.layouts.base import Rows, by_group
 from trajframe.formats.readers.raw import Raw
@@ -27,4 +28,4 @@ def arrange(raw: Raw) -> Rows:
     table = by_group(raw, {numbers[group]: members for (_, group), members in groups.items()}, splits)
     # Its `states` are the simulator's.
     is_robomimic = all(group.startswith("data/demo_") for _, group in groups)
-    return Rows(table, {"state": "obs"}, whole_episodes=is_robomimic)
+    return Rows(replace(table, kept=(*splits,)), {"state": "obs"}, whole_episodes=is_robomimic)

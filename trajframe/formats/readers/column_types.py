@@ -37,6 +37,7 @@ _SPELLINGS = {
     "comma": r"(?i)^[+-]?[0-9]*,[0-9]+(?:e[+-]?[0-9]+)?$",
     "float": r"(?i)^[+-]?(?:[0-9]+e[+-]?[0-9]+|nan|inf|infinity)$",
     "flag": r"(?i)^(?:true|false)$",
+    "text": r"""(?s)^[\[(].*['"][^\W\d].*[\])]$""",  # a list with words in it, such as (2, 'left')
     "list": r"(?s)^(?:\[.*\]|\(\)|\(.*[,\s].*\))$",  # but not (2.5), which a spreadsheet writes for −2.5
 }
 _FLAG_WORDS = dict.fromkeys(("true", "t", "yes", "y"), "1") | dict.fromkeys(("false", "f", "no", "n", ""), "0")
@@ -145,6 +146,12 @@ class TypedTable:
 
     def chunks(self) -> Iterator[pl.DataFrame]:
         return (chunk for chunk in (self.raw.chunks or tuple)() if chunk.height)
+
+    def has_words(self, name: str) -> bool:
+        """Whether the column is text, and not only codes such as 007."""
+        return self.schema.get(name) == pl.String and (
+            name not in self.spellings or "text" in self.spellings[name].cells
+        )
 
     def is_whole(self, name: str) -> bool:
         """Whether the column holds only whole numbers."""
@@ -279,7 +286,7 @@ def _first_of_each_kind(cells: pl.Series) -> dict[str, int]:
             if (left := left.filter(~fits)).is_empty():
                 break
     if not left.is_empty():
-        found["text"] = left["index"][0]
+        found.setdefault("text", left["index"][0])
     if "code" in found and _are_long_integers(cells):
         found["integer"] = found.pop("code")
     return dict(sorted(found.items(), key=lambda item: item[1]))

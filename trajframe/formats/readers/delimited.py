@@ -28,12 +28,18 @@ _NUMBER = re.compile(r"[-+]?[.,]?\d[-+.,\deE]*")
 
 @dataclass(frozen=True)
 class Dialect:
-    """`cells` are the header's, on `line`. A file without one has column_1 and so on, above its first row."""
+    """`cells` are the header's, which ends on `line`. A file without one has column_1 and so on."""
 
     line: int
     separator: str
     cells: list[str]
     has_comments: bool = True
+
+    def heads(self, cells: list[str], separator: str) -> bool:
+        """Whether `cells` are plainly a row of data under this header, whatever roles their words may sound like."""
+        own, other = (sum(bool(_NUMBER.fullmatch(cell)) for cell in row) for row in (self.cells, cells))
+        is_title = 2 * self.cells.count("") >= len(self.cells)
+        return (separator, len(cells)) == (self.separator, len(self.cells)) and other > own and not is_title
 
 
 def read_delimited(path: Path, options: Options, spool: Spool) -> Raw:
@@ -87,12 +93,15 @@ def _dialect(head: list[str], options: Options, path: Path) -> Dialect:
         for separator in SEPARATORS if text.strip() else ():
             if best_score[0] > 1 and (separator == " " or not re.search(r"[a-df-zA-DF-Z]", text)):
                 continue
-            cells = [cell.strip() for cell in next(_rows([text], separator), [])[: limits.MAX_COLUMNS + 1]]
+            reader = _rows([text, *head[number:]], separator)  # a quoted name may hold a line break
+            cells = [cell.strip() for cell in next(reader, [])[: limits.MAX_COLUMNS + 1]]
+            if best and best.heads(cells, separator):
+                continue
             known = {role_of(cell) or cell for cell in cells if role_of(cell) or cell.casefold() in given}
             is_words = len(known) < 2 and not all(map(_NUMBER.fullmatch, cells))
             is_prose = separator == " " and (is_words or any(mark in text for mark in ",;\t:"))
             if not is_prose and (score := (len(known), separator != " " and len(cells) > 1, len(cells))) > best_score:
-                best, best_score = Dialect(number, separator, cells), score
+                best, best_score = Dialect(number + reader.line_num - 1, separator, cells), score
     if best is None:
         raise NotSteps(f"{path} is empty")
     is_pandas = list(filter(None, best.cells)) == [str(index) for index in range(len(best.cells) - (not best.cells[0]))]

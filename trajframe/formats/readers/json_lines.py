@@ -17,12 +17,15 @@ from trajframe.formats.readers.raw import LINE, Raw
 from trajframe.formats.readers.records import Arrays, are_episodes, episode_frames
 from trajframe.formats.readers.text import Text, open_text
 from trajframe.formats.spool import Spool
+from trajframe.table.flags import FLAGS
 from trajframe.table.named_arrays import named_arrays
+from trajframe.table.schema import FINAL_COLUMNS
 
 Record = dict[str, Any]
 
 _BETWEEN = re.compile(r"(?:[\s,\[\]]|(?:#|//|```)[^\r\n]*)*")
 _LINE_END = re.compile(r"\r\n?|\n")
+_STEP_LISTS = ("steps", "transitions", "trajectory", "timesteps")
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
@@ -36,7 +39,11 @@ def read_json_lines(path: Path, options: Options, spool: Spool) -> Raw:
                 head = [[(line, record) for record in _pandas_rows(whole, options.columns) or [whole]]]
             otherwise = bool(head) and _are_bare_episodes([record for _, record in head[0]], options, path)
             for block in chain((head.pop(0) for _ in range(len(head))), blocks):
-                records = ((Place(path, "line", line), one) for line, record in block for one in _by_policy(record))
+                records = (
+                    (Place(path, "line", line), one)
+                    for line, record in block
+                    for one in _nested_steps(record, numbers, options) or _by_policy(record)
+                )
                 for is_batch, alike in groupby(records, lambda pair: _is_batch(pair[1], options, otherwise)):
                     if is_batch:
                         yield from episode_frames((_batch(*pair, next(numbers), options) for pair in alike), options)
@@ -93,6 +100,29 @@ def _pandas_rows(whole: Record, columns: ColumnNames) -> list[Record] | None:
         # Under other keys these may be agents or runs, whose names must not be lost.
         return parts if all(key.isdecimal() for key in whole) else None
     return [{name: column[key] for name, column in whole.items()} for key in parts[0]]
+
+
+def _nested_steps(record: Record, numbers: Iterator[int], options: Options) -> list[Record] | None:
+    """The steps, if `record` is an episode that holds them as a list of objects. Each gains the episode's own values.
+
+    The last step alone gains its flags and final values. A name that the steps' roles need becomes episode_<name>.
+    """
+    for key, steps in record.items():
+        if type(steps) is not list or not steps or not all(type(step) is dict for step in steps):
+            continue
+        outer = roles_of((name for name in record if name != key), options.columns)
+        inner = options.by_role(name for step in steps for name in step)
+        is_step = "action" in outer.values() or ("reward" in outer.values() and key not in _STEP_LISTS)
+        if is_step or not inner.keys() & {"reward", "action"} or _is_batch(steps[0], options, False):
+            continue
+        own = {
+            f"episode_{name}" if role in (*inner, "step", "reward") else name: record[name]
+            for name, role in outer.items()
+        }
+        last = {name: own.pop(name) for name in [*own] if outer.get(name) in (*FLAGS, *FINAL_COLUMNS)}
+        own |= {} if "episode" in (*inner, *outer.values()) else {"episode": next(numbers)}
+        return [own | step for step in (*steps[:-1], last | steps[-1])]
+    return None
 
 
 def _by_policy(record: Record) -> list[Record]:

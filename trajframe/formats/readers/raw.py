@@ -53,7 +53,7 @@ class Raw:
     continues: whether it may hold the rest of an episode from the file before it.
     has_wrapped: whether it is a ring buffer whose oldest rows, perhaps an episode's first, have been overwritten.
     is_unrolled: whether lists of steps have already become rows.
-    skipped, kept: the pickled columns, which are left out; and those that stay though they only number the rows.
+    skipped, kept: the pickled columns, which are left out; and those that stay as they are, whatever their names.
     infos: the provenance of its runs by name. Where that is known, the types are already the right ones.
     """
 
