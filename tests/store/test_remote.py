@@ -1,6 +1,7 @@
-"""Object storage, against a real S3 server on loopback. A relay in front of it counts bytes, and can fall silent."""
+"""Object storage, against S3 and Azure servers on loopback. A relay before S3 counts bytes, and can fall silent."""
 
 import json
+import os
 import re
 import shutil
 import socket
@@ -9,7 +10,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -21,10 +22,11 @@ from polars.testing import assert_frame_equal
 
 import trajframe as tj
 from tests.running import ROOT, WITH_TOY_ENVS, assert_sound, background, wait_until
-from trajframe.store import services
+from trajframe.store import aws, services
+from trajframe.store.files import user_path
 
 pytestmark = pytest.mark.cluster
-SECRET = "made-up-secret"
+SECRET, AZURE_KEY = "made-up-secret", "bWFkZS11cA=="
 
 
 def serving(server):
@@ -32,15 +34,26 @@ def serving(server):
     return f"127.0.0.1:{server.server_address[1]}"
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+@contextmanager
+def listening(command, port, **arguments):
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **arguments) as server:
+        try:
+            wait_until(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
+            yield
+        finally:
+            server.kill()
+
+
 @pytest.fixture(scope="module")
 def s3_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        wait_until(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
+    port = free_port()
+    with listening([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], port):
         yield port
-        server.kill()
 
 
 class Relay(socketserver.ThreadingTCPServer):
@@ -182,12 +195,84 @@ def test_the_recorder_takes_options_that_reach_no_file_or_message(bucket, tmp_pa
         tj.read(bucket.url, storage_options=bucket.options | {"colour": SECRET})
 
 
-def test_credentials_come_from_an_aws_profile(bucket, tmp_path, monkeypatch):
-    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
-    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    (tmp_path / "file").write_text(f"[default]\naws_access_key_id = made-up\naws_secret_access_key = {SECRET}\n")
-    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "file"))
-    assert tj.collect("Pendulum-v1", n_episodes=1, out=bucket.url).collect().height == 200
+@pytest.mark.parametrize("keys_are_in_the_environment", [False, True])
+def test_a_profile_gives_its_keys_and_its_endpoint(bucket, tmp_path, monkeypatch, keys_are_in_the_environment):
+    for name in (
+        ["ENDPOINT_URL"] if keys_are_in_the_environment else ["ENDPOINT_URL", "ACCESS_KEY_ID", "SECRET_ACCESS_KEY"]
+    ):
+        monkeypatch.delenv(f"AWS_{name}")
+    settings = "".join(f"{name} = {value}\n" for name, value in bucket.options.items())
+    (tmp_path / "config").write_text(f"[profile lab]\n{settings}")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    assert aws.with_profile({})["endpoint"] == bucket.endpoint
+    tj.collect("Pendulum-v1", n_episodes=1, out=bucket.url, name="a", storage_options={"anon": False})
+    assert bucket.listing() == ["a/part-000000.parquet"]
+    with pytest.raises(tj.TrajframeError, match="no such AWS profile"):
+        tj.read(bucket.url, storage_options={"profile": "absent", "endpoint": bucket.endpoint})
+
+
+def test_a_given_endpoint_comes_before_the_environments(bucket, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", "http://127.0.0.1:1")
+    options = {"key": "made-up", "secret": SECRET, "token": None, "client_kwargs": {"endpoint_url": bucket.endpoint}}
+    assert user_path(f"{bucket.url}/a", options).create(b"1")
+
+
+def test_a_key_is_taken_letter_for_letter(bucket):
+    tj.collect("Pendulum-v1", n_episodes=1, out=(out := f"{bucket.url}/a b+c%20d#é"), name="a")
+    assert bucket.listing() == ["a b+c%20d#é/a/part-000000.parquet"] and tj.read(out).height == 200
+
+
+@pytest.fixture(scope="module")
+def azurite_port(tmp_path_factory):
+    if not (program := shutil.which("azurite-blob")):
+        pytest.skip("needs azurite, from npm")
+    command = [program, "--blobHost", "127.0.0.1", "--blobPort", str(port := free_port())]
+    command += ["--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck", "--silent"]
+    environment = os.environ | {"AZURITE_ACCOUNTS": f"lab:{AZURE_KEY}"}
+    with listening(command, port, env=environment, cwd=tmp_path_factory.mktemp("azurite")):
+        yield port
+
+
+@pytest.fixture
+def container(azurite_port, tmp_path):
+    """A new container's name, and the options for it."""
+    from azure.storage.blob import BlobServiceClient
+
+    text = f"AccountName=lab;AccountKey={AZURE_KEY};BlobEndpoint=http://127.0.0.1:{azurite_port}/lab;"
+    BlobServiceClient.from_connection_string(text).create_container(name := re.sub(r"[^a-z0-9]", "", tmp_path.name))
+    return name, {"connection_string": text}
+
+
+def test_runs_are_stored_in_azure_and_read_by_each_kind_of_address(container):
+    name, options = container
+    steps = tj.collect("CartPole-v1", n_steps=5000, name="a")
+    tj.collect("CartPole-v1", n_steps=5000, name="a", out=f"az://{name}/runs", storage_options=options)
+    for source in (f"az://{name}/runs/*/*.parquet", f"abfss://{name}@lab.dfs.core.windows.net/runs"):
+        assert_frame_equal(tj.read(source, storage_options=options), steps)
+    with pytest.raises(tj.TrajframeError, match="already exists"):
+        tj.write(steps, f"az://{name}/runs", storage_options=options)
+    assert not user_path(f"az://{name}/runs/a/part-000000.parquet", options).create(b"other")
+    with pytest.raises(tj.TrajframeError, match="no such bucket"):
+        tj.read("az://absent/runs", storage_options=options)
+    with pytest.raises(tj.TrajframeError, match="access was refused"):
+        tj.read(f"az://{name}", storage_options=options | {"account_key": "d3Jvbmc="})
+
+
+@pytest.mark.parametrize("kind", ["bucket", "container"])
+def test_a_file_too_large_for_one_request_goes_in_parts_and_replaces_nothing(kind, request, tmp_path, monkeypatch):
+    made = request.getfixturevalue(kind)
+    folder = user_path(made.url) if kind == "bucket" else user_path(f"az://{made[0]}", made[1])
+    monkeypatch.setattr(services, "MOST_REQUEST_BYTES", 1000)
+    (first := tmp_path / "first").write_bytes(os.urandom(2**26 + 1))
+    (second := tmp_path / "second").write_bytes(os.urandom(1001))
+    assert (folder / "large").create(first) and not (folder / "large").create(second)
+    assert (folder / "large").read_bytes() == first.read_bytes()
+    assert (folder / "again").create(second) and (folder / "again").create(second)  # as after a lost answer
+    assert [file.name for file in folder.files()] == ["again", "large"]
+    if kind == "bucket":
+        assert (folder / "large").head().version.endswith('-2"')
+        assert "Uploads" not in made.client.list_multipart_uploads(Bucket=made.name)
 
 
 def test_a_killed_writer_leaves_whole_files(bucket):

@@ -12,7 +12,7 @@ import typer
 from typer.core import TyperGroup
 
 import trajframe
-from trajframe.cli.output import print_result, print_status
+from trajframe.cli.output import print_result, print_status, spell_out_missing_letters
 from trajframe.errors import TrajframeError, TrajframeNote, TrajframeWarning, use_flags
 
 COMMANDS = (
@@ -72,6 +72,7 @@ def _show_warnings_as_lines() -> None:
 
 def run(arguments: Sequence[str] | None = None) -> None:
     """Run one command line, and exit with its status."""
+    spell_out_missing_letters()
     _show_warnings_as_lines()
     # As under `python -m`, so that `--env module:Id` finds a module in the working folder; last, so that it hides none.
     sys.path.append(os.curdir)
@@ -85,6 +86,8 @@ def run(arguments: Sequence[str] | None = None) -> None:
 def main() -> None:
     # Importing numba makes many lasting objects, which the collector would walk over and over, and again at exit.
     gc.set_threshold(50_000)
+    # Before macOS 15 only this limits Apple's BLAS, and only if it is set before NumPy is loaded.
+    os.environ.setdefault("VECLIB_MAXIMUM_THREADS", "1")
     try:
         run()
     finally:

@@ -1,9 +1,12 @@
 """Results on stdout, progress on stderr. Commands print through here, so no file's control codes get past."""
 
+import codecs
+import io
 import json
 import os
 import sys
 import time
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
@@ -12,6 +15,22 @@ from trajframe.errors import printable
 from trajframe.workers.interrupts import Interrupted
 
 ShowProgress = Callable[[float, float | None, str], None]
+
+
+def spell_out_missing_letters() -> None:
+    """Let stdout and stderr take any text. On Windows a pipe is encoded as cp1252, which has no γ or λ."""
+    codecs.register_error("trajframe.spell_out", _spell_out)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and codecs.lookup(stream.encoding).name != "utf-8":
+            stream.reconfigure(errors="trajframe.spell_out")
+
+
+def _spell_out(error: UnicodeError) -> tuple[str, int]:
+    """A Greek letter's name, and any other character's escape."""
+    assert isinstance(error, UnicodeEncodeError)
+    letter = error.object[error.start]
+    _, is_greek, name = unicodedata.name(letter, "").partition("GREEK SMALL LETTER ")
+    return name.lower().replace("lamda", "lambda") if is_greek else ascii(letter)[1:-1], error.start + 1
 
 
 def print_result(*lines: object) -> None:

@@ -6,6 +6,7 @@ import re
 import secrets
 import sys
 import tempfile
+import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -130,7 +131,7 @@ def atomic_file(path: AnyPath, *, replace: bool = False) -> Iterator[Path]:
             yield temporary
             _sync(temporary, os.O_RDWR)
             if replace:
-                temporary.replace(path)
+                _replace(temporary, path)
             else:
                 _link(temporary, path)
     finally:
@@ -141,7 +142,7 @@ def atomic_file(path: AnyPath, *, replace: bool = False) -> Iterator[Path]:
 
 def upload(local: Path, path: RemotePath, *, replace: bool = False) -> None:
     """Publish a local file at the remote `path`."""
-    if not path.create(local.read_bytes(), replace=replace):
+    if not path.create(local, replace=replace):
         raise PathError(path, f"{path} already exists, and nothing is replaced", f"Choose another {option('out')}")
     if path.name in (part_name(0), part_name(0, 0, 0)):
         release_run_folder(path.parent)
@@ -161,6 +162,16 @@ def _sync(path: Path, mode: int) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def _replace(temporary: Path, path: Path) -> None:
+    """Windows refuses while another process has either file open, as a reader or a virus scanner briefly does."""
+    for _ in range(50 if sys.platform == "win32" else 0):
+        with suppress(PermissionError):
+            temporary.replace(path)
+            return
+        time.sleep(0.1)
+    temporary.replace(path)
 
 
 def _link(temporary: Path, path: Path) -> None:

@@ -1,15 +1,15 @@
 """Local copies of remote files that are not stored runs, for the readers of other tools' formats."""
 
 import hashlib
-import tempfile
+import sys
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 
 from trajframe.errors import counted, note
 from trajframe.store.files import AnyPath, DamagedFile, writing
 from trajframe.store.parts import Part, Source, expand, list_files, named_paths, open_part, prefetch_footers
 from trajframe.store.remote import REQUESTS_AT_ONCE, RemotePath
+from trajframe.store.services import scratch_folder
 from trajframe.workers.threads import map_threads
 
 # A dataset's videos and pictures are most of its size, and are never decoded.
@@ -44,20 +44,16 @@ def _may_be_stored(file: AnyPath, is_stored: Callable[[Part], bool]) -> bool:
         return True
 
 
-@cache
-def _scratch() -> tempfile.TemporaryDirectory[str]:
-    """It lasts as long as the process, since a lazy query may read from it."""
-    return tempfile.TemporaryDirectory(prefix="trajframe-copies-")
-
-
 def _download(path: RemotePath, files: list[RemotePath]) -> Path:
     """A local copy of `path`, which holds `files`. The copies of single files from one folder share a folder."""
-    home = path if path.is_dir() else path.parent
-    versions = [file.head() for file in files] if path.is_dir() else []
-    root = Path(_scratch().name, hashlib.sha256(repr((home, versions)).encode()).hexdigest()[:8], home.name)
-    places = {file: root.joinpath(*file.parts[len(home.parts) :]) for file in files}
+    home = path if (is_folder := path.is_dir()) else path.parent
+    versions = [file.head() for file in files] if is_folder else []
+    digest = hashlib.sha256(repr((home, versions)).encode()).hexdigest()[:8]
+    name = home.name.replace(":", "-") if sys.platform == "win32" else home.name  # it may be a host and its port
+    root = Path(scratch_folder().name, digest, name)
+    places = {file: root.joinpath(*file.parts[len(home.parts) : -1], file.name) for file in files}
     if (size := sum(file.stat().st_size for file in files)) > _NOTABLE_BYTES:
         note(f"fetching {counted(len(files), 'file')} of {size / 1e6:,.0f} MB from {path} into a temporary folder.")
     with writing(root):
         map_threads(lambda file: file.download(places[file]), files, REQUESTS_AT_ONCE)
-    return root if path.is_dir() else root / path.name
+    return root if is_folder else root / path.name

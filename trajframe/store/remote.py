@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Literal, NamedTuple, NoReturn, 
 from urllib.parse import unquote
 
 from trajframe.errors import TrajframeError
-from trajframe.store.services import Bucket, Options, Service, ServiceFailure, Stored, frozen, service
+from trajframe.store.services import Bucket, Service, ServiceFailure, Stored, service
+from trajframe.store.storage_options import Options, normalized
 
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
@@ -28,8 +29,8 @@ _BUCKETS = {
     "abfss": "abfss",
 }
 _WEB = ("http", "https")
-# pathlib turns the two slashes into one.
-_ADDRESS = re.compile(rf"([a-z][a-z0-9+]+)(?=://)://(.*)|({'|'.join([*_BUCKETS, *_WEB, 'hf'])}):/(.*)", re.DOTALL)
+# pathlib turns the two slashes into one, and on Windows each slash into a backslash.
+_ADDRESS = re.compile(rf"([a-z][a-z0-9+]+)(?=://)://(.*)|({'|'.join([*_BUCKETS, *_WEB, 'hf'])}):[/\\](.*)", re.DOTALL)
 # Parquet's footer lies in about this many bytes at a file's end, and several readers want it.
 _TAIL_BYTES = 2**16
 _COPY_BYTES = 32 * 2**20
@@ -66,11 +67,13 @@ class RemotePath:
         if not (match := _ADDRESS.fullmatch(text)):
             return None
         scheme, rest = match[1] or match[3], match[2] or match[4] or ""
+        if text[len(scheme) + 1] == "\\":
+            rest = rest.replace("\\", "/")
         if scheme not in (*_BUCKETS, *_WEB, "hf"):
             raise TrajframeError(
                 f"{scheme}:// is not supported. Use a local path, s3://, gs://, az://, https:// or hf://."
             )
-        rest, mark, query = rest.partition("?") if scheme in _WEB else (rest, "", "")
+        rest, mark, query = rest.partition("#")[0].partition("?") if scheme in _WEB else (rest, "", "")
         names = [name for name in rest.split("/") if name not in ("", ".")]
         depth = 1 if scheme != "hf" else 3 if names[:1] in (["datasets"], ["spaces"]) else 2
         if scheme in _BUCKETS and names and ":" in names[0]:
@@ -79,7 +82,7 @@ class RemotePath:
             example = "hf://datasets/OWNER/NAME/FOLDER" if scheme == "hf" else f"{scheme}://BUCKET/FOLDER"
             raise TrajframeError(f"an address has the form {example}, with no '..' in it.")
         root = f"{_BUCKETS.get(scheme, scheme)}://{'/'.join(names[:depth])}{mark}{query}"
-        return cls(root, tuple(map(unquote, names[depth:]) if scheme in _WEB else names[depth:]), frozen(options))
+        return cls(root, tuple(names[depth:]), normalized(options))
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -112,7 +115,9 @@ class RemotePath:
 
     @property
     def name(self) -> str:
-        return self.parts[-1].rpartition("/")[2]
+        """A web address keeps its escapes, but its name is spelt out, apart from any slash."""
+        name = self.parts[-1].rpartition("/")[2]
+        return re.sub(r"[/\\]", "-", unquote(name)) if self.root.startswith(_WEB) else name
 
     @property
     def suffix(self) -> str:
@@ -139,6 +144,7 @@ class RemotePath:
         try:
             yield service(self.root, self.options)
         except ServiceFailure as failure:
+            service.cache_clear()  # so that another try reads credentials that have been renewed meanwhile
             raise RemoteError(f"cannot {verb} {self}: {failure.cause}. {failure.remedy}.") from None
 
     def _find(self) -> Stored | None:
@@ -154,7 +160,7 @@ class RemotePath:
         if self.known is not None:
             return False
         with self._service("reach") as found:
-            return bool(found.below(self._key, 1))
+            return found.is_folder(self._key)
 
     def exists(self) -> bool:
         return self.is_dir() or self.is_file()
@@ -201,8 +207,8 @@ class RemotePath:
         fixed = next((depth for depth, name in enumerate(self.names) if re.search(r"[*?[]", name)), None)
         if self.is_dir():
             return [self]
-        if self.is_file():
-            return [self.as_file()]
+        if (found := self._find()) is not None:
+            return [self._at(self.names, found)]
         if self.root.startswith(_WEB):
             raise RemoteError(
                 f"no file is at {str(self)!r}. A web address cannot be a folder or a glob: list its files."
@@ -213,16 +219,21 @@ class RemotePath:
         """The file's last bytes, which are fetched once."""
         if not self._tail:
             size = self.stat().st_size
-            with self._service("read") as found:
-                self._tail.append(found.read(self._key, max(0, size - _TAIL_BYTES), size) if size else b"")
+            self._tail.append(self._read(max(0, size - _TAIL_BYTES), size))
         return self._tail[0]
 
     def read_range(self, start: int, stop: int) -> bytes:
         size = self.stat().st_size
         if start >= (tail := max(0, size - _TAIL_BYTES)):
             return self.tail()[start - tail : stop - tail]
+        return self._read(start, min(stop, size))
+
+    def _read(self, start: int, stop: int) -> bytes:
         with self._service("read") as found:
-            return found.read(self._key, start, min(stop, size)) if start < stop else b""
+            data = found.read(self._key, start, stop) if start < stop else b""
+        if len(data) != max(0, stop - start):
+            raise RemoteError(f"{self} has changed since it was opened. Read it again.")
+        return data
 
     def open(self, mode: Literal["rb"] = "rb") -> BinaryIO:
         if mode != "rb":
@@ -249,13 +260,17 @@ class RemotePath:
         if self.root.partition(":")[0] not in _BUCKETS:
             raise TrajframeError(f"cannot write to {self}. Write to a local folder, s3://, gs:// or az://.")
 
-    def create(self, contents: bytes, *, replace: bool = False) -> bool:
+    def create(self, contents: bytes | Path, *, replace: bool = False) -> bool:
         """Store an object, which appears whole or not at all. Without `replace`, False means that the name is taken."""
         with self._bucket() as bucket:
             if bucket.put(self._key, contents, replace=replace):
                 return True
         # A request whose answer was lost is repeated, and then meets its own object.
-        return bool(contents) and self.stat().st_size == len(contents) and self.read_bytes() == contents
+        with io.BytesIO(contents) if isinstance(contents, bytes) else contents.open("rb") as own:
+            if not (size := own.seek(0, io.SEEK_END)) or self.stat().st_size != size:
+                return False
+            stored, _ = self.open(), own.seek(0)
+            return all(stored.read(_COPY_BYTES) == own.read(_COPY_BYTES) for _ in range(0, size, _COPY_BYTES))
 
     def unlink(self) -> None:
         with self._bucket() as bucket:

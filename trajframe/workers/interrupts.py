@@ -1,12 +1,15 @@
 """Ctrl-C, SIGTERM and SIGHUP, held back until the work in hand can be stored."""
 
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 _HANGUP = [signal.SIGHUP] if hasattr(signal, "SIGHUP") else []
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *_HANGUP)
+_CREATE_NEW_PROCESS_GROUP = 0x200  # `subprocess` has this name only on Windows
 
 
 class Interrupted(KeyboardInterrupt):
@@ -16,6 +19,11 @@ class Interrupted(KeyboardInterrupt):
         super().__init__()
         self.signal_number = signal_number
         self.kept: object = None
+
+
+def beyond_ctrl_c() -> dict[str, Any]:
+    """The arguments of `subprocess.Popen` for a child that the terminal's Ctrl-C does not reach."""
+    return {"creationflags": _CREATE_NEW_PROCESS_GROUP} if sys.platform == "win32" else {"start_new_session": True}
 
 
 @contextmanager

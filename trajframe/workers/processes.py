@@ -16,11 +16,14 @@ from contextlib import suppress
 from typing import IO, Any
 
 from trajframe.errors import TrajframeError, counted, option, require_whole
+from trajframe.workers.interrupts import beyond_ctrl_c
 from trajframe.workers.messages import answer, decode_answer, encode_call, raise_failures
 from trajframe.workers.pool import WORKER_ENVIRONMENT, Lost, Result, available_cores
 from trajframe.workers.state import WorkerState
 
 _HEADER_BYTES = 8
+# A worker raises SIGTERM itself on this message. On Windows, one sent from outside kills it on the spot.
+_WIND_UP = b""
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from trajframe.workers.processes import serve; serve()"
 )
@@ -60,7 +63,10 @@ def serve() -> None:
 
     def listen() -> None:
         while (call := _receive(calls)) is not None:
-            waiting.put(call)
+            if call == _WIND_UP:
+                signal.raise_signal(signal.SIGTERM)
+            else:
+                waiting.put(call)
         os._exit(0)  # at once, even in the middle of a slow step
 
     threading.Thread(target=listen, daemon=True).start()
@@ -81,7 +87,7 @@ class _Child:
             stdout=subprocess.PIPE,
             env=os.environ | WORKER_ENVIRONMENT,
             # Ctrl-C then reaches the driver alone, which still needs its workers' last rows.
-            start_new_session=True,
+            **beyond_ctrl_c(),
         )
         assert self.process.stdin and self.process.stdout
         self.calls: IO[bytes] = self.process.stdin
@@ -128,7 +134,8 @@ class Processes:
     def interrupt(self) -> None:
         """Ask each worker to wind up the call that it is in. Any thread may call this."""
         for child in self._children:
-            child.process.terminate()
+            with suppress(OSError, ValueError):  # it has gone, or its pipe is closed
+                _send(child.calls, _WIND_UP)
 
     def close(self) -> None:
         for child in self._children:

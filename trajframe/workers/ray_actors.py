@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trajframe.errors import TrajframeError, import_extra, option
+from trajframe.workers.interrupts import beyond_ctrl_c
 from trajframe.workers.messages import answer, decode_answer, encode_call, raise_failures
 from trajframe.workers.pool import WORKER_ENVIRONMENT, Lost, Result, available_cores
 from trajframe.workers.processes import require_process_count
@@ -55,7 +56,7 @@ def _session(ray: Any, address: str | None, workers: int | None) -> Iterator[Non
         raise TrajframeError(f"cannot {f'join Ray at {address}' if address else 'start Ray'}: {error}") from error
     started = [each for child in set(driver.children()) - others for each in (child, *child.children(recursive=True))]
     command = [sys.executable, "-P", "-c", _JANITOR, *(str(each.pid) for each in started)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+    with subprocess.Popen(command, stdin=subprocess.PIPE, **beyond_ctrl_c()):
         try:
             yield
         finally:

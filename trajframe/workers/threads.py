@@ -1,13 +1,15 @@
 """This process's own cores: threads over chunks of rows, with BLAS held to one thread in each."""
 
+import ctypes
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import cache, partial
-from typing import cast
+from typing import Any
 
 import numpy  # noqa: F401  (its BLAS must be loaded before the controller looks for one)
 from threadpoolctl import ThreadpoolController
@@ -16,6 +18,8 @@ from trajframe.workers.pool import Item, Result, available_cores
 
 # Python's own share of the work holds the GIL, so more threads than this gain nothing.
 MOST_THREADS = 8
+_ACCELERATE = "/System/Library/Frameworks/Accelerate.framework/Accelerate"
+_SINGLE_THREADED = 1
 
 
 def usable_threads() -> int:
@@ -29,14 +33,36 @@ def _controller() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def one_blas_thread() -> AbstractContextManager[object]:
+@cache
+def _accelerate() -> Any:
+    """Apple's BLAS, which threadpoolctl cannot limit, if it has the switch for each thread that came with macOS 15."""
+    library = ctypes.CDLL(_ACCELERATE) if sys.platform == "darwin" else None
+    return library if hasattr(library, "BLASSetThreading") else None
+
+
+def _set_accelerate_threading(mode: int) -> int:
+    """Set the calling thread's mode, and return its former one."""
+    if (library := _accelerate()) is None:
+        return mode
+    former = int(library.BLASGetThreading())
+    library.BLASSetThreading(mode)
+    return former
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
     """Our products are too small to gain from BLAS's threads, and their last bits would depend on the thread count."""
-    return cast(AbstractContextManager[object], _controller().limit(limits=1, user_api="blas"))
+    former = _set_accelerate_threading(_SINGLE_THREADED)
+    try:
+        with _controller().limit(limits=1, user_api="blas"):
+            yield
+    finally:
+        _set_accelerate_threading(former)
 
 
 @cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(MOST_THREADS, thread_name_prefix="trajframe")
+    return ThreadPoolExecutor(MOST_THREADS, "trajframe", partial(_set_accelerate_threading, _SINGLE_THREADED))
 
 
 def _job(work: Callable[[], Result]) -> tuple[Future[Result], Callable[[], None]]:
