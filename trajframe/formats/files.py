@@ -4,7 +4,7 @@ import re
 import secrets
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,6 +13,8 @@ import pyarrow as pa
 from trajframe.errors import counted, note
 from trajframe.formats.assembly.steps import Assembly, MatchedTable, match_table
 from trajframe.formats.errors import NotSteps, OnError, SourceError, reporting
+from trajframe.formats.layouts import time_major
+from trajframe.formats.layouts.chunks import are_chunks, join_chunks
 from trajframe.formats.layouts.known import arranged
 from trajframe.formats.layouts.lerobot import dataset_root
 from trajframe.formats.names import Options
@@ -52,11 +54,24 @@ def import_files(
                 skipped[path] = error
 
     wanted = (path for path in files if path in named or not _is_metadata(path))
+    raws: dict[Path, Raw] = {}
+    chunks: dict[tuple[Path, str], list[Path]] = {}
     for path in dict.fromkeys(dataset_folder(path) or path for path in wanted):
         with reading_steps(path):
-            table = match_table(*arranged(_read(path, kind := file_format(path), options, spool), spool))
+            raws[path] = _read(path, file_format(path), options, spool)
+            if path.is_file() and time_major.recognises(raws[path]):
+                chunks.setdefault((path.parent, path.suffix), []).append(path)
+    for paths in (paths for paths in chunks.values() if paths[1:]):
+        # If they cannot be joined, `on_error` is told and each is read alone.
+        with reporting(paths[0], on_error), suppress(NotSteps):
+            if are_chunks(own := [raws[path] for path in paths]):
+                buffers = {paths[first]: buffer for first, buffer in join_chunks(own).items()}
+                raws = {path: raw for path, raw in (raws | buffers).items() if path in buffers or path not in paths}
+    for path, raw in raws.items():
+        with reading_steps(path):
+            table = match_table(*arranged(raw, spool))
             folder = table.rows.home or (path if path.is_dir() else path.parent)
-            groups.setdefault((folder, kind, *_likeness(table)), {})[path] = table
+            groups.setdefault((folder, file_format(path), *_likeness(table)), {})[path] = table
     crowded = Counter(folder for folder, *_ in groups)
     homes = [_home(group, is_alone=crowded[folder] == 1) for (folder, *_), group in groups.items()]
     imported: list[ImportedRuns] = []
@@ -100,7 +115,8 @@ def _likeness(table: MatchedTable) -> tuple[object, ...]:
 def _home(group: dict[Path, MatchedTable], *, is_alone: bool) -> Path:
     """What a run is named after: its dataset, the folder that it has to itself, or its first file."""
     path, table = next(iter(group.items()))
-    return (table.rows.home or (path.parent if len(group) > 1 else path)) if is_alone else path
+    has_several = len(group) > 1 or table.rows.table.origin != path
+    return (table.rows.home or (path.parent if has_several else path)) if is_alone else path
 
 
 def _import_group(

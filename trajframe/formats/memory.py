@@ -1,9 +1,11 @@
 """Tables in memory as steps tables."""
 
 import math
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -13,6 +15,8 @@ import pyarrow as pa
 
 from trajframe.errors import TrajframeError, one_note
 from trajframe.formats.assembly.steps import Assembly, match_table
+from trajframe.formats.layouts import time_major
+from trajframe.formats.layouts.chunks import are_chunks, join_chunks
 from trajframe.formats.layouts.known import arranged
 from trajframe.formats.layouts.time_major import is_sb3_buffer, sb3_arrays
 from trajframe.formats.names import ColumnNames, Options
@@ -24,6 +28,7 @@ from trajframe.formats.readers.records import Arrays, are_episodes, episode_fram
 from trajframe.formats.spool import Spool, joined
 from trajframe.store.files import PATH_TYPES
 from trajframe.table.copies import host
+from trajframe.table.flags import FLAGS
 from trajframe.table.named_arrays import as_mapping, named_arrays
 
 _ORIGIN = "the table"
@@ -41,7 +46,7 @@ def as_steps(
     """`table` as a steps table, with each episode's rows together and in order. Other columns ride along.
 
     table: a polars, pandas or Arrow table; a dict of arrays in any known layout; a TensorDict; a Stable-Baselines3
-        rollout buffer; or a list of steps or of episodes.
+        rollout buffer; or a list of steps, of episodes, or of [T, N] chunks whose episodes span them.
     columns, time_limit, layout: as in `tj.scan`.
     run: the run's name, if no column gives it.
     autoreset: "next_step" takes the row after each end in a [T, N] buffer for the reset that it is, and keeps only
@@ -52,8 +57,8 @@ def as_steps(
     [0, 1, 2, 0, 1, 2]
     """
     with one_note():
-        raw = _raw(table, Options.checked(columns, time_limit, layout, autoreset))
-        steps = Assembly([match_table(*arranged(raw, Spool(math.inf)))], name=run, origin=_ORIGIN)
+        raws = _raws(table, Options.checked(columns, time_limit, layout, autoreset))
+        steps = Assembly([match_table(*arranged(raw, Spool(math.inf))) for raw in raws], name=run, origin=_ORIGIN)
     return joined(steps.batches(), _ORIGIN)
 
 
@@ -64,15 +69,37 @@ def as_polars(table: Any) -> Any:
     return from_arrow(pa.table(table), _ORIGIN) if hasattr(table, "__arrow_c_stream__") else table
 
 
-def _raw(table: Any, options: Options) -> Raw:
+def _raws(table: Any, options: Options) -> list[Raw]:
     table = sb3_arrays(table) if is_sb3_buffer(table) else as_mapping(table)
     if isinstance(table, np.ndarray) and table.dtype.names:
         table = {name: table[name] for name in table.dtype.names}
     if isinstance(table, Mapping) and not all(isinstance(column, pl.Series) for column in table.values()):
-        arrays = named_arrays(table)
-        return of_arrays(_ORIGIN, options, lambda: nullcontext(arrays))
+        return [_of_mapping(table, options, _ORIGIN)]
+    if isinstance(table, Iterator) and not hasattr(table, "__arrow_c_stream__"):
+        table = list(table)
+    if isinstance(table, list | tuple | deque) and (chunks := _chunks([*map(as_mapping, table)], options)):
+        return [*join_chunks(chunks).values()]
     rows = _frame(table, options)
-    return Raw(_ORIGIN, options, chunks=lambda: numbered([rows]), is_unrolled=isinstance(table, list | tuple))
+    return [Raw(_ORIGIN, options, chunks=lambda: numbered([rows]), is_unrolled=isinstance(table, list | tuple))]
+
+
+def _of_mapping(table: Mapping[Any, Any], options: Options, origin: str) -> Raw:
+    return of_arrays(origin, options, partial(nullcontext, named_arrays(table)))
+
+
+def _chunks(items: list[Any], options: Options) -> list[Raw]:
+    """The items, if they are [T, N] chunks. Those of one lane may as well be episodes, unless a flag ends one early."""
+    if not items or not all(isinstance(item, Mapping) for item in items):
+        return []
+    if not time_major.recognises(first := _of_mapping(items[0], options, "chunk 0")):
+        return []
+    raws = [first, *(_of_mapping(item, options, f"chunk {number}") for number, item in enumerate(items[1:], 1))]
+    flags = [raw.whole(name) for raw in raws for role, name in raw.by_role().items() if role in (*FLAGS, "start")]
+    has_lanes = time_major.ticks_and_lanes(first)[1] > 1
+    is_likely = (
+        has_lanes or options.autoreset or options.layout or any(np.atleast_1d(flag)[1:-1].any() for flag in flags)
+    )
+    return raws if is_likely and are_chunks(raws) else []
 
 
 def _frame(table: Any, options: Options) -> pl.DataFrame:
