@@ -125,8 +125,8 @@ def iqm_interval(strata: Strata, confidence: float) -> Interval:
     if is_rate(scores):
         low, high = _in_middle_half(np.array(rate_interval(scores, confidence)))
         return Interval(min(float(low), estimate), max(float(high), estimate))
-    if not cut or not any(map(np.ptp, strata)):
-        return _skewed_t(strata, confidence)
+    if not any(map(np.ptp, strata)):
+        return NO_SPREAD
     winsorized = [each.clip(kept[0], kept[-1]) for each in strata]
     freedoms = [min(len(each) * len(kept) / count, len(each) - 1) for each in strata]
     deviation, freedom = _deviation_of_sum(winsorized, freedoms)

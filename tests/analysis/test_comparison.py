@@ -26,8 +26,8 @@ def improvement(x, y):
     return mannwhitneyu(x, y).statistic / (len(x) * len(y))
 
 
-def test_estimates_and_intervals_agree_with_scipy():
-    table = tj.compare(pl.concat([runs(OLD, "old"), runs(NEW, "new")]), baseline="old")
+def test_estimates_and_percentile_intervals_agree_with_scipy():
+    table = tj.compare(pl.concat([runs(OLD, "old"), runs(NEW, "new")]), baseline="old", interval="percentile")
     new, old = table.iter_rows(named=True)
     assert (new["group"], new["runs"], new["baseline"], old["p_improvement"]) == ("new", 7, "old", None)
     assert (new["iqm"], old["iqm"]) == approx((trim_mean(NEW, 0.25), trim_mean(OLD, 0.25)))
@@ -52,8 +52,8 @@ def test_more_episodes_of_the_same_runs_do_not_narrow_the_interval():
 def test_the_bootstrap_keeps_each_environments_share():
     steps = pl.concat([runs([0, 0, 0], "g", "A"), runs([1000, 1000, 1000], "g", "B")])
     with pytest.warns(tj.TrajframeWarning, match="raw returns of several environments"):
-        assert tj.compare(steps).select("envs", "iqm_low", "iqm_high").row(0) == (2, 500, 500)
-    assert tj.compare(steps, normalize={"A": (-1, 1), "B": (0, 1000)})["iqm"].item() == 0.75
+        assert tj.compare(steps, interval="percentile").select("envs", "iqm_low", "iqm_high").row(0) == (2, 500, 500)
+    assert tj.compare(steps, normalize={"A": (-1, 1), "B": (0, 1000)}, interval="percentile")["iqm"].item() == 0.75
 
 
 def test_improvement_is_judged_within_each_environment():
@@ -94,6 +94,14 @@ def test_metrics_stand_in_for_episodes_that_were_not_stored(tmp_path):
         ({"baseline": "older"}, "no group is called 'older'"),
         ({"normalize": {"B": (0, 1)}}, "needs an entry 'A'"),
         ({"at_step": -1}, "at_step"),
+        ({"interval": "t"}, "'auto' or 'percentile'"),
+        ({"score": "sucess"}, "no column 'sucess' to score"),
+        ({"score": "max(sucess)"}, "no column 'sucess' to score"),
+        ({"score": pl.max("sucess")}, "cannot score the episodes of A-old-0"),
+        ({"score": pl.col("reward") > 0}, "one number or flag for each episode"),
+        ({"score": "state"}, "one number or flag for each episode"),
+        ({"score": 3}, "name of a column"),
+        ({"pair_by": "reset_seed"}, "no column 'reset_seed' to pair by"),
     ],
 )
 def test_mistakes_are_named(options, message):
@@ -176,7 +184,7 @@ def test_a_column_labels_runs_in_files_as_in_a_table(tmp_path):
 def test_episodes_as_the_unit_agree_with_scipy(size):
     old, new = (np.random.default_rng(seed).lognormal(0.2 * seed, 1, size).round(1) for seed in range(2))
     steps = pl.concat([earning(old, run="a"), earning(new, run="b")])
-    row = tj.compare(steps, unit="episode", last=size).row(1, named=True)
+    row = tj.compare(steps, unit="episode", last=size, interval="percentile").row(1, named=True)
     assert (row["runs"], row["episodes"], row["mean"], row["iqm"]) == approx(
         (1, size, new.mean(), trim_mean(new, 0.25))
     )
@@ -199,7 +207,7 @@ def test_a_score_that_spans_most_of_the_learning_gets_a_warning():
 
 @pytest.mark.filterwarnings("error")
 def test_a_score_of_settled_returns_gets_no_warning():
-    tj.compare(CARTPOLE, last=10)
+    tj.compare(CARTPOLE, last=10, interval="percentile")
     noise = np.random.default_rng(0).normal(size=(40, 150))
     learnt = noise + np.minimum(np.arange(150), 50)
     tj.compare(pl.concat(earning(each, run=str(n), group="g") for n, each in enumerate([*noise[:, :30], *learnt])))
@@ -213,7 +221,7 @@ def test_each_kind_of_file_keeps_users_text_as_text(tmp_path):
     assert read["group"].to_list() == [f"'{names[0]}", f"'{names[1]}", names[2]] and read["baseline"][1] == "'=1+1"
     assert_frame_equal(read.drop("group", "baseline"), table.drop("group", "baseline"))
 
-    tj.compare(steps, out=tmp_path / "t.md")
+    tj.compare(steps, out=tmp_path / "t.md", interval="percentile")
     parsed = MarkdownIt().enable("table").parse((tmp_path / "t.md").read_text(encoding="utf-8"))
     cells = [token.children for token in parsed if token.type == "inline"]
     assert [[(part.type, part.content) for part in cell] for cell in cells[6::6]] == [
@@ -221,19 +229,20 @@ def test_each_kind_of_file_keeps_users_text_as_text(tmp_path):
     ]
     assert cells[9][0].content == "-1.50 [-2.00, -1.00]"
 
-    tj.compare(steps, out=tmp_path / "t.tex")
+    tj.compare(steps, out=tmp_path / "t.tex", std=True)
     lines = (tmp_path / "t.tex").read_text(encoding="utf-8").splitlines()
-    assert lines[5].startswith(r"{[}a{]}\textbar{}{*}b{*}\textless{}i\textgreater{}  & 2 & $-$2.00 &")
+    assert lines[5].startswith(r"{[}a{]}\textbar{}{*}b{*}\textless{}i\textgreater{}  & 2 & $-$2.00 $\pm$ 1.41 &")
     assert lines[6].startswith(r"$\lambda$\_1 \& 5\% \textbackslash{}input\{x\} & 2 &")
     with pytest.raises(tj.TrajframeError, match=r"ends in \.csv or \.md or \.tex"):
         tj.compare(steps, out=tmp_path / "t.xlsx")
 
 
+@pytest.mark.filterwarnings("ignore:an interval is withheld")
 def test_the_command_prints_and_writes_what_the_function_returns(cli, tmp_path):
     scale = {"CartPole-v1": (0, 500)}
     rows = json.loads(cli("compare", CARTPOLE, "--last", 5, "--normalize", "CartPole-v1=0,500", "--json").stdout)
     assert rows == tj.compare(CARTPOLE, last=5, normalize=scale).to_dicts()
     result = cli("compare", CARTPOLE, "--by", "env", "--by", "lam", "--at-step", "20k", "--out", "t.md")
-    assert "95% bootstrap intervals over runs" in result.stdout and "--last 100 spans" in result.stderr
+    assert "95% confidence intervals over runs" in result.stdout and "--last 100 spans" in result.stderr
     assert (tmp_path / "t.md").read_text(encoding="utf-8").startswith("| env | lam | runs |")
     assert "'run' or 'episode'" in cli("compare", CARTPOLE, "--unit", "step", status=2).stderr

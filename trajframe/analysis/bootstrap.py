@@ -6,10 +6,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from trajframe.intervals import TOO_FEW, Interval
 from trajframe.kernels.types import Floats, Integers
 
-Interval: TypeAlias = tuple[float | None, float | None]
-Strata: TypeAlias = Mapping[str | None, "Resampled"]
+ResampledGroup: TypeAlias = Mapping[str | None, "Resampled"]
 
 # More scores than this are resampled in blocks of near neighbours, so that time and memory stay bounded.
 _MOST_SINGLE = 500
@@ -39,43 +39,40 @@ class Resampled:
         return cls(scores, values, generator.multinomial(size, sizes / size, resamples).astype(np.float32))
 
 
-def can_vary(group: Strata) -> bool:
+def _can_vary(group: ResampledGroup) -> bool:
     return any(len(each.scores) > 1 for each in group.values())
 
 
-def _interval(replicates: Floats, tail: float) -> Interval:
+def _percentiles(replicates: Floats, confidence: float) -> Interval:
+    tail = (1 - confidence) / 2
     low, high = np.quantile(replicates, [tail, 1 - tail])
-    return float(low), float(high)
+    return Interval(float(low), float(high))
 
 
-def trimmed_mean(group: Strata, share: float, tail: float) -> tuple[float, *Interval]:
-    """Of the pooled scores without the lowest and the highest `share`, and its interval. The IQM's share is 1/4."""
-    scores = np.sort(np.concatenate([each.scores for each in group.values()]))
-    cut = int(len(scores) * share)
-    estimate = float(scores[cut : len(scores) - cut].mean())
-    if not can_vary(group):
-        return estimate, None, None
+def trimmed_mean_percentiles(group: ResampledGroup, share: float, confidence: float) -> Interval:
+    """For the pooled scores' mean without the lowest and the highest `share`. The IQM's share is 1/4."""
+    if not _can_vary(group):
+        return TOO_FEW
+    count = sum(len(each.scores) for each in group.values())
+    cut = int(count * share)
     values = np.concatenate([each.values for each in group.values()])
     order = np.argsort(values)
     reached = np.concatenate([each.counts for each in group.values()], axis=1)[:, order].cumsum(1, dtype=np.float64)
-    kept = np.diff(reached.clip(cut, len(scores) - cut), axis=1, prepend=cut)
-    return estimate, *_interval(kept @ values[order] / (len(scores) - 2 * cut), tail)
+    kept = np.diff(reached.clip(cut, count - cut), axis=1, prepend=cut)
+    return _percentiles(kept @ values[order] / (count - 2 * cut), confidence)
 
 
-def improvement(group: Strata, rival: Strata, tail: float) -> tuple[float | None, *Interval]:
-    """P(a score of `group` beats one of `rival`), ties counting half, averaged over the environments that both ran."""
-    estimates, replicates = [], []
+def improvement_percentiles(group: ResampledGroup, rival: ResampledGroup, confidence: float) -> Interval:
+    """For `intervals.improvement`, over the environments that both ran."""
+    if not (_can_vary(group) and _can_vary(rival)):
+        return TOO_FEW
+    replicates = []
     for own, other in [(group[env], rival[env]) for env in group if env in rival]:
         pairs = 2 * len(own.scores) * len(other.scores)
-        below, not_above = _ranks(other.scores, own.scores)
-        estimates.append((below + not_above).sum() / pairs)
         below, not_above = _ranks(other.values, own.values)
         reached = np.pad(other.counts.cumsum(1, dtype=np.float64), ((0, 0), (1, 0)))
         replicates.append((own.counts * (reached[:, below] + reached[:, not_above])).sum(1) / pairs)
-    if not estimates:
-        return None, None, None
-    interval = _interval(np.mean(replicates, 0), tail) if can_vary(group) and can_vary(rival) else (None, None)
-    return float(np.mean(estimates)), *interval
+    return _percentiles(np.mean(replicates, 0), confidence)
 
 
 def _ranks(ordered: Floats, values: Floats) -> tuple[Integers, Integers]:

@@ -7,47 +7,61 @@ overstate certainty. Only for judging a fixed policy is the episode the unit.
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from statistics import fmean
 from typing import Literal, TypeAlias
 
 import numpy as np
 import polars as pl
 
-from trajframe.analysis.bootstrap import Resampled, Strata, can_vary, improvement, trimmed_mean
-from trajframe.analysis.inputs import MOST_STEPS, StepsOrSource, name_of_check, opened, runs_of
-from trajframe.analysis.progress import Label, label_keys, labels, last_return, last_shares, progress, read_episodes
+from trajframe.analysis.bootstrap import Resampled, improvement_percentiles, trimmed_mean_percentiles
+from trajframe.analysis.continuations import joined
+from trajframe.analysis.inputs import MOST_STEPS, StepsOrSource, opened, runs_of
+from trajframe.analysis.progress import Label, label_keys, labels
+from trajframe.analysis.scores import Scores, score_runs
 from trajframe.analysis.summary import LATEST_EPISODES
-from trajframe.analysis.tables import WRITERS
+from trajframe.analysis.tables import INTERVALS, WRITERS
 from trajframe.errors import (
     TrajframeError,
     argument,
+    counted,
     note,
     option,
     phrase,
     require_between,
     require_whole,
-    short_number,
     warn,
 )
+from trajframe.formats.errors import listed
 from trajframe.formats.names import ColumnNames
 from trajframe.formats.sources import Run
+from trajframe.intervals import (
+    Interval,
+    difference_interval,
+    improvement,
+    improvement_interval,
+    iqm_interval,
+    mean_interval,
+)
 from trajframe.kernels.types import Floats
 from trajframe.store.files import StrPath, file_to_write, replace_file
 from trajframe.store.parts import Names, located
 from trajframe.store.remote import StorageOptions
 
 Labels: TypeAlias = tuple[Label, ...]
+# A group's scores by environment.
+Group: TypeAlias = Mapping[str | None, Floats]
 Scales: TypeAlias = Mapping[str, tuple[float, float]] | Literal["range"] | None
 
 _RESULTS = {
     **dict.fromkeys(("runs", "envs", "episodes"), pl.Int64()),
-    **dict.fromkeys(("mean", "mean_low", "mean_high", "iqm", "iqm_low", "iqm_high"), pl.Float64()),
+    **dict.fromkeys(("mean", "mean_low", "mean_high", "std", "iqm", "iqm_low", "iqm_high"), pl.Float64()),
     "baseline": pl.String(),
     **dict.fromkeys(("p_improvement", "p_low", "p_high"), pl.Float64()),
+    "pairs": pl.Int64(),
+    **dict.fromkeys(("difference", "difference_low", "difference_high"), pl.Float64()),
 }
-_OF_EPISODES = ("episodes", "mean_low", "mean_high")
+_OF_PAIRS = ("pairs", "difference", "difference_low", "difference_high")
 _MOST_RESAMPLES = 1_000_000
-# A rise of this many standard errors is not luck, even in one of thousands of runs.
-_SURE_RISE = 5
 
 
 def compare(
@@ -55,6 +69,8 @@ def compare(
     *,
     by: str | Sequence[str] = "group",
     unit: Literal["run", "episode"] = "run",
+    score: str | pl.Expr = "episode_return",
+    pair_by: str | None = None,
     at_step: int | None = None,
     last: int = 100,
     baseline: object = None,
@@ -62,8 +78,10 @@ def compare(
     run: Names = None,
     env: Names = None,
     confidence: float = 0.95,
+    interval: Literal["auto", "percentile"] = "auto",
     resamples: int = 10_000,
     seed: int = 0,
+    std: bool = False,
     out: StrPath | None = None,
     columns: ColumnNames | None = None,
     time_limit: int | None = None,
@@ -72,124 +90,216 @@ def compare(
 ) -> pl.DataFrame:
     """A row for each group of runs: the mean and IQM of its scores, and the probability of beating a `baseline`.
 
-    Intervals are bootstrap percentiles, with the scores resampled within each environment.
+    Each comes with an interval, `_low` to `_high`. Where none can be given it is null, and a note says why.
 
     source: a table, or folders and files.
     by: columns of `tj.runs`, tags, settings or a table's own columns. With "env", each environment is compared apart.
-    unit: "run" scores each run by the mean return of its last episodes. "episode" takes those episodes themselves as
-        the scores, which suits fixed policies, and adds the columns `episodes`, `mean_low` and `mean_high`.
+    unit: "run" scores each run by the mean of its last episodes' scores. "episode" takes those episodes themselves,
+        which suits fixed policies, and adds the column `episodes`.
+    score: an episode's score. It is a column of `tj.episodes`, such as "length"; a column of the steps, read at its
+        last value; or an aggregation over the episode's rows, such as `pl.max("success")` or "sum(cost)".
+    pair_by: adds `pairs` and their mean `difference` from the baseline. A key of runs, such as "seed", pairs runs. A
+        column that differs within a run, such as "reset_seed", pairs episodes: they are then the unit, and all count.
     at_step, last: a run's `last` episodes that were complete by `at_step` count; by default, by its end. All count if
         one policy made them side by side, as in `tj.collect`, where those that end last are the long ones.
     baseline: the group to beat. By default it is the first.
     normalize: for each environment, the returns that score 0 and 1; or "range" for its worst and best score.
-    confidence, resamples, seed: of the bootstrap.
+    confidence: the intervals' level.
+    interval: "auto" suits each interval to its scores, so that it holds for few runs, skewed scores and rates.
+        "percentile" is the stratified bootstrap of Agarwal et al., which is too narrow for those.
+    resamples, seed: of that bootstrap.
+    std: adds `std`, the scores' sample standard deviation. Written tables then show mean ± std.
     out: a .csv, .md or .tex file to write the table to. An existing file is replaced.
     run, env, columns, time_limit, layout: as for `tj.scan`.
 
     >>> steps = pl.DataFrame({"run": list("aaabbb"), "reward": [1, 2, 3, 3, 4, 5], "done": True})
-    >>> tj.compare(steps, unit="episode").select("group", "episodes", "mean", "mean_low", "mean_high").rows()
-    [('a', 3, 2.0, 1.0, 3.0), ('b', 3, 4.0, 3.0, 5.0)]
+    >>> tj.compare(steps, unit="episode").select("group", "mean", pl.col("mean_low", "mean_high").round(1)).rows()
+    [('a', 2.0, -0.7, 4.7), ('b', 4.0, 1.3, 6.7)]
     """
     source, out = located(source, storage_options), located(out, storage_options)
     if unit not in ("run", "episode"):
         raise TrajframeError(f"{argument('unit')} is 'run' or 'episode', not {unit!r}.")
-    results = {name: kind for name, kind in _RESULTS.items() if unit == "episode" or name not in _OF_EPISODES}
-    keys, last = label_keys(by), require_whole("last", last, most=MOST_STEPS)
-    if taken := [key for key in keys if key in results]:
-        raise TrajframeError(f"cannot group by {taken[0]!r}, which names a column of the result. Rename the key.")
+    if interval not in ("auto", "percentile"):
+        raise TrajframeError(f"{argument('interval')} is 'auto' or 'percentile', not {interval!r}.")
+    if not isinstance(pair_by, str | None):
+        raise TrajframeError(f'{argument("pair_by")} is one name, such as "reset_seed" or "seed", not {pair_by!r}.')
+    keys, last, measure = label_keys(by), require_whole("last", last, most=MOST_STEPS), _measure(score)
     resamples = require_whole("resamples", resamples, most=_MOST_RESAMPLES)
     at_step = None if at_step is None else require_whole("at_step", at_step, most=MOST_STEPS)
-    tail = (1 - require_between("confidence", confidence, 0, 1)) / 2
+    confidence = require_between("confidence", confidence, 0, 1)
     generator = np.random.default_rng(require_whole("seed", seed, least=0))
     path = None if out is None else file_to_write(out, "a table", WRITERS)
 
-    chosen = runs_of(opened(source, columns, time_limit, layout), run=run, env=env)
-    runs, scores = _scored(chosen, at_step, last, by_episode=unit == "episode")
-    envs = [found.info.env for found in runs]
+    runs = runs_of(opened(source, columns, time_limit, layout), run=run, env=env)
+    pair_column = pair_by if pair_by is not None and _pairs_episodes(runs, pair_by) else None
+    by_episode = unit == "episode" or pair_column is not None
+    is_shown = {"episodes": by_episode, "std": std, **dict.fromkeys(_OF_PAIRS, pair_by is not None)}
+    results = {name: kind for name, kind in _RESULTS.items() if is_shown.get(name, True)}
+    if taken := [key for key in keys if key in results]:
+        raise TrajframeError(f"cannot group by {taken[0]!r}, which names a column of the result. Rename the key.")
     members = pl.DataFrame([pl.Series(key, labels(runs, key), strict=False) for key in keys])
-    gathered = _groups(members, envs, _normalized(scores, envs, normalize))
+    partners = labels(runs, pair_by, "pair") if pair_by is not None and pair_column is None else None
+    models = joined(runs, members.rows())
+    last = MOST_STEPS if pair_column and last == LATEST_EPISODES else last
+    scored = score_runs(list(models.values()), measure, at_step, last, by_episode=by_episode, pair_column=pair_column)
+    places = [place for place, model in models.items() if model in scored]
+    members, envs = members[places], [runs[place].info.env for place in places]
+    scores = [scored[models[place]] for place in places]
+    scores = [
+        each._replace(values=values, pairs=[partners[place]] * len(values) if partners else each.pairs)
+        for place, each, values in zip(
+            places, scores, _normalized([each.values for each in scores], envs, normalize), strict=True
+        )
+    ]
+    gathered = _groups(members, envs, scores)
     groups = {
-        label: {name: Resampled.of(np.concatenate(each), resamples, generator) for name, each in by_env.items()}
+        label: {name: np.concatenate([each.values for each in own]) for name, own in by_env.items()}
         for label, by_env in gathered.items()
     }
     _warn_of_pooling(list(groups.values()), is_normalized=normalize is not None, is_by_env="env" in keys)
-    if unit == "run" and not any(map(can_vary, groups.values())):
-        note(
-            f"an interval needs several runs in a group. For fixed policies, pass {option('unit', 'episode')}. "
-            f"Otherwise give the seeds of an experiment one group, or pass {option('by')}."
-            + phrase(python=" A table does not hold its runs' groups: pass their folder, or add the column.", shell="")
-        )
+    are_rates = normalize is None and all(each.are_rates for each in scores)
+    method = (
+        _Auto(groups, confidence, are_rates)
+        if interval == "auto"
+        else _Percentile(groups, confidence, resamples, generator)
+    )
 
-    rows = []
+    rows, withheld = [], []
     for (label, group), rival in zip(groups.items(), _baselines(list(groups), keys, baseline), strict=True):
-        counts = sum(map(len, gathered[label].values())), len(group), sum(len(each.scores) for each in group.values())
-        chance = (None,) * 3 if rival is None or rival == label else improvement(group, groups[rival], tail)
-        centers = *trimmed_mean(group, 0, tail), *trimmed_mean(group, 0.25, tail)
-        row = dict(zip(_RESULTS, (*counts, *centers, rival and _name(rival, keys), *chance), strict=True))
-        rows.append((*label, *(row[name] for name in results)))
+        row: dict[str, object] = {"runs": sum(map(len, gathered[label].values())), **_statistics(group)}
+        found = method.of_group(label)
+        row["baseline"] = rival and _name(rival, keys)
+        if rival is not None and rival != label and (shared := [name for name in group if name in groups[rival]]):
+            own, other = ([groups[each][name] for name in shared] for each in (label, rival))
+            row["p_improvement"], found["p_improvement"] = improvement(own, other), method.of_improvement(label, rival)
+            if pair_by is not None:
+                own, other = _paired(gathered[label], gathered[rival], pair_by, f"{_title(label)} and {_title(rival)}")
+                row["pairs"] = sum(map(len, own))
+                if own:
+                    row["difference"] = float((np.concatenate(own) - np.concatenate(other)).mean())
+                    found["difference"] = method.of_difference(own, other)
+        for name, (low, high, reason) in found.items():
+            row |= dict(zip(INTERVALS[name], (low, high), strict=True))
+            withheld += [(_title(label), reason)] if reason else []
+        rows.append((*label, *(row.get(name) for name in results)))
     table = pl.DataFrame(rows, {**members.schema, **results}, orient="row")
+    _note_withheld(withheld, lacks_runs=not by_episode and (table["runs"] == table["envs"]).all())
     if path is not None:
         replace_file(path, WRITERS[path.suffix.lower()](table).encode(errors="replace"))
     return table
 
 
-def _scored(runs: Sequence[Run], at_step: int | None, last: int, *, by_episode: bool) -> tuple[list[Run], list[Floats]]:
-    """The runs that have scores, and those scores: one, or one for each episode."""
-    kept, scores, unscored, short, learning, trimmed = [], [], [], [], [], []
-    read_episodes(runs)
-    for run in runs:
-        episodes = progress(run, stored_only=by_episode)
-        so_far = episodes if at_step is None else episodes.filter(pl.col("clock") <= at_step)
-        if not so_far.height:
-            unscored.append(run)
-            continue
-        kept.append(run)
-        returns = so_far["episode_return"].to_numpy()
-        shares, score = (column.to_numpy() for column in so_far.select(share=last_shares(last), mean=last_return(last)))
-        scores.append(returns[shares > 0] if by_episode else score[:1])
-        if not math.isfinite(score[0]):
-            raise TrajframeError(f"the returns of {run.info.run} are not finite. {name_of_check()} finds the place.")
-        if by_episode and last == LATEST_EPISODES and not shares.all():
-            trimmed.append(run)
-        # The last episode seldom ends on the run's last step.
-        if at_step is not None and (episodes["ended"] < 0.9 * at_step).all():
-            short.append(run)
-        if not so_far["is_sample"][0] and (end := _end_of_learning(returns, returns[shares > 0])) is not None:
-            learning.append((run, score[0], end))
-    when = "" if at_step is None else f" by step {at_step:,}"
-    if not kept:
-        raise TrajframeError(f"no run has a complete episode with a return{when}, so there is nothing to compare.")
-    if unscored:
-        warn(f"left out {_listed(unscored)}, which completed no episode{when}.")
-    if short:
-        warn(f"{_listed(short)} stopped before step {at_step:,}, so the score there is the last one reached.")
-    if trimmed:
-        note(f"only the last {last} episodes of {_listed(trimmed)} count. For more, pass a larger {argument('last')}.")
-    if learning:
-        example, mean, end = max(learning, key=lambda each: abs(each[2] - each[1]))
-        warn(
-            f"{option('last', last)} spans most of the learning of {_listed([each[0] for each in learning])}: "
-            f"{example.info.run} scores {short_number(mean)} but ends near {short_number(end)}. "
-            f"To compare where the runs ended, pass a smaller {argument('last')}."
+class _Auto:
+    """The intervals of `trajframe.intervals`. `are_rates` says that every episode scored 0 or 1."""
+
+    def __init__(self, groups: Mapping[Labels, Group], confidence: float, are_rates: bool) -> None:
+        self._groups, self._confidence = groups, confidence
+        self._least, self._most = (0, 1) if are_rates else (-math.inf, math.inf)
+
+    def of_group(self, label: Labels) -> dict[str, Interval]:
+        strata = list(self._groups[label].values())
+        found = {"mean": mean_interval(strata, self._confidence), "iqm": iqm_interval(strata, self._confidence)}
+        return {name: each.within(self._least, self._most) for name, each in found.items()}
+
+    def of_improvement(self, label: Labels, rival: Labels) -> Interval:
+        own, other = self._groups[label], self._groups[rival]
+        shared = [env for env in own if env in other]
+        return improvement_interval([own[env] for env in shared], [other[env] for env in shared], self._confidence)
+
+    def of_difference(self, own: list[Floats], other: list[Floats]) -> Interval:
+        span = self._most - self._least
+        return difference_interval(own, other, self._confidence).within(-span, span)
+
+
+class _Percentile:
+    """The same intervals by the bootstrap. A group is resampled once, for all of its intervals."""
+
+    def __init__(
+        self, groups: Mapping[Labels, Group], confidence: float, resamples: int, generator: np.random.Generator
+    ) -> None:
+        self._confidence, self._resample = confidence, lambda scores: Resampled.of(scores, resamples, generator)
+        self._groups = {label: {env: self._resample(own[env]) for env in own} for label, own in groups.items()}
+
+    def of_group(self, label: Labels) -> dict[str, Interval]:
+        shares = {"mean": 0, "iqm": 0.25}
+        return {name: trimmed_mean_percentiles(self._groups[label], shares[name], self._confidence) for name in shares}
+
+    def of_improvement(self, label: Labels, rival: Labels) -> Interval:
+        return improvement_percentiles(self._groups[label], self._groups[rival], self._confidence)
+
+    def of_difference(self, own: list[Floats], other: list[Floats]) -> Interval:
+        differences = [self._resample(ours - theirs) for ours, theirs in zip(own, other, strict=True)]
+        return trimmed_mean_percentiles({str(env): each for env, each in enumerate(differences)}, 0, self._confidence)
+
+
+def _measure(score: object) -> str | pl.Expr | None:
+    """`score` as `score_runs` takes it."""
+    if isinstance(score, pl.Expr):
+        if not score.meta.is_column():
+            return score
+        score = score.meta.output_name()
+    if not isinstance(score, str):
+        raise TrajframeError(
+            f'score is the name of a column, or an aggregation such as pl.max("success"), not {score!r}.'
         )
-    return kept, scores
+    return None if score in ("episode_return", "reward") else score
 
 
-def _end_of_learning(returns: Floats, counted: Floats) -> float | None:
-    """The last few returns' mean, if over half of the run's whole change came during the episodes that are counted."""
-    if (third := len(counted) // 3) < 3:
-        return None
-    opening, closing, start = counted[:third], counted[-third:], returns[: max(len(returns) // 10, 3)].mean()
-    # Neighbours' differences measure the noise without the trend.
-    noise = math.sqrt(np.square(np.diff(counted)).mean() / third)
-    rise = abs(closing.mean() - opening.mean())
-    if rise > _SURE_RISE * noise and rise > abs(closing.mean() - start) / 2:
-        return float(counted[-max(len(counted) // 20, 3) :].mean())
-    return None
+def _pairs_episodes(runs: Sequence[Run], key: str) -> bool:
+    """Whether `key` is a column with several values in some run."""
+    having = (run.steps for run in runs if key in run.steps.collect_schema())
+    return any(steps.select(pl.col(key).drop_nulls().n_unique()).collect().item() > 1 for steps in having)
 
 
-def _listed(runs: Sequence[Run]) -> str:
-    return ", ".join(str(run.info.run) for run in runs[:3]) + (f" and {len(runs) - 3} more" if len(runs) > 3 else "")
+def _statistics(group: Group) -> dict[str, object]:
+    scores = np.sort(np.concatenate(list(group.values())))
+    count, cut = len(scores), len(scores) // 4
+    centres = {"mean": float(scores.mean()), "iqm": float(scores[cut : count - cut].mean())}
+    return {"envs": len(group), "episodes": count, "std": float(scores.std(ddof=1)) if count > 1 else None, **centres}
+
+
+def _paired(
+    own: Mapping[str | None, list[Scores]], other: Mapping[str | None, list[Scores]], key: str, names: str
+) -> tuple[list[Floats], list[Floats]]:
+    """Two groups' scores for the values of `key` that both have, with an array for each environment."""
+    ours, theirs = _by_pair(own), _by_pair(other)
+    shared = [pair for pair in ours if pair in theirs and pair[1] is not None]
+    if missing := [pair for pair in ours | theirs if pair not in ours or pair not in theirs or pair[1] is None]:
+        warn(
+            f"{names} share {counted(len(shared), 'pair')}. The difference leaves out {len(missing):,} whose "
+            f"partner is missing: {key} {listed((value for _, value in missing), 5)}."
+        )
+    if repeated := [pair for pair in shared if len(ours[pair]) > 1 or len(theirs[pair]) > 1]:
+        warn(
+            f"{key} {listed((value for _, value in repeated), 5)} is repeated within a group, in pairing {names}. "
+            "The scores of each are averaged, and count as one pair."
+        )
+    by_env = [[pair for pair in shared if pair[0] == env] for env in dict.fromkeys(env for env, _ in shared)]
+    first, second = ([np.array([fmean(side[pair]) for pair in pairs]) for pairs in by_env] for side in (ours, theirs))
+    return first, second
+
+
+def _by_pair(group: Mapping[str | None, list[Scores]]) -> dict[tuple[str | None, object], list[float]]:
+    found: dict[tuple[str | None, object], list[float]] = {}
+    for env, runs in group.items():
+        for scores in runs:
+            for pair, value in zip(scores.pairs, scores.values, strict=True):
+                found.setdefault((env, pair), []).append(value)
+    return found
+
+
+def _note_withheld(withheld: Sequence[tuple[str, str]], *, lacks_runs: bool) -> None:
+    """`withheld` has the group and the reason for each interval that is not given."""
+    if lacks_runs:
+        note(
+            f"an interval needs several runs in a group. For fixed policies, pass {option('unit', 'episode')}. "
+            f"Otherwise give the seeds of an experiment one group, or pass {option('by')}."
+            + phrase(python=" A table does not hold its runs' groups: pass their folder, or add the column.", shell="")
+        )
+    elif withheld:
+        names = {reason: dict.fromkeys(name for name, own in withheld if own == reason) for _, reason in withheld}
+        cases = (f"for {listed(own, 5)}, since {reason}" for reason, own in names.items())
+        note(f"an interval is withheld {'; and '.join(cases)}.")
 
 
 def _normalized(scores: list[Floats], envs: Sequence[str | None], normalize: Scales) -> list[Floats]:
@@ -216,10 +326,10 @@ def _scale(normalize: Mapping[str, tuple[float, float]], env: str | None) -> tup
 
 
 def _groups(
-    members: pl.DataFrame, envs: Sequence[str | None], scores: list[Floats]
-) -> dict[Labels, dict[str | None, list[Floats]]]:
+    members: pl.DataFrame, envs: Sequence[str | None], scores: list[Scores]
+) -> dict[Labels, dict[str | None, list[Scores]]]:
     """Each run's scores, by label and then by environment, both in order."""
-    found: dict[Labels, dict[str | None, list[Floats]]] = {
+    found: dict[Labels, dict[str | None, list[Scores]]] = {
         label: {} for label in members.sort(pl.all(), nulls_last=True).iter_rows()
     }
     for label, env, own in zip(members.iter_rows(), envs, scores, strict=True):
@@ -227,7 +337,7 @@ def _groups(
     return {label: {env: by_env[env] for env in sorted(by_env, key=str)} for label, by_env in found.items()}
 
 
-def _warn_of_pooling(groups: Sequence[Strata], *, is_normalized: bool, is_by_env: bool) -> None:
+def _warn_of_pooling(groups: Sequence[Group], *, is_normalized: bool, is_by_env: bool) -> None:
     apart = "compare each apart with " + phrase(python="by=['env', 'group']", shell="--by env --by group")
     if not is_by_env and len({frozenset(group) for group in groups}) > 1:
         remedy = f"Pass {option('env')}, or {apart}"
@@ -235,6 +345,10 @@ def _warn_of_pooling(groups: Sequence[Strata], *, is_normalized: bool, is_by_env
     elif not is_normalized and any(len(group) > 1 for group in groups):
         remedy = f"Put them on one scale with {option('normalize')}, or {apart}"
         warn(f"the IQM pools the raw returns of several environments. {remedy}.")
+
+
+def _title(label: Labels) -> str:
+    return ", ".join(map(str, label))
 
 
 def _name(label: Labels, keys: Sequence[str]) -> str:

@@ -6,17 +6,23 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
+from trajframe.analysis.continuations import joined
 from trajframe.analysis.inputs import StepsOrSource, name_of_check, opened, runs_of
 from trajframe.analysis.progress import Label, count_lanes, episodes_of, label_keys, labels, progress, read_episodes
-from trajframe.errors import TrajframeError, argument, require_whole, warn
+from trajframe.errors import TrajframeError, argument, note, require_whole, warn
 from trajframe.formats.errors import listed
 from trajframe.formats.names import ColumnNames
 from trajframe.formats.sources import Run
+from trajframe.intervals import mean_interval
 from trajframe.kernels.types import Floats, Integers
 from trajframe.store.parts import Names, located
 from trajframe.store.remote import StorageOptions
 
-BANDS = {"range": "lowest to highest run", "ci": "95% bootstrap interval of the mean"}
+BANDS = {
+    "range": "lowest to highest run",
+    "ci": "95% interval of the mean",
+    "percentile": "95% percentile bootstrap interval of the mean",
+}
 _NUMBERS = pl.Schema({**dict.fromkeys(("global_step", "mean_return", "low", "high"), pl.Float64()), "runs": pl.Int64()})
 _MOST_POINTS, _MOST_SHARED_POINTS = 1_000_000, 2000
 
@@ -26,7 +32,7 @@ def learning_curves(
     *,
     by: str | Sequence[str] = "group",
     points: int = 60,
-    band: Literal["range", "ci"] = "range",
+    band: Literal["range", "ci", "percentile"] = "range",
     run: Names = None,
     env: Names = None,
     columns: ColumnNames | None = None,
@@ -42,7 +48,8 @@ def learning_curves(
     source: a table, or folders and files.
     by: columns of `tj.runs`, tags, settings or a table's own columns.
     points: into how many stretches a run's clock is cut, at most. The episodes that end in each are averaged.
-    band: "range" for the lowest and highest run, or "ci" for a 95% bootstrap interval of their mean.
+    band: "range" for the lowest and highest run, "ci" for the 95% interval of their mean that `tj.compare` gives, or
+        "percentile" for the bootstrap's. "ci" is null for a single run, and where all runs are equal.
     run, env, columns, time_limit, layout: as for `tj.scan`.
 
     >>> steps = pl.DataFrame({"reward": [1, 3, 5, 7], "done": True})
@@ -56,6 +63,8 @@ def learning_curves(
     runs = runs_of(opened(source, columns, time_limit, layout), run=run, env=env)
     envs = pl.Series("env", [each.info.env for each in runs], pl.String)
     members = pl.DataFrame([envs, *(pl.Series(key, labels(runs, key), strict=False) for key in keys)])
+    models = joined(runs, members.rows())
+    runs, members = list(models.values()), members[list(models)]
     curves = run_curves(runs, points)
     groups: dict[tuple[Label, ...], list[pl.DataFrame]] = {}
     for label, each in zip(members.iter_rows(), runs, strict=True):
@@ -70,7 +79,7 @@ def learning_curves(
 
 def require_curve_options(band: str, points: int) -> int:
     if str(band) not in BANDS:
-        raise TrajframeError(f'{argument("band")} is "range" or "ci", not {band!r}.')
+        raise TrajframeError(f'{argument("band")} is "range", "ci" or "percentile", not {band!r}.')
     return require_whole("points", points, least=2, most=_MOST_POINTS)
 
 
@@ -146,6 +155,13 @@ def across_runs(curves: Sequence[pl.DataFrame], band: str, points: int) -> pl.Da
     values = np.array([np.interp(steps, curve["global_step"], curve["mean_return"]) for curve in curves])
     low, high = values.min(0), values.max(0)
     if band == "ci" and len(steps):
+        found = [mean_interval([column], 0.95) for column in values.T]
+        low, high = np.array([each[:2] for each in found], np.float64).T
+        if reason := next((each.reason for each in found if each.reason), None):
+            note(f"a band is withheld {'where' if len(curves) > 1 else 'for a single run, since'} {reason}.")
+    if band == "percentile" and len(steps):
         shares = np.random.default_rng(0).multinomial(len(curves), [1 / len(curves)] * len(curves), 2000) / len(curves)
         low, high = np.quantile(shares @ values, [0.025, 0.975], axis=0)
-    return pl.DataFrame({"global_step": steps, "mean_return": values.mean(0), "low": low, "high": high})
+    return pl.DataFrame(
+        {"global_step": steps, "mean_return": values.mean(0), "low": low, "high": high}, nan_to_null=True
+    )

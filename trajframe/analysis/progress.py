@@ -106,15 +106,13 @@ def last_return(last: int) -> pl.Expr:
     return pl.when(weight.sum() > 0).then((pl.col("episode_return") * share).filter(share > 0).sum() / share.sum())
 
 
-def progress(run: Run, *, stored_only: bool = False) -> pl.DataFrame:
+def progress(run: Run) -> pl.DataFrame:
     """A run's complete episodes in order: `clock`, `ended`, `episode_return`, `weight` and `is_sample`.
 
     Where the training metrics know of episodes that were not stored, a row stands for an iteration's `weight` of them.
     """
     table = episodes_of(run)
     stored = table["clock", "ended", "episode_return", "weight", "is_sample"].filter(table["weight"] > 0)
-    if stored_only:
-        return stored
     if len(metrics := logged(run, _LOGGED)):
         metrics = metrics.filter(pl.col("episodes") > 0).drop_nulls().sort("global_step")
     if metrics["episodes"].sum() > stored.height:
@@ -151,7 +149,7 @@ def label_keys(by: str | Sequence[str]) -> list[str]:
     return keys
 
 
-def labels(runs: Sequence[Run], key: str) -> list[Label]:
+def labels(runs: Sequence[Run], key: str, purpose: str = "group") -> list[Label]:
     """Each run's `key`: a column of `tj.runs`, a tag, a setting, or else a column that has one value in each run.
 
     A run with no group is a group of its own.
@@ -161,7 +159,7 @@ def labels(runs: Sequence[Run], key: str) -> list[Label]:
         return [run.info.run if value is None else value for run, value in zip(runs, values, strict=True)]
     if all(value is None for value in values):
         if not any(key in _declared(run) or key in run.steps.collect_schema() for run in runs):
-            raise _unknown_key(runs, key)
+            raise _unknown_key(runs, key, purpose)
         warn(f"no run has a value for {key!r}, so it does not tell them apart.")
     return values
 
@@ -187,11 +185,13 @@ def _label(run: Run, key: str) -> Label:
     return value if isinstance(value, Label) else str(value)
 
 
-def _unknown_key(runs: Sequence[Run], key: str) -> TrajframeError:
+def _unknown_key(runs: Sequence[Run], key: str, purpose: str) -> TrajframeError:
     if any(map(_has_footer, runs)):
         choices = ", ".join(dict.fromkeys(name for run in runs for name in _declared(run)))
-        return TrajframeError(f"no run has a column, tag or setting called {key!r} to group by. There are: {choices}.")
+        return TrajframeError(
+            f"no run has a column, tag or setting called {key!r} to {purpose} by. There are: {choices}."
+        )
     return TrajframeError(
-        f"the steps have no column {key!r} to group by, and only a stored run's files hold its settings and tags. "
+        f"the steps have no column {key!r} to {purpose} by, and only a stored run's files hold its settings and tags. "
         "Pass the runs' folder, or add the column."
     )

@@ -9,8 +9,14 @@ import polars as pl
 from trajframe.errors import printable, short_number
 from trajframe.formats.exports.csv import guarded
 
-# Each estimate's heading, and the prefix of its interval's columns.
-_ESTIMATES = {"mean": ("mean", "mean"), "iqm": ("IQM", "iqm"), "p_improvement": ("P(improvement)", "p")}
+_HEADINGS = {"iqm": "IQM", "p_improvement": "P(improvement)"}
+# The columns of each estimate's interval.
+INTERVALS = {
+    "mean": ("mean_low", "mean_high"),
+    "iqm": ("iqm_low", "iqm_high"),
+    "p_improvement": ("p_low", "p_high"),
+    "difference": ("difference_low", "difference_high"),
+}
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{character: f"{{{character}}}" for character in "[]*`'"},  # after a line break or a letter, they combine
@@ -19,6 +25,7 @@ _LATEX = {
     "^": r"\textasciicircum{}",
     "<": r"\textless{}",
     ">": r"\textgreater{}",
+    "±": r"$\pm$",
     "|": r"\textbar{}",
     # pdfLaTeX knows no Greek outside mathematics, and these are the field's names for its settings.
     **{
@@ -33,7 +40,10 @@ _LATEX = {
 
 
 def readable(comparison: pl.DataFrame, escape: Callable[[str], str] = str, minus: str = "-") -> list[list[str]]:
-    """The headings and then the rows, with each interval beside its estimate. Labels go through `escape`."""
+    """The headings and then the rows, with each interval beside its estimate. Labels go through `escape`.
+
+    If there is a column `std`, it stands beside the mean in place of its interval.
+    """
 
     def number(value: float | None) -> str:
         return short_number(value) if value is None or value >= 0 else minus + short_number(-value)
@@ -41,18 +51,23 @@ def readable(comparison: pl.DataFrame, escape: Callable[[str], str] = str, minus
     def cell(row: dict[str, Any], name: str) -> str:
         if name in keys or name == "baseline":
             return "-" if row[name] is None else escape(_one_line(row[name]))
-        low, high = (row.get(f"{_ESTIMATES[name][1]}_{end}") if name in _ESTIMATES else None for end in ("low", "high"))
+        if name == "mean" and has_std and row["std"] is not None:
+            return f"{number(row[name])} {escape('±')} {number(row['std'])}"
+        low, high = (row[end] for end in INTERVALS[name]) if name in INTERVALS else (None, None)
         return number(row[name]) + ("" if low is None else f" [{number(low)}, {number(high)}]")
 
     keys = comparison.columns[: comparison.columns.index("runs")]
-    names = [*keys, "runs", *(name for name in comparison.columns if name in ("episodes", *_ESTIMATES))]
+    results = comparison.columns[len(keys) :]
+    names = [*keys, *(name for name in results if name in ("runs", "episodes", "pairs", *INTERVALS))]
+    has_std = "std" in results
     if (comparison["envs"] > 1).any():
         names.insert(len(keys) + 1, "envs")
     if comparison["p_improvement"].count():
         names.append("baseline")
     else:
         names.remove("p_improvement")
-    headings = [escape(_one_line(name)) if name in keys else _ESTIMATES.get(name, (name,))[0] for name in names]
+    titles = _HEADINGS | ({"mean": f"mean {escape('±')} std"} if has_std else {})
+    headings = [escape(_one_line(name)) if name in keys else titles.get(name, name) for name in names]
     return [headings, *([cell(row, name) for name in names] for row in comparison.iter_rows(named=True))]
 
 

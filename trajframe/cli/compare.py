@@ -20,7 +20,10 @@ def _scales(keyword: str, entries: list[str]) -> object:
 
 @passes_on(
     by=Option(list[str], "What runs are grouped by: algo, a tag, ...; repeatable. Default: group.", metavar="KEY"),
-    unit=Option(str, "What is resampled. Use episode for fixed policies. Default: run.", metavar="run|episode"),
+    unit=Option(str, "What counts as one score. Use episode for fixed policies. Default: run.", metavar="run|episode"),
+    score=Option(str, "A column such as length, or max(NAME), sum(NAME), ... Default: the return.", metavar="COLUMN"),
+    pair_by=Option(str, "Add differences from the baseline, paired by reset_seed, seed, ...", metavar="KEY"),
+    std=Option(bool, "Show the mean ± the standard deviation.", "--std"),
     out=Option(Path, "Also write the table as .csv, .md or .tex.", metavar="FILE"),
     last=Option(int, "How many of a run's last episodes count. Default: 100."),
     at_step=Option(int, "Score the runs as they stood then. Default: their end.", parser=options.count, metavar="N"),
@@ -29,7 +32,8 @@ def _scales(keyword: str, entries: list[str]) -> object:
         list[str], "The returns that score 0 and 1; repeatable.", metavar="range|ENV=LOW,HIGH", convert=_scales
     ),
     confidence=Option(float, "The level of the intervals. Default: 0.95."),
-    resamples=Option(int, "How many the bootstrap draws. Default: 10000.", parser=options.count, metavar="N"),
+    interval=Option(str, "percentile is the bootstrap of Agarwal et al. Default: auto.", metavar="auto|percentile"),
+    resamples=Option(int, "How many that bootstrap draws. Default: 10000.", parser=options.count, metavar="N"),
     seed=options.SEED,
     **options.CHOOSING,
     **options.READING,
@@ -45,7 +49,9 @@ def command(source: SourceArgument, *, as_json: bool, **keywords: Any) -> None:
         return
     print_table(readable(table), are_numbers(table))
     if table["iqm_low"].count():
-        level, unit = 100 * keywords.get("confidence", 0.95), keywords.get("unit", "run")
-        print_result("", f"In brackets: {level:g}% bootstrap intervals over {unit}s.")
+        level, unit = 100 * keywords.get("confidence", 0.95), "episode" if "episodes" in table.columns else "run"
+        kind = "percentile bootstrap" if keywords.get("interval") == "percentile" else "confidence"
+        scores = f" The score is {keywords['score']}." if "score" in keywords else ""
+        print_result("", f"In brackets: {level:g}% {kind} intervals over {unit}s.{scores}")
     if "out" in keywords:
         print_result(f"Table: {keywords['out']}")
