@@ -50,7 +50,9 @@ def mean_interval(strata: Strata, confidence: float) -> Interval:
     """
     if min(map(len, strata)) < 2:
         return TOO_FEW
-    if is_rate(scores := np.concatenate(strata)):
+    if not np.isfinite(scores := np.concatenate(strata)).all():
+        return Interval(None, None, "some scores are not finite")
+    if is_rate(scores):
         return Interval(*rate_interval(scores, confidence))
     return _skewed_t(strata, confidence)
 

@@ -65,6 +65,14 @@ def test_equal_scores_get_a_note_and_no_interval():
         assert tj.learning_curves(steps, band="ci")["low"].count() == 0
 
 
+def test_evaluate_gives_the_interval_of_compare_or_the_reason():
+    result = tj.evaluate("random", "CartPole-v1", n_episodes=6)
+    interval = tj.compare(earning(result["returns"]), unit="episode").select("mean_low", "mean_high").row(0)
+    assert (result["mean_low"], result["mean_high"]) == approx(interval)
+    result = tj.evaluate("random", "CartPole-v1", n_episodes=6, max_episode_steps=3)
+    assert result["mean_low"] is None and "all equal" in result["why_no_interval"]
+
+
 def test_a_curves_band_is_the_interval_of_compare():
     steps = pl.concat(earning([score] * 2, run=str(score), group="g") for score in (3, 4, 9))
     interval = tj.compare(steps).select("mean_low", "mean_high").row(0)

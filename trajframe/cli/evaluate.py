@@ -42,6 +42,9 @@ def command(
     print_result(
         f"{result['env']}, {counted(result['episodes'], kind)}",
         f"Mean return: {result['mean_return']:.5g} ({spread}{result['min_return']:.5g} to {result['max_return']:.5g})",
+        f"No interval, since {result['why_no_interval']}."
+        if result["mean_low"] is None
+        else f"95% interval of the mean: {result['mean_low']:.5g} to {result['mean_high']:.5g}",
         f"Mean length: {result['mean_length']:.1f}",
     )
     if result["run"] is not None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -23,6 +24,8 @@ from trajframe.store.sink import status_after
 from trajframe.table.copies import copier, host
 
 _SETTINGS = ("n_steps", "batch_size", "n_epochs", "learning_rate", "ent_coef", "vf_coef", "target_kl")
+# The id of each model's latest run, whichever callback recorded it.
+_latest_run: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 def SB3Recorder(
@@ -42,8 +45,9 @@ def SB3Recorder(
 
     States and rewards are taken from under VecNormalize, and before SB3 adds γ·V to the reward of a time-out. With an
     on-policy algorithm the rows also have the unclipped action, its logprob and mask, the values and the iteration.
-    Each call of `learn` makes a run. The other arguments, and `callback.log`, are as in `tj.Recorder`. An algorithm
-    that does not show its callback every step, such as sb3-contrib's ARS, is refused.
+    Each call of `learn` makes a run, and `tj.compare` counts a model's runs in one `group` as one seed. The other
+    arguments, and `callback.log`, are as in `tj.Recorder`. An algorithm that does not show its callback every step,
+    such as sb3-contrib's ARS, is refused.
 
     >>> from stable_baselines3 import A2C
     >>> model = A2C("MlpPolicy", "CartPole-v1").learn(50, callback=tj.SB3Recorder("runs"))
@@ -86,9 +90,10 @@ class _Callback:
         self._iteration, self._rows_in_rollout, self._has_warned = 0, 0, False
         self._seen_timesteps = model.num_timesteps
         is_fresh = np.broadcast_to(np.array(self._begins_episodes(env), bool), env.num_envs)
+        info = self._provenance(env)
         recording = Recording(
             self._out,
-            self._provenance(env),
+            info,
             (env.observation_space, model.action_space),
             self._columns,
             lanes=env.num_envs,
@@ -100,6 +105,7 @@ class _Callback:
         # Only a `learn` that raised is still open when Python exits.
         self._at_exit = closing_at_exit(lambda status: self._finish(status.replace("finished", "failed")), priority=11)
         self._recording, self.path = recording, recording.path
+        _latest_run[model] = info.run_id
 
     def _begins_episodes(self, env: Any) -> Any:
         """A model that goes on learning keeps its episodes, but one that was loaded resets the environment."""
@@ -124,6 +130,7 @@ class _Callback:
             inner.envs[0] if has_separate_lanes(env) and "envs" in vars(inner) else inner.unwrapped, "spec", None
         )
         limits = lanes_attribute(env, "_max_episode_steps")
+        settings = {name: x for name in _SETTINGS if isinstance(x := getattr(model, name, None), int | float)}
         return RunInfo(
             run=name if name is None or self._runs == 1 else f"{name}-{self._runs}",
             **identity(spec, description),
@@ -137,7 +144,7 @@ class _Callback:
             gamma=model.gamma,
             lam=getattr(model, "gae_lambda", None),
             critic="external",
-            settings={name: x for name in _SETTINGS if isinstance(x := getattr(model, name, None), int | float)},
+            settings={**settings, "continues": _latest_run[model]} if model in _latest_run else settings,
         )
 
     def _require_every_step(self, *, has_stepped: bool) -> None:

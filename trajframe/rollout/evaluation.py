@@ -14,6 +14,7 @@ from trajframe.envs.lanes import SeparateLanes
 from trajframe.envs.steppers import StepperSource
 from trajframe.envs.task import EnvSource, restore_task
 from trajframe.errors import require_whole
+from trajframe.intervals import mean_interval
 from trajframe.rollout.actor import Actor, find_actor
 from trajframe.rollout.adapters.simple import FunctionBehavior, RandomBehavior
 from trajframe.rollout.behaviors import PolicySource
@@ -58,7 +59,8 @@ def evaluate(
     """Run a policy for whole episodes, on seeds that training never uses, and summarise their returns.
 
     The dict has env, episodes, stochastic, mean_return, std_return, min_return, max_return, mean_length and each
-    episode's return as `returns`. `run` names the run that the policy came from, if it came from one.
+    episode's return as `returns`. `run` names the run that the policy came from, if it came from one. `mean_low`
+    and `mean_high` are the mean's 95% interval, as in `tj.compare`; if they are None, `why_no_interval` has the reason.
 
     policy: a trained run, a checkpoint, a `Policy`, an `Agent`, a Stable-Baselines3 model, "random", or a function
         from one observation to one action, which sees one episode at a time.
@@ -108,12 +110,16 @@ def evaluate(
         by_seed = dict(zip(ended_seeds, returns, strict=True))
         returns = np.array([by_seed[each] for each in starts])
     lengths = np.concatenate([each.episode_lengths for each in rounds])
+    interval = mean_interval([returns.astype(np.float64)], 0.95)
     return {
         "env": task.id,
         "run": _run_name(checkpoint),
         "episodes": len(returns),
         "stochastic": stochastic,
         "mean_return": float(returns.mean()),
+        "mean_low": interval.low,
+        "mean_high": interval.high,
+        "why_no_interval": interval.reason,
         "std_return": float(returns.std(ddof=1)) if len(returns) > 1 else None,
         "min_return": float(returns.min()),
         "max_return": float(returns.max()),
