@@ -118,12 +118,13 @@ def unnest_state(
     ['position', 'speed']
     """
     runs = []
-    if not isinstance(steps, Table) and is_source(steps):
+    if not isinstance(steps, Table):
+        if not is_source(steps):
+            require_table(steps, "unnest_state")
         runs = open_runs(steps)
         steps = union([(str(run.info.run), run.steps) for run in runs]).collect()
     if not isinstance(names, str) and isinstance(names, PATH_TYPES):
         runs, names = open_runs(names), None
-    require_table(steps, "unnest_state")
     require_columns(steps.collect_schema(), [column], "unnest_state")
     steps = with_arrays(steps, column)
     schema = steps.collect_schema()

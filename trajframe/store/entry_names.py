@@ -84,7 +84,7 @@ def entry_names(info: RunInfo, column: str, kind: pa.DataType, *, known_tasks: b
 
 def choice_names(info: RunInfo, column: str, kind: pa.DataType) -> dict[int, str]:
     """The run's name for each value of a Discrete `column`, such as {0: "left", 1: "right"}. It may have none."""
-    names = getattr(info, f"{column}_names") if column in NAMED_COLUMNS else None
+    names: Any = getattr(info, f"{column}_names") if column in NAMED_COLUMNS else None
     space = _space(info, column)
     return dict(enumerate(map(str, names), space.get("start", 0))) if _are_choices(names, kind, space) else {}
 
