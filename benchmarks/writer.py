@@ -15,25 +15,25 @@ import trajframe as tj
 from benchmarks.harness import in_turns, report, run_python, scratch
 
 TICKS, LANES, STATE, ACTION, CHUNKS = 32, 4096, 48, 12, 16
-SCRIPT = "import sys; from benchmarks.writer import *; store(sys.argv[1], make_chunks(100), int(sys.argv[2]))"
+SCRIPT = "import sys; from benchmarks.writer import *; store(sys.argv[1], random_chunk(), *map(int, sys.argv[2:]))"
 
 
-def make_chunks(mean_length: int) -> list[dict[str, np.ndarray]]:
-    """Three chunks of random numbers, whose episodes end at random."""
+def random_chunk() -> dict[str, np.ndarray]:
     rng = np.random.default_rng(0)
     entries = {"state": (STATE,), "next_state": (STATE,), "action": (ACTION,)}
     entries |= dict.fromkeys(("reward", "logprob", "value", "next_value"), ())
-    return [
-        {name: rng.standard_normal((TICKS, LANES, *shape), np.float32) for name, shape in entries.items()}
-        | {flag: rng.random((TICKS, LANES)) < 0.5 / mean_length for flag in ("terminated", "truncated")}
-        for _ in range(3)
-    ]
+    return {name: rng.standard_normal((TICKS, LANES, *shape), np.float32) for name, shape in entries.items()}
 
 
-def store(out: Path | str, chunks: list[dict[str, np.ndarray]], count: int) -> None:
+def store(out: Path | str, chunk: dict[str, np.ndarray], count: int, mean_length: int) -> None:
+    """Episodes end at random. The numbers change between chunks, so that no compressor meets a row twice."""
+    rng = np.random.default_rng(0)
     with tj.Writer(out) as writer:
         for iteration in range(count):
-            writer.add(chunks[iteration % len(chunks)], iteration)
+            for values in chunk.values():
+                values *= 1.001
+            terminated, truncated = rng.random((2, TICKS, LANES), np.float32) < 0.5 / mean_length
+            writer.add(chunk | {"terminated": terminated, "truncated": truncated}, iteration)
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -43,13 +43,13 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def compare_with_polars(folder: Path, mean_length: int) -> None:
-    chunks, out = make_chunks(mean_length), folder / "runs"
-    store(out, chunks, CHUNKS)
+    chunk, out = random_chunk(), folder / "runs"
+    store(out, chunk, CHUNKS, mean_length)
     rows = tj.read(out).rechunk()
 
     def writer_seconds() -> float:
         shutil.rmtree(out)
-        return seconds(lambda: store(out, chunks, CHUNKS))
+        return seconds(lambda: store(out, chunk, CHUNKS, mean_length))
 
     ours, theirs = in_turns(writer_seconds, lambda: seconds(lambda: rows.write_parquet(folder / "a.parquet")), rounds=3)
     shutil.rmtree(out)
@@ -64,9 +64,10 @@ def main() -> None:
         for mean_length in (100, 1000):
             compare_with_polars(Path(name), mean_length)
         for millions in map(int, sys.argv[1:] or (1, 5)):
-            peak = run_python("-c", SCRIPT, Path(name) / "runs", round(millions * 1e6 / (TICKS * LANES))).peak_mb
+            count = round(millions * 1e6 / (TICKS * LANES))
+            peak = run_python("-c", SCRIPT, Path(name) / "runs", count, 100).peak_mb
             shutil.rmtree(Path(name) / "runs")
-            report(f"tj.Writer, {millions}M steps, peak memory", peak, "MB")
+            report(f"tj.Writer, {millions}M steps in episodes of about 100, peak memory", peak, "MB")
 
 
 if __name__ == "__main__":

@@ -407,6 +407,17 @@ def test_uploads_that_keep_failing_leave_the_rest_in_a_local_folder(tmp_path, mo
     assert missing_steps(world, tmp_path) == []
 
 
+@pytest.mark.parametrize("stays_full", [False, True])
+def test_files_that_are_written_beside_the_assembling_fail_in_the_same_way(tmp_path, monkeypatch, stays_full):
+    monkeypatch.setattr(sink, "BACKGROUND_BYTES", 0)
+    monkeypatch.setattr(assembler.Assembler, "is_worth_taking", True)
+    fail(monkeypatch, writer, "write_part", FULL_DISK, lambda call, *_: call == 1 or (stays_full and call > 1))
+    with pytest.raises(tj.TrajframeError) if stays_full else pytest.warns(tj.TrajframeWarning) as caught:
+        run("writer", world := World(), tmp_path)
+    missing = missing_steps(world, tmp_path)
+    assert f"lost {len(missing)} steps" in str(caught.value) if stays_full else missing == []
+
+
 def test_an_error_on_the_timers_thread_is_raised_by_the_next_call(tmp_path, monkeypatch):
     monkeypatch.setattr(recording, "BATCH_SECONDS", 0.01)
     fail(monkeypatch, sink.Sink, "add_lazily", MemoryError, lambda call, *_: call == 0)

@@ -3,6 +3,7 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trajframe.table import arrow
 from trajframe.table.assembler import Assembler
 
 ROWS = st.lists(st.tuples(st.integers(0, 3), st.booleans(), st.booleans()), min_size=1, max_size=60)
@@ -41,6 +42,23 @@ def test_episodes_come_out_whole_in_the_order_that_they_end(rows):
     ]
     steps = pa.concat_tables(each.steps for each in assemble(rows))
     assert steps.select(list(expected[0])).to_pylist() == expected
+
+
+def test_large_chunks_are_gathered_as_small_ones_are(monkeypatch):
+    def assembled():
+        rng, assembler, taken = np.random.default_rng(0), Assembler(), []
+        for number in range(9):
+            image, vector = arrow.from_numpy(rng.integers(9, size=(8, 2, 3), dtype=np.uint8)), rng.random((8, 2))
+            state = pa.StructArray.from_arrays([image, pa.array(list("abcdefgh"))], ["image", "word"])
+            gaps = arrow.from_numpy(np.ma.masked_less(vector, 0.1))
+            rows = {"state": state, "action": arrow.from_numpy(vector), "gaps": gaps, "done": rng.random(8) < 0.1}
+            assembler.add(pa.table(rows), np.arange(8) % 3)
+            taken += [assembler.take(unfinished=number == 8).steps] if number % 2 == 0 else []
+        return pa.concat_tables(taken)
+
+    small = assembled()
+    monkeypatch.setattr("trajframe.table.assembler._LARGE_CHUNK_BYTES", 0)
+    assert assembled().equals(small) and len(small) == 72
 
 
 @given(ROWS)

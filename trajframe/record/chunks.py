@@ -1,5 +1,6 @@
 """A caller's [T, N, ...] arrays: checking them, and copying them into a `StepBatch`."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -85,10 +86,9 @@ class ChunkFormat:
         _require_names(columns)
         arrays = dict(_arrays(columns))
         self.lanes = _ticks_and_lanes(arrays)[1]
-        self._entries = {name: _stored_entry(name, array) for name, array in arrays.items()}
+        self._entries = {name: _stored_entry(name, x) for name, x in arrays.items() if not _is_in(name, "next_state")}
+        self.step_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._entries.values())
         if "next_state" in columns:
-            # Whatever `next_state` has, it must have what `state` has.
-            self._entries = {name: entry for name, entry in self._entries.items() if not _is_in(name, "next_state")}
             self._entries |= {f"next_{name}": entry for name, entry in self._entries.items() if _is_in(name, "state")}
         self.further = [name for name in columns if name not in _KNOWN]
         self.spaces = self._space("state", columns["state"]), self._space("action", columns["action"])

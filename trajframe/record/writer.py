@@ -129,6 +129,7 @@ class _ChunkedRun(OpenRun):
         self._has_ended: NDArray[np.bool_] | None = None
         self._next_state: SpaceValues = None
         self._was_refused = self._was_interrupted = False
+        self._chunk_bytes = 0
         super().__init__(out, info)
 
     def add(self, chunk: Any, renames: Mapping[str, str], iteration: Any) -> None:
@@ -143,7 +144,7 @@ class _ChunkedRun(OpenRun):
         except BaseException as error:
             self._was_interrupted, self._status = True, status_after(error)
             raise
-        sink.check()
+        sink.check(batch_bytes=self._chunk_bytes)
 
     def _submit(self, columns: Columns, iteration: Any) -> Sink:
         """Nothing changes until the chunk has passed every check."""
@@ -162,7 +163,7 @@ class _ChunkedRun(OpenRun):
         self.global_step += (steps := int(np.count_nonzero(is_real)))
         self.iteration = int(iterations[-1])
         self._has_iterations |= iteration is not None or "iteration" in columns
-        self._has_ended = batch.done[-lanes:]
+        self._has_ended, self._chunk_bytes = batch.done[-lanes:], len(batch) * format_.step_bytes
         self._next_state = _last_finals(batch, lanes) if "next_state" in columns else None
         if self._reset_rows is None:
             sink.add_lazily(lambda: [_with_null_finals(batch).filter(is_real)], steps)

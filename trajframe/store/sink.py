@@ -24,6 +24,9 @@ from trajframe.table.spaces import Space
 # How long uploads may go on failing before the caller is stopped.
 OUTAGE_SECONDS = 60.0
 _MOST_TASKS = 4
+# Episodes of this size are written on a further thread, while the next ones are assembled.
+BACKGROUND_BYTES = 32 * 2**20
+_MOST_WAITING_BYTES = 64 * 2**20
 # The caller waits by polling, because Ctrl-C can leave the lock of a Queue or an Event held for good.
 _POLL_SECONDS = 0.001
 
@@ -96,6 +99,7 @@ class Sink:
         self._failure: BaseException | None = None
         self._closing_error: BaseException | None = None
         self._lost_steps = 0
+        self._writing: threading.Thread | None = None
         # The warnings and errors that `check` has yet to give.
         self.untold: list[str | BaseException] = []
         threading.Thread(target=self._work, name="trajframe-sink", daemon=True).start()
@@ -136,9 +140,13 @@ class Sink:
         self._failure = self._failure or error
         self.untold.append(self._with_losses(error))
 
-    def check(self) -> None:
-        """Tell the caller what has gone wrong since the last check, and wait while the sink is far behind."""
-        while self._tasks.qsize() > _MOST_TASKS and not self._is_closed:
+    def check(self, *, batch_bytes: int = 1) -> None:
+        """Tell the caller what has gone wrong since the last check, and wait while the sink is far behind.
+
+        Given the size of the caller's batches, it lets fewer of them wait if they are large.
+        """
+        most_tasks = min(_MOST_TASKS, _MOST_WAITING_BYTES // max(batch_bytes, 1))
+        while self._tasks.qsize() > most_tasks and not self._is_closed:
             time.sleep(_POLL_SECONDS)
         errors = self._warn_of_untold()
         if errors:
@@ -194,7 +202,7 @@ class Sink:
             self._lost_steps, self._has_gap = self._lost_steps + steps, True
             raise
         if self._assembler.is_worth_taking:
-            self._pass_on(unfinished=False)
+            self._pass_on(unfinished=False, may_overlap=True)
         self._pass_on_if_due()
 
     def _assemble(self, batch: StepBatch) -> None:
@@ -217,12 +225,16 @@ class Sink:
         self._has_unpublished = True
 
     def _pass_on_if_due(self) -> None:
-        if self._has_unpublished and self._destination.is_due:
+        is_writing = self._writing is not None and self._writing.is_alive()
+        if self._has_unpublished and not is_writing and self._destination.is_due:
             self._pass_on(unfinished=False)
             self._has_unpublished = self._destination.is_failing
 
-    def _pass_on(self, *, unfinished: Collection[int] | bool) -> None:
-        """Give the destination the episodes that have ended, and the open ones of the `unfinished` lanes."""
+    def _pass_on(self, *, unfinished: Collection[int] | bool, may_overlap: bool = False) -> None:
+        """Give the destination the episodes that have ended, and the open ones of the `unfinished` lanes.
+
+        With `may_overlap`, it may return while they are being written.
+        """
         if (episodes := self._assembler.take(unfinished=unfinished)) is None:
             return
         steps, split = episodes
@@ -230,6 +242,20 @@ class Sink:
             kept = self._assembler.rank(arrow.to_numpy(steps["episode"])) % self._store_every == 0
             steps = steps.filter(arrow.from_numpy(kept))
         steps, resets = split_resets(steps)
+        self._wait_for_writing()
+        if may_overlap and steps.nbytes >= BACKGROUND_BYTES:
+            with suppress(RuntimeError):  # at exit, Python 3.12 starts no thread
+                writing = threading.Thread(target=self._write, args=(steps, split, resets), daemon=True)
+                writing.start()
+                self._writing = writing
+                return
+        self._write(steps, split, resets)
+
+    def _wait_for_writing(self) -> None:
+        if self._writing is not None:
+            self._writing.join()
+
+    def _write(self, steps: pa.Table, split: tuple[int, ...], resets: Mapping[int, bytes]) -> None:
         try:
             self._destination.add(steps, split=split, resets=resets)
         except Exception as error:
@@ -251,6 +277,7 @@ class Sink:
         except Exception as error:
             self._lost_steps += self._assembler.held_rows
             self.fail(error)
+        self._wait_for_writing()
         try:
             error_of_files = self._close_destination(status if self._failure is None else "failed")
             if cause := error_of_files or self._failure:

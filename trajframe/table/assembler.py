@@ -13,6 +13,7 @@ from trajframe.table import arrow
 from trajframe.table.schema import FINAL_COLUMNS
 
 MEMORY_BUDGET = 256 * 2**20
+_LARGE_CHUNK_BYTES = 2**20
 
 
 class Assembled(NamedTuple):
@@ -74,7 +75,8 @@ class Assembler:
     @property
     def is_worth_taking(self) -> bool:
         """Whether `take` is worth its cost now. Waiting for this keeps the time linear in rows."""
-        return self._new_bytes >= max(self._held_bytes, 2**21) or self._held_bytes + self._new_bytes > self._budget
+        is_over_budget = self._held_bytes + self._new_bytes > self._budget
+        return self._new_bytes >= (self._budget / 4 if is_over_budget else max(self._held_bytes, 2**21))
 
     @property
     def held_rows(self) -> int:
@@ -110,8 +112,7 @@ class Assembler:
         gather_episodes(label, stop - given, stop, order)
         total = int(sizes.sum())
 
-        rows = rows.combine_chunks()
-        stale = _stale_finals(rows, done, label, last_row)
+        stale = _stale_finals(rows, lane, done, label, last_row)
         held, taken = order[total:], _take(rows, order[:total], stale)
         self._tables, self._lanes, self._closes = [_take(rows, held, stale)], [lane[held]], [done[held]]
         self._held_bytes, self._new_bytes = self._tables[0].nbytes, 0
@@ -150,9 +151,9 @@ class Assembler:
     ) -> tuple[NDArray[np.int64], NDArray[np.int64], tuple[int, ...]]:
         """Each piece's episode number and first step, and the numbers of those that are not whole."""
         number, first_step = np.full(len(lane), -1), np.zeros_like(sizes)
-        for headed in self._heads.keys() & set(lane.tolist() if self._heads else ()):
-            piece, head = int(np.argmax(lane == headed)), self._heads.pop(headed)
-            number[piece], first_step[piece] = head.episode, head.length
+        for piece, own_lane in enumerate(lane.tolist() if self._heads else ()):
+            if (head := self._heads.pop(own_lane, None)) is not None:
+                number[piece], first_step[piece] = head.episode, head.length
         fresh = number < 0
         number[fresh] = self.next_episode + self._stride * np.arange(fresh.sum())
         self.next_episode += self._stride * int(fresh.sum())
@@ -178,7 +179,8 @@ def order_by_lane(
 
     A row is an end unless the next one continues its episode within its iteration. Only an end keeps final columns.
     """
-    order = np.argsort(lane, kind="stable")
+    # NumPy sorts 16-bit numbers in linear time.
+    order = np.argsort(lane.astype(np.uint16) if lane.max(initial=0) < 2**16 else lane, kind="stable")
     ends = closes_episode[order] | (np.diff(lane[order], append=-1) != 0)
     if iteration is not None:
         ends[:-1] |= np.diff(iteration[order]) != 0
@@ -186,7 +188,11 @@ def order_by_lane(
 
 
 def _stale_finals(
-    rows: pa.Table, closes_episode: NDArray[np.bool_], label: NDArray[np.int64], last_row: NDArray[np.int64]
+    rows: pa.Table,
+    lane: NDArray[np.int32],
+    closes_episode: NDArray[np.bool_],
+    label: NDArray[np.int64],
+    last_row: NDArray[np.int64],
 ) -> NDArray[np.bool_] | None:
     """Which rows may have final columns that a later row outdates; None if no row has."""
     finals = [name for name in FINAL_COLUMNS if name in rows.column_names]
@@ -196,11 +202,11 @@ def _stale_finals(
     followed = marked[last_row[label[marked]] != marked]
     if not len(followed):
         return None
-    # Only the episodes that go on after a marked row are sorted, each as a lane of its own.
+    # Only the episodes that go on after a marked row are sorted.
     is_followed = np.zeros(len(last_row), np.bool_)
     is_followed[label[followed]] = True
     members = np.flatnonzero(is_followed[label])
-    order, ends = order_by_lane(label[members], closes_episode[members], arrow.to_numpy(rows["iteration"])[members])
+    order, ends = order_by_lane(lane[members], closes_episode[members], arrow.to_numpy(rows["iteration"])[members])
     stale = np.zeros(len(label), np.bool_)
     stale[members[order]] = ~ends
     return stale
@@ -209,10 +215,44 @@ def _stale_finals(
 def _take(rows: pa.Table, order: NDArray[np.int64], stale: NDArray[np.bool_] | None) -> pa.Table:
     """The rows in `order`, with null in the final columns of those that are `stale`."""
     every = arrow.from_numpy(order)
-    if stale is None:
-        return rows.take(every)
-    fresh = arrow.masked(order, ~stale[order])
-    return pa.table({name: rows[name].take(fresh if name in FINAL_COLUMNS else every) for name in rows.column_names})
+    fresh = every if stale is None else arrow.masked(order, ~stale[order])
+    columns = [
+        rows[name].take(fresh) if name in FINAL_COLUMNS else _take_column(rows[name], order, every)
+        for name in rows.column_names
+    ]
+    return pa.table(columns, rows.column_names)
+
+
+def _take_column(column: pa.ChunkedArray, order: NDArray[np.int64], indices: pa.Array) -> Any:
+    """`column.take(indices)`, which would first join the chunks. Large Arrays of numbers are spared that copy."""
+    if column.num_chunks < 2 or column.nbytes < _LARGE_CHUNK_BYTES * column.num_chunks or column.null_count:
+        return column.take(indices)
+    if pa.types.is_struct(column.type):
+        parts = [_take_column(part, order, indices) for part in column.flatten()]
+        return pa.chunked_array([pa.StructArray.from_arrays([x.chunk(0) for x in parts], fields=list(column.type))])
+    if not (pa.types.is_fixed_size_list(column.type) and all(map(_holds_only_numbers, column.chunks))):
+        return column.take(indices)
+    chunks = [arrow.to_numpy(chunk) for chunk in column.chunks if len(chunk)]
+    return pa.chunked_array([arrow.from_numpy(_gathered(chunks, order))])
+
+
+def _gathered(chunks: list[NDArray[Any]], order: NDArray[np.int64]) -> NDArray[Any]:
+    """`np.concatenate(chunks)[order]`, for an `order` that repeats no row."""
+    example, stops = chunks[0][0], np.cumsum([*map(len, chunks)])
+    # The rows that are not wanted all go to one spare place at the end.
+    places = np.full(stops[-1], len(order))
+    places[order] = np.arange(len(order))
+    whole_row = np.dtype((np.void, example.nbytes))
+    gathered = arrow.empty((len(order) + 1) * example.nbytes, np.uint8).view(whole_row)
+    for chunk, own_places in zip(chunks, np.split(places, stops[:-1]), strict=True):
+        gathered[own_places] = chunk.reshape(-1).view(whole_row)
+    return gathered[:-1].view(example.dtype).reshape(len(order), *example.shape)
+
+
+def _holds_only_numbers(array: pa.Array) -> bool:
+    if pa.types.is_fixed_size_list(array.type):
+        return not array.null_count and _holds_only_numbers(array.flatten())
+    return not array.null_count and (pa.types.is_integer(array.type) or pa.types.is_floating(array.type))
 
 
 def _with_keys(rows: pa.Table, episode: NDArray[np.int64], step: NDArray[np.int32]) -> pa.Table:
