@@ -29,6 +29,10 @@ def with_marks(convention):
     return marked(rows) | {"is_first": rows["first"], "is_last": rows["done"]}
 
 
+def with_nulls(convention):
+    return pl.DataFrame(marked(logged(convention), "done")).with_columns(pl.col("reward").replace(0, None), action=-1)
+
+
 def discrete(convention):
     rows = marked(logged(convention), "done")
     return rows | {"action": rows["action"].astype(int)}
@@ -79,6 +83,10 @@ CASES = {
     "zeros are steps": (discrete("final_last"), "zeros or empty", 1, None, [[*paid, 0] for paid in STEPS]),
     "wrapped": (ring(6, 4) | {"ptr": 2}, "write pointer", 0, None, [[4, 5], [6, 7]]),
     "filled": (ring(6, 6) | {"ptr": 4}, "write pointer", 1, None, [[2, 3, 4, 5]]),
+    "size": (ring(6, 6) | {"size": 4}, "how far a buffer", 0, None, [[2, 3, 4, 5]]),
+    "no size": (ring(6, 6) | {"size": 4}, "how far a buffer", 1, None, [[2, 3, 4, 5], [6, 7]]),
+    "empty first rewards": (with_nulls("reset_first"), "reward is empty", 0, None, STEPS),
+    "late rewards": (with_nulls("late_rewards"), "reward is empty", 1, None, STEPS),
     "no pointer": (ring(6, 6) | {"pos": 4}, "write pointer", 2, None, [[2, 3, 4, 5], [6, 7]]),
     "time-outs": (table(obs=[0, 1, 0, 1], next_obs=[1, 2, 1, 2], terminal=[0] * 4), "is not the next", 0, 2, TWO),
 }

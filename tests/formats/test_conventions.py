@@ -96,6 +96,16 @@ def test_zeros_that_are_steps_stay(values):
     assert len(tj.as_steps(table)) == 16 and "filler_row" not in tj.check(table)["finding"]
 
 
+def test_a_reset_line_may_have_no_action_and_a_reward_of_zero():
+    rows = pl.DataFrame(marked(logged("reset_first"), "t"))
+    assert_paired(tj.as_steps(rows.with_columns(pl.col("action").replace(0, None))))
+
+
+def test_a_step_type_of_other_values_marks_nothing():
+    arrays = transitions() | {"step_type": ["a", "b"] * 6, "discount": np.ones(12), "done": np.arange(12) == 11}
+    assert_paired(tj.as_steps(arrays))
+
+
 def test_an_episode_of_one_step_speaks_against_fillers():
     rows = {name: np.append(values, 1) for name, values in marked(logged("reset_first"), "done").items()}
     assert len(tj.as_steps(rows)) == 16
@@ -158,8 +168,11 @@ def test_a_buffer_is_read_as_far_as_it_is_filled(tmp_path, numbers):
     assert_paired(tj.read(tmp_path / "a.h5"), range(1, 7))
 
 
-def test_a_size_that_the_rows_belie_is_no_fill_level():
-    assert len(tj.as_steps(ring(11, 11) | {"size": 5})) == 11
+def test_a_number_that_nothing_bears_out_cuts_no_rows():
+    with pytest.warns(tj.TrajframeWarning, match="size may say how far"):
+        assert len(tj.as_steps(ring(11, 11) | {"size": 5})) == 11
+    assert len(tj.as_steps(ring(11, 11) | {"pos": 5, "full": False})) == 5
+    assert_paired(tj.as_steps(ring(11, 11) | {"idx": 5, "size": 11}), range(1, 12))
     assert len(tj.as_steps(ring(11, 11) | {"size": 5}, columns={"filled": "size"})) == 5
     assert len(tj.as_steps(ring(6, 11), columns={"filled": None})) == 11
 

@@ -61,6 +61,7 @@ class Conventions:
     place: Callable[[int, int], Place]
     first_step: int
     allows_gaps: bool
+    wrapped_files: list[int]
 
     @property
     def time_limit(self) -> int | None:
@@ -295,7 +296,8 @@ def _with_steps(marks: pl.DataFrame, rules: Conventions) -> pl.DataFrame:
     """An episode that began before the table did is counted from 1, unless it fills the time limit."""
     position = steps_since(_begins)
     if "step" not in rules.roles:
-        is_midway = ~pl.col(START) if "start" in rules.roles else pl.col("is_oldest") & rules.stated.table.has_wrapped
+        may_be_overwritten = pl.col("is_oldest") & pl.col(FILE).is_in(rules.wrapped_files)
+        is_midway = ~pl.col(START) if "start" in rules.roles else may_be_overwritten
         is_headless = pl.when(_begins).then(pl.col("opens_stream") & is_midway).forward_fill()
         marks = marks.with_columns(step=position + is_headless)
     if rules.time_limit and not rules.knows_heads:

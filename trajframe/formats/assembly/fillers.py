@@ -27,6 +27,11 @@ class Verdict(NamedTuple):
         return f"in {counted(self.episodes, 'episode')}, zeros or empty cells suggest that {self.convention.meaning}"
 
 
+def is_continuous(actions: pl.Series) -> bool:
+    """Whether they hold floats at any depth. A policy seldom chooses exactly 0 among those."""
+    return "Float" in str(actions.dtype)
+
+
 class Fillers:
     """Counts the blank actions and rewards on episodes' "first", "last" and "middle" rows."""
 
@@ -37,7 +42,7 @@ class Fillers:
 
     def add(self, rows: pl.DataFrame, first: pl.Expr, last: pl.Expr) -> None:
         self._roles = [role for role in ("action", "reward") if role in rows.columns]
-        self._is_continuous |= "Float" in str(rows.schema.get("action"))
+        self._is_continuous |= "action" in self._roles and is_continuous(rows["action"])
         for edge in rows.select(first=first, last=last, middle=~first & ~last):
             self._counts[edge.name,] += int(edge.sum())
             for cells in rows.select(self._roles).filter(edge):
@@ -57,7 +62,7 @@ class Fillers:
             if each is FINAL_LAST and counts["last", "null"]:  # a last row of nulls is no step under any convention
                 return None
             episodes = min(counts[at[:1]] for at in self._places(each))
-            if episodes and all(counts[*at, "empty"] == counts[at] for at in self._places(each)):
+            if episodes and any(counts[*at, "empty"] == counts[at] for at in self._places(each)):
                 return Verdict(each, episodes, is_clear=True)
             rare = {role for role in self._roles if counts["middle", role] <= _RARE * middle and middle}
             if episodes > 1 and self._is_continuous and "action" in rare:

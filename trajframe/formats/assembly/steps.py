@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 
 import numpy as np
 import polars as pl
@@ -21,7 +22,7 @@ from trajframe.formats.assembly.cutting import (
     find_streams,
 )
 from trajframe.formats.assembly.evidence import Evidence, holds_episodes, next_state_column, sole_markers
-from trajframe.formats.assembly.fillers import extra_row_shown
+from trajframe.formats.assembly.fillers import extra_row_shown, is_continuous
 from trajframe.formats.assembly.roles import RoleParser, role_column
 from trajframe.formats.errors import BadCell, NotSteps, Origin, SourceError, column_option, listed
 from trajframe.formats.layouts.base import Rows
@@ -126,7 +127,7 @@ class Assembly:
         is_own = all(str(roles.get(name)) == name for name in (*KEY, *FLAGS))
         is_counted = is_own or first.rows.is_buffer
         keys = [role for role in ("run", "env", "lane", *MARKER_ROLES) if role in roles]
-        if next(self._chunks(keys), None) is None:
+        if roles.keys() & {"valid", "padding"} and next(self._chunks(keys), None) is None:
             raise NotSteps(f"{origin} has only padding")
         self._open_ends = self._join_files(keys)
         self._streams = streams = find_streams(self._markers(keys), self._parser.meanings(), first.rows, is_counted)
@@ -147,12 +148,13 @@ class Assembly:
             place=lambda file, line: self._tables[file].rows.table.place(line),
             first_step=streams.first_step,
             allows_gaps=is_own,
+            wrapped_files=[file for file, table in enumerate(self._tables) if table.rows.table.has_wrapped],
         )
         self._extras = {name: extra_name(name, self._parser.schema) for name in self._parser.extra_columns()}
         if pickled := dict.fromkeys(name for table in tables for name in table.types.pickled):
             note(f"{origin}: skipped {listed(pickled)}, as pickled content is never loaded.")
         values = [role for role in (*keys, "action", "reward") if role in roles]
-        if first.rows.alternatives and (self._blanks["any"] or "final_row" in roles or first.rows.extra_row):
+        if first.rows.alternatives and ("final_row" in roles or first.rows.extra_row or self._may_have_fillers()):
             cut = partial(cut_episodes, self._chunks(values), streams)
             shown = extra_row_shown(cut, self._rules, first.layout)
             self._rules = replace(self._rules, stated=replace(first.rows, extra_row=shown))
@@ -166,8 +168,15 @@ class Assembly:
         watched = [role for role in ("reward", "action") if role in self._parser.roles][:1]
         for chunk in self._chunks([*keys, *watched]):
             for cells in chunk.select(watched):
-                self._blanks.update(any=int(is_blank(cells).sum()), empty=cells.null_count())
+                self._blanks.update(rows=len(cells), any=int(is_blank(cells).sum()), empty=cells.null_count())
             yield chunk.drop(watched)
+
+    def _may_have_fillers(self) -> bool:
+        """A cheap test that spares most tables a pass. Where rewards are mostly 0, only a real-valued action tells."""
+        if self._blanks["empty"] or 2 * self._blanks["any"] <= self._blanks["rows"]:
+            return self._blanks["any"] > 0
+        actions = takewhile(is_continuous, (chunk["action"] for chunk in self._chunks(["action"])))
+        return "action" in self._parser.roles and any(is_blank(own).any() for own in actions)
 
     def _join_files(self, keys: list[str]) -> int:
         """How many separate files end within an episode. They are joined if all their next states lead on."""
@@ -294,7 +303,14 @@ def _with_flags(steps: pl.DataFrame, rules: Conventions) -> pl.DataFrame:
     roles, (done, terminated, truncated) = rules.roles, map(pl.col, FLAGS)
     for role in () if rules.allows_gaps else ("reward", "action", "state"):
         if role in roles and steps[role].has_nulls() and (place := rules.first(steps, pl.col(role).is_null())):
-            raise BadCell(place, role, str(roles[role]), "is empty")
+            if role == "state" or (steps[role].is_null() & (steps["step"] > 0)).any():
+                raise BadCell(place, role, str(roles[role]), "is empty")
+            raise SourceError(
+                f"{roles[role]} is empty on an episode's first row",
+                f"If that row is only the reset, give {option('layout', 'reset_first')}; if its action is real and "
+                f"each reward led to its row's state, {option('layout', 'late_rewards')}. Else fix the cell.",
+                place,
+            )
     if rules.stated.whole_episodes:
         steps = steps.with_columns(pl.col(name) & IS_LAST for name in FLAGS if name in roles)
     if "terminated" in roles and "final_row" in roles and roles.get("truncated") is roles["final_row"]:
@@ -367,7 +383,7 @@ def _assumptions(rules: Conventions, has_headless: bool, has_empty_rows: bool) -
         yield "No flag tells whether the last episode was over; it is taken to be."
     if roles.keys() & FLAGS == {"terminated"} and not (rules.time_limit or stated.whole_episodes):
         yield f"No column flags time-outs, so only {roles['terminated']} ends an episode. {give_limit}"
-    if (has_headless and not rules.allows_gaps) or stated.table.has_wrapped:
+    if (has_headless and not rules.allows_gaps) or rules.wrapped_files:
         how = " Its steps are counted from 1, so a time limit cannot tell its time-out." * (not rules.knows_heads)
         yield f"An episode that began before the table did cannot count as complete.{how}"
 

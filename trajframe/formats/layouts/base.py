@@ -80,6 +80,17 @@ def with_columns(table: Raw, *columns: pl.Expr) -> Raw:
     return replace(table, chunks=lambda: (chunk.with_columns(columns) for chunk in read()))
 
 
+def number_in(name: str) -> pl.Expr:
+    """A raw column of flags or numbers, which may be text or have the shape (T, 1)."""
+
+    def numbers(cells: pl.Series) -> pl.Series:
+        while isinstance(cells.dtype, pl.Array | pl.List):
+            cells = cells.cast(pl.List(cells.dtype.inner)).list.first()
+        return cells.cast(pl.Float64, strict=False)
+
+    return pl.col(name).map_batches(numbers, pl.Float64)
+
+
 def opens_with_reset(raw: Raw) -> bool:
     """Whether these are arrays whose first row has neither an action nor a reward."""
     names = [name for role, name in raw.by_role().items() if role in ("action", "reward") and raw.shapes[name]]

@@ -16,8 +16,8 @@ from trajframe.formats.readers.raw import NamedArrays, Raw
 from trajframe.formats.readers.records import step_count
 
 _BUFFER_NAMES = {
-    "filled": r"_*((cur|curr|current)_?)?size|len|count|filled|(is_)?full",
-    "pointer": r"_*((write|next|mem)_?)?(ptr|pointer|pos|position|cursor|top|idx|index|cntr)",
+    "filled": r"_*(cur_|curr_|current_)?size|filled|(is_)?full",
+    "pointer": r"_*(write_)?(ptr|pointer|pos|position|cursor|top)|_*(next|write|insert)_(idx|index)|mem_cntr",
 }
 OFFSET_NAMES = re.compile(r"(?i)(len|length|size|offset|start|end|idx|index|indice|boundarie|split|ptr)s?$")
 _MARKS = ("episode", "start", "done", "step")
@@ -36,24 +36,25 @@ def filled_rows(raw: Raw, length: int) -> list[range]:
     A number that the caller has not named counts only if the other number or the rows bear it out.
     """
     (size_name, size), (pointer_name, pointer) = (_counter(raw, role, length) for role in _BUFFER_NAMES)
-    given, used = raw.options.columns, _used_rows(raw, length)
-    filled = length
-    if size is not None and (size <= length and ("filled" in given or size >= used or size == pointer)):
-        filled = size or length
-    elif "filled" not in given and pointer is not None and used <= pointer < length:
-        filled = pointer
+    given, used, filled = raw.options.columns, _used_rows(raw, length), length
+    if size is not None and ("filled" in given or size >= used or size in (0, pointer)):
+        filled = min(size or pointer or length, length)
+    elif "filled" not in given and pointer and used <= pointer:
+        filled = min(pointer, length)
     elif "filled" not in given and used + 1 < length and _always_has_state(raw, used):
         filled = used
+    elif size is not None:
+        use, keep = column_option("filled", size_name), column_option("filled", None)
+        warn(f"{raw.origin}: {size_name} may say how far a buffer is filled. If so, give {use}. If not, give {keep}.")
     if filled < length:
         note(f"{raw.origin}, from row {filled:,}: left out, as the buffer is filled no further.")
+    if filled < length or not pointer or pointer == length:
         return [range(filled)]
-    if not pointer or pointer == length:
-        return [range(length)]
     if "pointer" not in given and size != length and pointer < length:
         warn(
             f"{raw.origin}: {pointer_name} may be a buffer's write pointer. If the buffer has wrapped round, give "
             f"{column_option('pointer', pointer_name)}; if it is filled only that far, "
-            f"{column_option('filled', size_name or pointer_name)}. If not, give {column_option('pointer', None)}."
+            f"{column_option('filled', pointer_name)}. If not, give {column_option('pointer', None)}."
         )
         return [range(length)]
     note(f"{raw.origin}, row {pointer % length:,}: the buffer has wrapped round, and this is its oldest row.")
@@ -61,14 +62,15 @@ def filled_rows(raw: Raw, length: int) -> list[range]:
 
 
 def _counter(raw: Raw, role: str, length: int) -> tuple[str, int | None]:
-    """The name and value of the fill level or pointer. A flag such as `full` says all rows, or nothing."""
+    """The name and value of the fill level or pointer. A flag such as `full` gives `length`, or 0 if it is false."""
     scalars = [name for name, shape in raw.shapes.items() if shape in ((), (1,)) and shape != (length,)]
-    usual = next((name for name in scalars if re.fullmatch(_BUFFER_NAMES[role], name)), None)
+    pattern = _BUFFER_NAMES[role] + "|idx|index" * (role == "pointer" and raw.has("full"))  # alone, those may be ids
+    usual = next((name for name in scalars if re.fullmatch(pattern, name)), None)
     if (name := raw.options.columns.get(role, usual)) in (None, ""):
         return "", None
     value = raw.whole(name).item() if isinstance(name, str) and name in scalars else name
     if isinstance(value, bool):
-        return "", length if value else None
+        return "", length * value
     if str(value).removesuffix(".0").isdecimal():
         is_bounded = role == "filled" and role in raw.options.columns
         return str(name), require_whole(role, float(str(value)), least=0, most=length if is_bounded else None)

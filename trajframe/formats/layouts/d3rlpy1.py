@@ -2,9 +2,7 @@
 episode_terminals ends episodes. They terminated where terminals is set too, and else were truncated.
 """
 
-import polars as pl
-
-from trajframe.formats.layouts.base import Rows, flat, with_columns
+from trajframe.formats.layouts.base import Rows, flat, number_in, with_columns
 from trajframe.formats.readers.raw import Raw
 
 
@@ -13,5 +11,5 @@ def recognises(raw: Raw) -> bool:
 
 
 def arrange(raw: Raw) -> Rows:
-    table, ends = flat(raw), pl.col("episode_terminals")
-    return Rows(with_columns(table, pl.col("terminals") * ends), {"done": "episode_terminals"})
+    terminals = number_in("terminals") * number_in("episode_terminals")
+    return Rows(with_columns(flat(raw), terminals), {"done": "episode_terminals"})

@@ -3,11 +3,10 @@ The first row is the reset, and a row holds the action and the reward that led t
 TF-Agents, they follow it, and the last row is the final state. An episode terminated if its last discount is 0.
 """
 
-import polars as pl
-
-from trajframe.formats.layouts.base import Rows, flat, opens_with_reset, with_columns
+from trajframe.formats.layouts.base import Rows, flat, number_in, opens_with_reset, with_columns
 from trajframe.formats.layouts.conventions import FINAL_LAST, LATE_REWARDS, RESET_FIRST, is_blank
 from trajframe.formats.names import MARKER_ROLES
+from trajframe.formats.readers.arrays import as_frame
 from trajframe.formats.readers.raw import Raw
 
 
@@ -15,24 +14,21 @@ def recognises(raw: Raw) -> bool:
     roles = raw.by_role()
     if "next_state" in roles or "reward" not in roles or raw.shapes[roles["reward"]][1:] > (1,):
         return False
-    if raw.has("step_type"):
-        return raw.has("next_step_type") or raw.has("discount")
+    if raw.has("step_type") and (raw.has("next_step_type") or raw.has("discount")):
+        head = next(iter(raw.chunks())) if raw.chunks else as_frame({"step_type": raw.whole("step_type")})
+        return {1} <= set(head.select(number_in("step_type")).to_series()) <= {0, 1, 2}
     is_bare = raw.has("discount") and roles.keys().isdisjoint(MARKER_ROLES) and opens_with_reset(raw)
     return is_bare and is_blank(raw.whole(roles["action"])).sum() == 1
 
 
 def arrange(raw: Raw) -> Rows:
-    def equals(name: str, number: int) -> pl.Expr:
-        cells = pl.col(name).arr.first() if raw.shapes.get(name, ())[1:] else pl.col(name)
-        return cells.cast(pl.Float64, strict=False) == number if raw.has(name) else pl.lit(False)
-
+    terminated = (number_in("discount") == 0).alias("terminated")
     if not raw.has("step_type"):
-        table = with_columns(flat(raw), equals("discount", 0).alias("terminated"))
-        return Rows(table, extra_row=RESET_FIRST, whole_episodes=True)
-    ends = "next_step_type" if raw.has("next_step_type") else "step_type"
-    flags = [equals("step_type", 0).alias("start"), equals("step_type", 2).alias("final_row")]
+        return Rows(with_columns(flat(raw), terminated), extra_row=RESET_FIRST, whole_episodes=True)
+    kind, is_trajectory = number_in("step_type"), raw.has("next_step_type")
+    flags = [(kind == 0).alias("start"), (kind == 2).alias("final_row")]
     if raw.has("discount") and "terminated" not in raw.by_role():
-        flags.append((equals("discount", 0) & equals(ends, 2)).alias("terminated"))
-    possible = [FINAL_LAST] if raw.has("next_step_type") else [RESET_FIRST, LATE_REWARDS]
+        flags.append(terminated & ((number_in("next_step_type") if is_trajectory else kind) == 2))
+    possible = [FINAL_LAST] if is_trajectory else [RESET_FIRST, LATE_REWARDS]
     table = with_columns(flat(raw), *flags)
     return Rows(table, {"final_row": "final_row"}, possible[0], dict.fromkeys(possible, "dm_env"))

@@ -7,7 +7,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from trajframe.errors import option, warn
-from trajframe.formats.layouts.base import Rows, flat, with_columns
+from trajframe.formats.layouts.base import Rows, flat, number_in, with_columns
 from trajframe.formats.readers.raw import Raw
 
 _NAMES = {"observations", "actions", "terminals"}
@@ -34,7 +34,7 @@ def arrange(raw: Raw) -> Rows:
     if raw.has("next_observations"):
         return Rows(flat(raw), {"truncated": "terminals", "not_done": None})
     if raw.has("valids"):  # there terminals flags the last step too, and the final rows have rewards
-        is_step = pl.col("valids") != 0
+        is_step = number_in("valids") != 0
         table = with_columns(flat(raw), ~is_step.alias("terminals"), pl.col("^rewards$") * is_step)
         return Rows(table, {"final_row": "terminals", "not_done": None})
     if not (raw.options.layout or raw.shapes.keys() & _EXTRAS) and len(set(_lengths(raw))) > 1:

@@ -177,7 +177,7 @@ def read_hdf5(path: Path, options: Options) -> Raw:
 def read_tensordict(folder: Path, options: Options) -> Raw:
     """Each meta.json has the shapes and types of the files beside it.
 
-    A replay buffer also gives its `len` and its writer's `cursor`. One that is stored as [time, lanes] becomes flat.
+    A replay buffer also gives its `size` and its writer's `cursor`. One that is stored as [time, lanes] becomes flat.
     """
     arrays: dict[str, NDArray[Any]] = {}
     storage, writer = folder / "storage_metadata.json", folder.parent / "writer/metadata.json"
@@ -204,4 +204,4 @@ def _replay_buffer(
     if batch[1:]:
         arrays = {name: values.reshape(-1, *values.shape[len(batch) :]) for name, values in arrays.items()}
         arrays["lane"] = np.arange(slots * lanes) % lanes
-    return arrays | {"len": np.array(filled), "cursor": np.array(lanes * (cursor + written - written % slots))}
+    return arrays | {"size": np.array(filled), "cursor": np.array(lanes * (cursor + written - written % slots))}
