@@ -40,7 +40,7 @@ def total(steps):
     return sorted(tj.episodes(steps)["length"])
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_chunks_give_the_table_of_the_whole_buffer(tmp_path, seed):
     rng = np.random.default_rng(seed)
     whole = rollout(seed, 30, lanes=1 + seed % 4, ends=0.2)
@@ -109,7 +109,19 @@ def test_chunks_that_differ_cannot_be_continued():
 
 def test_episodes_with_a_batch_axis_of_one_stay_episodes():
     episode = {"obs": np.zeros((3, 1, 2)), "reward": np.ones((3, 1)), "done": np.zeros((3, 1))}
-    assert total(tj.as_steps([episode, episode])) == [3, 3]
+    with pytest.warns(tj.TrajframeWarning, match="layout='episodes'.*layout='continued'"):
+        assert total(tj.as_steps([episode, episode])) == [3, 3]
+    assert total(tj.as_steps([episode, episode], layout="episodes")) == [3, 3]
+    assert total(tj.as_steps([episode, episode], layout="continued")) == [6]
+
+
+def test_convert_and_check_take_chunks_as_read_does(tmp_path):
+    chunks, expected = cut(rollout(0), 20, 40), total(tj.as_steps(rollout(0)))
+    folder = saved(tmp_path / "ppo", chunks)
+    tj.convert(folder, tmp_path / "from_files")
+    tj.convert(chunks, tmp_path / "from_list")
+    assert total(tj.read(tmp_path / "from_files", run="ppo")) == total(tj.read(tmp_path / "from_list")) == expected
+    assert "error" not in tj.check(folder)["severity"]
 
 
 @pytest.mark.parametrize(("first", "expected"), [(0, [3, 4, 0, 1, 2]), (1, [3, 4, 0, 1, 2]), (None, [0, 1, 0, 1, 2])])

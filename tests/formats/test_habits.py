@@ -93,6 +93,12 @@ def test_parts_of_an_action_or_state_may_be_words(tmp_path):
     assert steps["action"].to_list() == ["(2, 'left')", "(5, 'right')"]
 
 
+@pytest.mark.parametrize("cell", ["(2.5)", "2.5-", "3 kg", "N/A"])
+def test_numbers_that_cannot_be_read_are_no_words(tmp_path, cell):
+    with pytest.raises(tj.TrajframeError, match=r"line 2: obs_1 is .* not a number"):
+        read_text(tmp_path, f"obs_0,obs_1,reward,done\n0,{cell},1,0\n1,{cell},1,1\n")
+
+
 def test_one_word_among_numbers_is_still_a_bad_cell(tmp_path):
     with pytest.raises(tj.TrajframeError, match="line 3"):
         read_text(tmp_path, 'action,reward,done\n"(2, 3)",1,0\n"(5, \'oops\')",2,1\n')

@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from trajframe.errors import TrajframeError, one_note
+from trajframe.errors import TrajframeError, one_note, option, warn
 from trajframe.formats.assembly.steps import Assembly, match_table
 from trajframe.formats.layouts import time_major
 from trajframe.formats.layouts.chunks import are_chunks, join_chunks
@@ -94,12 +94,18 @@ def _chunks(items: list[Any], options: Options) -> list[Raw]:
     if not time_major.recognises(first := _of_mapping(items[0], options, "chunk 0")):
         return []
     raws = [first, *(_of_mapping(item, options, f"chunk {number}") for number, item in enumerate(items[1:], 1))]
-    flags = [raw.whole(name) for raw in raws for role, name in raw.by_role().items() if role in (*FLAGS, "start")]
-    has_lanes = time_major.ticks_and_lanes(first)[1] > 1
-    is_likely = (
-        has_lanes or options.autoreset or options.layout or any(np.atleast_1d(flag)[1:-1].any() for flag in flags)
-    )
-    return raws if is_likely and are_chunks(raws) else []
+    if not are_chunks(raws):
+        return []
+    ends = [raw.whole(name) for raw in raws for role, name in raw.by_role().items() if role in FLAGS]
+    is_said = options.autoreset or options.layout
+    if is_said or time_major.ticks_and_lanes(first)[1] > 1 or any(flags[:-1].any() for flags in ends):
+        return raws
+    if ends and sum(flags[-1:].any() for flags in ends) < len(raws) - 1:
+        warn(
+            f"each item is read as an episode, though no flag ends it. If so, give {option('layout', 'episodes')}. If "
+            f"they are [T, 1] chunks of one lane, give {option('layout', 'continued')}."
+        )
+    return []
 
 
 def _frame(table: Any, options: Options) -> pl.DataFrame:

@@ -75,7 +75,7 @@ class Conventions:
     @property
     def knows_heads(self) -> bool:
         """If not, an episode that began before the table did is counted from 1, as a stand-in."""
-        return "step" in self.roles and not self.stated.is_buffer
+        return "step" in self.roles and (not self.stated.is_buffer or "step" in self.stated.roles)
 
     @property
     def follows_states(self) -> bool:

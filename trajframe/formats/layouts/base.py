@@ -28,7 +28,7 @@ class Rows:
     extra_row: how an episode has a row more than it has steps, if it does.
     alternatives: the conventions that the values may show instead, each with the `layout=` that states it.
     whole_episodes: a flag counts only on an episode's last row, and an end without one is a time-out.
-    is_buffer: steps count from 0, or from 1 where an episode began earlier.
+    is_buffer: steps count from 0, or from 1 where an episode began earlier, unless `roles` names the step.
     link: the file's own id, and that of the file in which its last episode goes on.
     home: files with the same one are one run, in which an id is one episode.
     remedy: how to mend a broken episode.

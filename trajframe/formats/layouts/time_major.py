@@ -1,5 +1,6 @@
 """Time-major [T, N, …] rollout buffers, as Stable-Baselines3 and CleanRL keep them. A reward follows the action on its
 row. Start flags or end flags cut each lane into episodes, and an array of shape [N, …] tells what came next.
+Chunks in a folder or a list are one buffer, unless their values show that each begins afresh.
 """
 
 from collections.abc import Iterator, Mapping
@@ -144,7 +145,9 @@ def arrange(raw: Raw) -> Rows:
     buffer = load(raw)
     (steps, lanes), is_reset = buffer.ended.shape, _resets(buffer)
     keys = _episodes(buffer.ended, is_reset)
-    if (heads := _counted_heads(buffer, keys)) is None:
+    heads = _counted_heads(buffer, keys)
+    roles = {} if heads is None else {"step": "step"}
+    if heads is None:
         is_midway = ~buffer.flag("start")[0] if "start" in buffer.roles else np.full(lanes, buffer.raw.has_wrapped)
         is_told = "start" in buffer.roles or buffer.raw.has_wrapped
         begun = "" if is_told else ", each taken to begin an episode on the first row"
@@ -159,7 +162,7 @@ def arrange(raw: Raw) -> Rows:
         rows = rows.with_columns(done=buffer.ended.reshape(-1))
     rows = rows.rename({name: f"source_{name}" for name in ("episode", "step") if name in rows.columns})
     rows = keys.select("episode", pl.col("step") + heads.astype(np.int32)).hstack(rows[keys["row"]])
-    return Rows(replace(buffer.raw, chunks=lambda: [rows]), is_buffer=True)
+    return Rows(replace(buffer.raw, chunks=lambda: [rows]), roles, is_buffer=True)
 
 
 def _take_what_follows(arrays: Arrays, roles: dict[str, str], steps: int, lanes: int) -> Arrays:

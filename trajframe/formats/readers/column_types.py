@@ -44,6 +44,7 @@ _FLAG_WORDS = dict.fromkeys(("true", "t", "yes", "y"), "1") | dict.fromkeys(("fa
 _POINT_NUMBERS = {"integer", "float", "point", "1.234"}
 _COMMA_NUMBERS = {"integer", "float", "comma", "1,234"}
 _INDEX_NAMES = re.compile(r"|Unnamed: 0(\.[0-9]+)?|__index_level_[0-9]+__|index")
+_WORD = re.compile(r"(?i)\W*(?!(n/?a|null)\W*$)[^\W\d]")
 _UNNAMED = re.compile(r"|column_[0-9]+|Unnamed: [0-9]+")
 # How RLlib's packed values begin: base64 of an LZ4 frame, or of a pickle.
 _PICKLE = re.compile(r"(BCJNG|gA[JNSUW])[A-Za-z0-9+/=\s]{20}")
@@ -148,10 +149,11 @@ class TypedTable:
         return (chunk for chunk in (self.raw.chunks or tuple)() if chunk.height)
 
     def has_words(self, name: str) -> bool:
-        """Whether the column is text, and not only codes such as 007."""
-        return self.schema.get(name) == pl.String and (
-            name not in self.spellings or "text" in self.spellings[name].cells
-        )
+        """Whether the column is text that is no way of writing numbers, as 007, (2.5) and 3 kg are."""
+        if name not in self.spellings:
+            return self.schema.get(name) == pl.String
+        text = self.spellings[name].cells.get("text")
+        return text is not None and bool(_WORD.match(text.cell))
 
     def is_whole(self, name: str) -> bool:
         """Whether the column holds only whole numbers."""
