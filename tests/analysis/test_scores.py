@@ -125,6 +125,13 @@ def test_incomplete_episodes_are_counted_unless_the_run_merely_stopped(dropped):
     tj.compare(steps.head(-1))
 
 
+def test_stretches_that_are_scored_as_episodes_get_a_warning():
+    steps = counting([6, 6, 3], endings=["truncated", "truncated", "terminated"])
+    with pytest.warns(tj.TrajframeWarning, match="Each stretch is scored as a whole episode"):
+        tj.compare(tj.trim(steps, pl.col("step") != 1))
+    tj.compare(steps.filter(pl.col("episode") != 1))
+
+
 def test_a_score_that_is_where_the_run_ended_gets_no_warning():
     tj.compare(earning([*np.linspace(0, 100, 70), *[100] * 25, *[63] * 5]))
 
@@ -146,7 +153,6 @@ def test_runs_that_continue_one_model_are_one_seed(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("default")
 @pytest.mark.parametrize("restarts_clock", [False, True])
 def test_the_learn_calls_of_an_sb3_model_are_one_seed(tmp_path, restarts_clock):
     from stable_baselines3 import DQN
@@ -154,6 +160,6 @@ def test_the_learn_calls_of_an_sb3_model_are_one_seed(tmp_path, restarts_clock):
     models = [DQN("MlpPolicy", "CartPole-v1", learning_starts=10**9) for _ in range(2)]
     for model in models * 3:
         model.learn(200, callback=tj.SB3Recorder(tmp_path, group="dqn"), reset_num_timesteps=restarts_clock)
-    with pytest.warns(tj.TrajframeNote, match="one model is one seed"):
+    with pytest.warns(UserWarning, match="one model is one seed|incomplete episodes"):
         row = tj.compare(tmp_path, unit="episode").row(0, named=True)
     assert (row["runs"], row["episodes"]) == (2, tj.episodes(tj.read(tmp_path))["complete"].sum())

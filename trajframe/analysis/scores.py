@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -42,15 +43,15 @@ def score_runs(
     pair_column: str | None,
 ) -> dict[Run, Scores]:
     """The scores of the runs that have any. `score` is None for the return."""
-    found, short, learning, trimmed, incomplete, nulls, unstored, ambiguous = {}, [], [], [], [], [], [], []
+    found, doubts = {}, _Doubts()
     for run in runs:
         table = episodes_of(run) if score is None and pair_column is None else _scored_episodes(run, score, pair_column)
         rows = table.filter(pl.col("weight") > 0)
-        if not by_episode and (logged := progress(run))["weight"].sum() > episodes_of(run)["weight"].sum():
-            if score is None:
-                rows = table = logged
-            else:
-                unstored.append(run)
+        is_logged = not by_episode and (logged := progress(run))["weight"].sum() > episodes_of(run)["weight"].sum()
+        if uses_metrics := is_logged and score is None:
+            rows = logged
+        elif is_logged:
+            doubts.unstored.append(run)
         so_far = rows if at_step is None else rows.filter(pl.col("clock") <= at_step)
         if not so_far.height:
             continue
@@ -62,50 +63,86 @@ def score_runs(
         counted = so_far.filter(shares > 0)
         pairs = counted["pair"].to_list() if pair_column else []
         found[run] = Scores(values[shares > 0] if by_episode else mean[:1], pairs, is_rate(values))
-        if "complete" in table.columns:
-            cut_off, null = _left_out(run, table, counted, at_step)
-            incomplete += [(run, cut_off, counted.height)] if cut_off else []
-            nulls += [(run, null, counted.height)] if null else []
-        if "is_ambiguous" in counted.columns and counted["is_ambiguous"].any():
-            ambiguous.append(run)
+        if not uses_metrics:
+            doubts.look_at_episodes(run, table, counted, at_step)
         if by_episode and last == LATEST_EPISODES and not shares.all():
-            trimmed.append(run)
+            doubts.beyond_last.append(run)
         # The last episode seldom ends on the run's last step.
         if at_step is not None and (rows["ended"] < 0.9 * at_step).all():
-            short.append(run)
+            doubts.short.append(run)
         is_fixed = so_far["is_sample"][0] or pair_column
         if not is_fixed and (end := _end_of_learning(values, values[shares > 0])) is not None:
-            learning.append((run, mean[0], end))
+            doubts.learning.append((run, mean[0], end))
 
-    when = "" if at_step is None else f" by step {at_step:,}"
-    kind = "a return" if score is None else "a score"
+    wanted = f"with a {'return' if score is None else 'score'}" + ("" if at_step is None else f" by step {at_step:,}")
     if not found:
-        raise TrajframeError(f"no run has a complete episode with {kind}{when}, so there is nothing to compare.")
+        raise TrajframeError(f"no run has a complete episode {wanted}, so there is nothing to compare.")
     if unscored := [run for run in runs if run not in found]:
-        warn(
-            f"left out {_listed(unscored)}, which completed no episode{'' if score is None else ' with a score'}{when}."
-        )
-    if short:
-        warn(f"{_listed(short)} stopped before step {at_step:,}, so the score there is the last one reached.")
-    if trimmed:
-        note(f"only the last {last} episodes of {_listed(trimmed)} count. For more, pass a larger {argument('last')}.")
-    if unstored:
-        warn(f"only some episodes of {_listed(unstored)} were stored, and the score is of the last among those.")
-    if ambiguous:
-        warn(
-            f"{score} changes within episodes of {_listed(ambiguous)}, and the score is its last value in each. Say "
-            f"which is meant, as in {option('score', f'max({score})')}: there are sum, mean, min, max, first and last."
-        )
-    _warn_of_left_out(incomplete, "incomplete episodes", "Those that finish may be unlike the rest, such as shorter.")
-    _warn_of_left_out(nulls, f"episodes without {kind}", "Fill the nulls if they stand for a value, such as failure.")
-    if learning:
-        example, mean, end = max(learning, key=lambda each: abs(each[2] - each[1]))
-        warn(
-            f"{option('last', last)} spans most of the learning of {_listed([each[0] for each in learning])}: "
-            f"{example.info.run} scores {short_number(mean)} but ends near {short_number(end)}. "
-            f"To compare where the runs ended, pass a smaller {argument('last')}."
-        )
+        warn(f"left out {_listed(unscored)}, which completed no episode {wanted}.")
+    doubts.report(score, at_step, last)
     return found
+
+
+@dataclass
+class _Doubts:
+    """The runs whose scores may not be what they seem, gathered so that each cause is reported once."""
+
+    short: list[Run] = field(default_factory=list)
+    beyond_last: list[Run] = field(default_factory=list)
+    unstored: list[Run] = field(default_factory=list)
+    ambiguous: list[Run] = field(default_factory=list)
+    stretches: list[Run] = field(default_factory=list)
+    incomplete: list[tuple[Run, int, int]] = field(default_factory=list)
+    nulls: list[tuple[Run, int, int]] = field(default_factory=list)
+    learning: list[tuple[Run, float, float]] = field(default_factory=list)
+
+    def look_at_episodes(self, run: Run, table: pl.DataFrame, counted: pl.DataFrame, at_step: int | None) -> None:
+        cut_off, nulls = _left_out(run, table, counted, at_step)
+        if cut_off:
+            self.incomplete.append((run, cut_off, counted.height))
+        if nulls:
+            self.nulls.append((run, nulls, counted.height))
+        if "is_ambiguous" in counted.columns and counted["is_ambiguous"].any():
+            self.ambiguous.append(run)
+        if _has_stretches(table, counted):
+            self.stretches.append(run)
+
+    def report(self, score: str | pl.Expr | None, at_step: int | None, last: int) -> None:
+        if self.short:
+            warn(f"{_listed(self.short)} stopped before step {at_step:,}, so the score there is the last one reached.")
+        if self.beyond_last:
+            names = _listed(self.beyond_last)
+            note(f"only the last {last} episodes of {names} count. For more, pass a larger {argument('last')}.")
+        if self.unstored:
+            warn(f"only some episodes of {_listed(self.unstored)} were stored, and the score is of the last of those.")
+        if self.ambiguous:
+            warn(
+                f"{score} changes within episodes of {_listed(self.ambiguous)}, and the score is its last value in "
+                f"each. Say which is meant, as in {option('score', f'max({score})')}, or sum, mean, min, first or last."
+            )
+        if self.stretches:
+            warn(
+                f"{_listed(self.stretches)} lacks steps and has episodes that were truncated early, as after tj.trim. "
+                "Each stretch is scored as a whole episode. To judge the policy, compare the steps before trimming."
+            )
+        _warn_of_left_out(self.incomplete, "incomplete episodes", "The complete ones may differ, as by being shorter.")
+        _warn_of_left_out(self.nulls, "episodes without a score", "Fill the nulls if they stand for a value.")
+        if self.learning:
+            example, mean, end = max(self.learning, key=lambda each: abs(each[2] - each[1]))
+            warn(
+                f"{option('last', last)} spans most of the learning of {_listed([each[0] for each in self.learning])}: "
+                f"{example.info.run} scores {short_number(mean)} but ends near {short_number(end)}. "
+                f"To compare where the runs ended, pass a smaller {argument('last')}."
+            )
+
+
+def _has_stretches(table: pl.DataFrame, counted: pl.DataFrame) -> bool:
+    """Whether steps are missing from the clock, and a counted episode was truncated before any time limit."""
+    truncated = counted["length"].to_numpy()[(counted["ending"] == "truncated").to_numpy()]
+    if not len(truncated) or table["began"].has_nulls():
+        return False
+    length, began, ended = (table[name].to_numpy() for name in ("length", "began", "ended"))
+    return bool(truncated.min() < length.max() and length.sum() < ended.max() - began.min())
 
 
 def _scored_episodes(run: Run, score: str | pl.Expr | None, pair_column: str | None) -> pl.DataFrame:
