@@ -1,4 +1,4 @@
-"""The report's episode browser: which episodes it holds, and what it is given of each. `browser.js` draws them."""
+"""The report's episode browser: which episodes it holds, and what it is given of each. `report.js` draws them."""
 
 import base64
 import json
@@ -6,6 +6,7 @@ import math
 import shlex
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from html import escape
 from typing import Any
 
@@ -18,11 +19,15 @@ from trajframe.analysis.reshape import Entry, count_entries
 from trajframe.errors import counted
 from trajframe.estimators.expressions import gae
 from trajframe.formats.sources import Run
+from trajframe.kernels.types import Integers
 from trajframe.plot.distributions import discount, realised_return, with_known_returns
 from trajframe.plot.page import remark_html
-from trajframe.plot.states import numeric_entries
+from trajframe.plot.states import choices_of, further_columns, has_pictures, numeric_entries
 from trajframe.plot.style import NothingToDraw, Series
+from trajframe.store.parts import Source, list_files, named_paths
+from trajframe.table.endings import is_stored
 from trajframe.table.images import as_pictures
+from trajframe.table.schema import COLUMNS
 
 EXTREMES, SAMPLE = 10, 60
 # Each run's own best and worst are held too, if the runs are as few as this.
@@ -34,8 +39,8 @@ _NUMBER_BYTES = 7
 _DEFAULT_LAM = 0.95
 
 
-def browser_html(series: Series, reading: Mapping[str, Any]) -> str:
-    """`reading` has the options with which the source was opened, which a `replay` command needs too."""
+def browser_html(series: Series, source: Source, reading: Mapping[str, Any]) -> str:
+    """`reading` has the options with which `source` was opened, which a `replay` command needs too."""
     everything = _all_episodes(series.runs)
     if everything.is_empty():
         raise NothingToDraw("no run has stored an episode.")
@@ -43,10 +48,10 @@ def browser_html(series: Series, reading: Mapping[str, Any]) -> str:
     for (place,), own in wanted.group_by("place", maintain_order=True):
         run = series.runs[place]
         labels = {"run": str(run.info.run), "group": series.names[place], "env": run.info.env}
-        contents = _contents(run, own)
+        contents, opening = _contents(run, own), _replay_arguments(run, source, reading)
         for row in own.iter_rows(named=True):
             facts = {name: row[name] for name in ("rank", "episode", "length", "ending", "why", "ended")}
-            command = _replay_command(run, row["episode"], reading)
+            command = _replay_command(run, row["episode"], *opening)
             held.append(labels | facts | {"earned": row["earned"], "command": command} | contents[row["episode"]])
     texts = [json.dumps(each, separators=(",", ":"), default=str) for each in sorted(held, key=lambda x: x["rank"])]
     count = max(int(np.searchsorted(np.cumsum(list(map(len, texts))), 1.25 * MOST_BYTES)), 1)
@@ -101,32 +106,42 @@ def _within_budget(episodes: pl.DataFrame, runs: Sequence[Run]) -> pl.DataFrame:
     for place, length in episodes.select("place", "length").iter_rows():
         schema = runs[place].steps.collect_schema()
         entries = sum(min(count_entries(schema.get(name)), MOST_ENTRIES) for name in ("state", "action")) + 4
+        entries += min(sum(count_entries(schema[name]) for name in further_columns(schema)), MOST_ENTRIES)
         frames = min(FRAME_BYTES, length * count_entries(schema["state"])) if has_pictures(schema) else 0
         costs.append(min(length, MOST_POINTS) * entries * _NUMBER_BYTES + frames)
     return episodes.head(max(int(np.searchsorted(np.cumsum(costs), MOST_BYTES)), 1))
 
 
-def has_pictures(schema: pl.Schema) -> bool:
-    return (
-        count_entries(schema.get("state")) >= 64
-        and as_pictures(pl.Series([], dtype=schema["state"]).to_arrow()) is not None
-    )
-
-
 def _contents(run: Run, episodes: pl.DataFrame) -> dict[Any, dict[str, Any]]:
     """What is drawn of each of one run's `episodes`."""
+    schema = run.steps.collect_schema()
+    further, is_filmed = further_columns(schema), has_pictures(schema)
     steps = run.steps.filter(pl.col("episode").is_in(episodes["episode"].implode()))
-    frames = _frames(steps, episodes) if has_pictures(steps.collect_schema()) else {}
-    rows = steps.drop("final_state", *(["state"] if frames else []), strict=False).collect().sort("episode", "step")
+    needed = {*COLUMNS, *further, run.info.reward_column} - ({"state"} if is_filmed else set())
+    rows = steps.select(name for name in schema if name in needed).collect().sort("episode", "step")
+    finals = _final_states(rows, schema.get("state"))
+    frames = _frames(steps, rows, finals) if is_filmed else {}
     rows, estimates = _with_estimates(run, rows)
-    groups = {name: numeric_entries(run, rows.lazy(), name) for name in ("state", "action")}
+    if not is_filmed and len(finals):
+        rows = pl.concat([rows, finals], how="diagonal_relaxed")
+
+    def entries(*names: str) -> list[Entry]:
+        return [entry for name in names for entry in numeric_entries(run, rows.lazy(), name)]
+
+    groups = {name: entries(name) for name in ("state", "action")}
+    groups["further columns"] = entries(*(name for name in further if name != "advantage"))
     remarks = [
         f"Of the {name}, the first {MOST_ENTRIES} numbers are drawn."
-        for name, entries in groups.items()
-        if len(entries) > MOST_ENTRIES
+        for name, found in groups.items()
+        if len(found) > MOST_ENTRIES
     ]
-    panels = [[entry] for entries in groups.values() for entry in entries[:MOST_ENTRIES]]
-    panels += [[entry] for entry in numeric_entries(run, rows.lazy(), "reward")] + estimates
+    states, actions, others = ([[entry] for entry in found[:MOST_ENTRIES]] for found in groups.values())
+    rewards = [[entry] for entry in entries("reward")]
+    panels = (
+        [*states, *actions, *rewards, *estimates, *others]
+        if "state" in schema
+        else [*others, *actions, *rewards, *estimates]
+    )
     worded = [name for name in ("state", "action") if name in rows.columns and not groups[name] and rows[name].count()]
     table = rows.select(
         "episode",
@@ -134,26 +149,63 @@ def _contents(run: Run, episodes: pl.DataFrame) -> dict[Any, dict[str, Any]]:
         *worded,
         *(entry.value.alias(f"{i}.{j}") for i, panel in enumerate(panels) for j, entry in enumerate(panel)),
     )
-    contents = {}
+    contents, choices, final_steps = {}, choices_of(run), dict(finals.select("episode", "step").rows())
     for (episode,), own in table.partition_by("episode", as_dict=True).items():
+        own, final = (own[:-1], own[-1]) if episode in final_steps and not is_filmed else (own, own.clear())
         stride = math.ceil(len(own) / MOST_POINTS)
-        shown = own[np.unique(np.append(np.arange(0, len(own), stride), len(own) - 1))]
+        places = _evenly(len(own), stride)
         lines = [
             [
-                {"name": entry.name, "values": _rounded(column.to_numpy())}
+                _line(entry.name, own[key], final[key], places, is_summed=any(panel is each for each in rewards))
+                | ({"choices": choices[entry.name]} if choices.get(entry.name) else {})
                 for j, entry in enumerate(panel)
-                if (column := shown[f"{i}.{j}"]).count()
+                if own[key := f"{i}.{j}"].count()
             ]
             for i, panel in enumerate(panels)
         ]
+        texts = {name: [*own[name][places].to_list(), *final[name].drop_nulls().to_list()] for name in worded}
+        thinned = f"One step in {stride:,} is drawn, with the sum of the rewards from there to the next."
         contents[episode] = {
-            "steps": shown["step"].to_list(),
+            "steps": own["step"][places].to_list(),
+            "final": final_steps.get(episode),
             "panels": [panel for panel in lines if panel],
-            "words": {name: [str(value)[:MOST_LETTERS] for value in shown[name].to_list()] for name in worded},
+            "words": {name: [str(value)[:MOST_LETTERS] for value in values] for name, values in texts.items()},
             "frames": frames.get(episode),
-            "remarks": remarks + ([f"One step in {stride:,} is drawn."] if stride > 1 else []),
+            "remarks": remarks + [thinned] * (stride > 1),
         }
     return contents
+
+
+def _evenly(count: int, stride: int) -> Integers:
+    """Every `stride`-th of `count` places, and the last."""
+    return np.append(np.arange(0, count - 1, stride), count - 1)
+
+
+def _line(name: str, column: pl.Series, final: pl.Series, places: Integers, *, is_summed: bool) -> dict[str, Any]:
+    """The values at `places`, or the sums from each to the next, and that in the `final` state if there is one."""
+    values = _rounded(np.add.reduceat(column.to_numpy(), places) if is_summed else column.to_numpy()[places])
+    return {"name": name, "values": values, "final": _rounded(final.drop_nulls().to_numpy())}
+
+
+def _final_states(rows: pl.DataFrame, dtype: Any) -> pl.DataFrame:
+    """A row after each episode's last, if that has a `final_state`, which is its `state` of type `dtype`."""
+    if dtype is not None and "final_state" in rows.columns:
+        last = rows.select("episode", "step", "final_state").filter(pl.col("episode").is_last_distinct())
+        # A state that was replaced since, as by its features, has no place for the final one.
+        with suppress(pl.exceptions.PolarsError):
+            if len(last := last.filter(is_stored(last["final_state"]))):
+                return last.select("episode", pl.col("step") + 1, state=_shaped(last["final_state"], dtype))
+    return rows.select("episode", "step").clear()
+
+
+def _shaped(final: pl.Series, dtype: Any) -> pl.Series:
+    """A `final_state`, whose Arrays are flat Lists, in the type of `state`."""
+    if isinstance(dtype, pl.Struct):
+        fields = [_shaped(final.struct.field(field.name), field.dtype) for field in dtype.fields]
+        return pl.DataFrame(fields).to_struct(final.name)
+    if isinstance(dtype, pl.Array) and isinstance(final.dtype, pl.List) and not final.dtype.inner.is_nested():
+        final = final.explode().reshape((len(final), *dtype.shape))
+    return final.cast(dtype)
 
 
 def _with_estimates(run: Run, rows: pl.DataFrame) -> tuple[pl.DataFrame, list[list[Entry]]]:
@@ -177,42 +229,56 @@ def _rounded(numbers: NDArray[Any]) -> list[float | None]:
     ]
 
 
-def _frames(steps: pl.LazyFrame, episodes: pl.DataFrame) -> dict[Any, dict[str, Any]]:
-    """Only the frames that can be shown are ever held in memory."""
-    strides = {
-        episode: math.ceil(length / MOST_FRAMES) for episode, length in episodes.select("episode", "length").rows()
+def _frames(steps: pl.LazyFrame, rows: pl.DataFrame, finals: pl.DataFrame) -> dict[Any, dict[str, Any]]:
+    """The pictures of the episodes in `rows`, to their last and final ones. Only those that can be shown are read."""
+    shown = {
+        episode: own["step"][_evenly(len(own), math.ceil(len(own) / MOST_FRAMES))]
+        for (episode,), own in rows.select("episode", "step").partition_by("episode", as_dict=True).items()
     }
-    is_shown = pl.any_horizontal((pl.col("episode") == each) & (pl.col("step") % n == 0) for each, n in strides.items())
-    rows = steps.filter(is_shown).select("episode", "step", "state").collect()
-    frames = {}
-    for episode in strides:
-        own = rows.filter(episode=episode).sort("step")
+    is_shown = pl.any_horizontal(
+        (pl.col("episode") == episode) & pl.col("step").is_in(own.implode()) for episode, own in shown.items()
+    )
+    states = steps.filter(is_shown).select("episode", "step", "state").collect()
+    states, frames = pl.concat([states, finals]) if len(finals) else states, {}
+    for episode in shown:
+        own = states.filter(episode=episode).sort("step")
         if len(own) and (pictures := as_pictures(own["state"].to_arrow())) is not None:
-            frames[episode] = _packed(pictures, own["step"].to_list())
+            frames[episode] = _packed(pictures, own["step"].to_numpy())
     return frames
 
 
-def _packed(pictures: NDArray[np.uint8], steps: list[int]) -> dict[str, Any]:
-    """Each frame's difference from the one before, deflated. Frames are dropped evenly until they fit."""
+def _packed(pictures: NDArray[np.uint8], steps: Integers) -> dict[str, Any]:
+    """Each frame's difference from the one before, deflated. Frames are dropped evenly until they fit, but never the last."""
     shrink = math.ceil(max(pictures.shape[1:3]) / MOST_SIDE)
     pictures = pictures[:, ::shrink, ::shrink]
     if (pictures == pictures[..., :1]).all():
         pictures = pictures[..., :1]
     while True:
         packed = base64.b64encode(zlib.compress(np.diff(pictures, axis=0, prepend=np.uint8(0)).tobytes()))
-        if len(packed) <= FRAME_BYTES or len(steps) == 1:
-            return {"shape": pictures.shape[1:], "steps": steps, "data": packed.decode()}
-        stride = math.ceil(len(packed) / FRAME_BYTES)
-        pictures, steps = pictures[::stride], steps[::stride]
+        if len(packed) <= FRAME_BYTES or len(steps) <= 2:
+            return {"shape": pictures.shape[1:], "steps": steps.tolist(), "data": packed.decode()}
+        kept = _evenly(len(steps), math.ceil(len(packed) / FRAME_BYTES))
+        pictures, steps = pictures[kept], steps[kept]
 
 
-def _replay_command(run: Run, episode: object, reading: Mapping[str, Any]) -> str:
-    if run.path is None:
+def _replay_arguments(run: Run, source: Source, reading: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """The paths and the flags with which `replay` finds this run and no other."""
+    flags = [f"--run={run.info.run}"]
+    if run.stored is None:
+        # Which of another tool's files make a run, and what it is called, depend on those that are read with them.
+        paths = named_paths(source) if run.path else []
+        flags += [f"--column={role}={name}" for role, name in (reading.get("columns") or {}).items()]
+        flags += [f"--{key.replace('_', '-')}={reading[key]}" for key in ("time_limit", "layout") if reading.get(key)]
+    else:
+        paths = [part.path for part in run.stored.parts]
+        if run.stored.is_own and {path for path in list_files(run.stored.folder) if path.suffix == ".parquet"} == {
+            *paths
+        }:
+            paths, flags = [run.stored.folder], []
+    return [f"./{path}" if str(path).startswith("-") else str(path) for path in paths], flags
+
+
+def _replay_command(run: Run, episode: object, paths: Sequence[str], flags: Sequence[str]) -> str:
+    if not paths:
         return f"tj.replay(steps, run={run.info.run!r}, episode={episode!r})"
-    path = str(run.path)
-    words = ["trajframe", "replay", f"./{path}" if path.startswith("-") else path, "--episode", str(episode)]
-    if run.stored is None or not run.stored.is_own:
-        words.append(f"--run={run.info.run}")
-        words += [f"--column={role}={name}" for role, name in (reading["columns"] or {}).items()]
-        words += [f"--{name.replace('_', '-')}={reading[name]}" for name in ("time_limit", "layout") if reading[name]]
-    return shlex.join([*words, "--video", "episode.mp4"])
+    return shlex.join(["trajframe", "replay", *paths, "--episode", str(episode), *flags, "--video", "episode.mp4"])

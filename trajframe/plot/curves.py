@@ -21,7 +21,9 @@ from trajframe.plot.style import (
     finish,
     gather,
     grid,
+    panel_title,
     text,
+    with_legends,
 )
 from trajframe.store.parts import Names
 
@@ -57,18 +59,27 @@ def learning_curve(
     """
     points, series = require_curve_options(band, points), Series.of(source, by, run, env)
     curves = run_curves(series.runs, points)
-    if not (drawn := [_Curve(each, name, curves[each]) for each, name in series.named() if each in curves]):
+    if not (drawn := {each: _Curve(each, name, curves[each]) for each, name in series.named() if each in curves}):
         raise NothingToDraw("no run has a complete episode with a finite return, so there is no learning curve.")
-    envs = gather(drawn, lambda curve: env_title(curve.run))
-    columns, size = grid(len(envs), width, height)
-    colours = series.colour([curve.series for curve in drawn])
-    panels = [_returns_panel(own, colours, band, points).properties(title=name, **size) for name, own in envs.items()]
-    has_bands = len({(curve.series, curve.run.info.env) for curve in drawn}) < len(drawn)
+    sheets = series.sheets([(each, curve.series) for each, curve in drawn.items()])
+    columns, size = grid(len(sheets), width, height)
+    envs, panels = gather(sheets, lambda sheet: env_title(sheet.runs[0])), []
+    for own in envs.values():
+        # The panels of one environment have the same axes, so that their lines can be compared.
+        extent = pl.concat(curves[each] for sheet in own for each in sheet.runs)
+        span = extent["mean_return"].to_numpy()
+        scale = alt.Scale(zero=False, domain={"unionWith": [span.min(), span.max()]} if own[1:] else alt.Undefined)
+        x, y = clock(max(extent["global_step"])), alt.Y("mean_return:Q", title="episode return", scale=scale)
+        for sheet in own:
+            panel = _returns_panel([drawn[each] for each in sheet.runs], x, y, sheet.colours, band, points)
+            panels.append(panel.properties(title=panel_title(sheet.title), **size))
+    has_bands = len({(curve.series, each.info.env) for each, curve in drawn.items()}) < len(drawn)
     subtitle = f"Line: mean over a group's runs. Band: {BANDS[band]}." if has_bands else "A line for each run."
-    return finish(panels, columns, size["width"], "Learning curves" if len(drawn) > 1 else "Learning curve", subtitle)
+    title = "Learning curves" if len(drawn) > 1 else "Learning curve"
+    return with_legends(finish(panels, columns, size["width"], title, subtitle), sheets)
 
 
-def _returns_panel(curves: Sequence[_Curve], colours: alt.Color, band: str, points: int) -> Panel:
+def _returns_panel(curves: Sequence[_Curve], x: alt.X, y: alt.Y, colours: alt.Color, band: str, points: int) -> Panel:
     means, tails = [], []
     for series, members in gather(curves, lambda curve: curve.series).items():
         shared = across_runs([member.points for member in members], band, points)
@@ -78,8 +89,6 @@ def _returns_panel(curves: Sequence[_Curve], colours: alt.Color, band: str, poin
             )
         )
         tails += [_tails(member, shared) for member in members if len(members) > 1]
-    end = max(curve.points["global_step"][-1] for curve in curves)
-    x, y = clock(end), alt.Y("mean_return:Q", title="episode return", scale=alt.Scale(zero=False))
     numbers = [alt.Tooltip("global_step:Q", format=",.0f"), alt.Tooltip("mean_return:Q", format=".5~g")]
     table = pl.concat(means)
     base = draw(table).encode(x=x, color=colours)

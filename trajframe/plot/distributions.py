@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any, NamedTuple, cast
 
 import altair as alt
+import numpy as np
 import polars as pl
 
 from trajframe.analysis.inputs import StepsOrSource, has_values, runs_of
@@ -16,9 +17,9 @@ from trajframe.estimators.discounts import DEFAULT_GAMMA
 from trajframe.estimators.expressions import returns
 from trajframe.formats.sources import Run
 from trajframe.plot.style import (
-    GREY,
     MOST_MARKS,
     ORANGE,
+    WRAPPED_LABELS,
     Chart,
     NothingToDraw,
     Panel,
@@ -28,6 +29,8 @@ from trajframe.plot.style import (
     finish,
     gather,
     grid,
+    panel_title,
+    row_height,
     share_of_steps,
     text,
     whole_axis,
@@ -39,6 +42,8 @@ from trajframe.table.schema import KEY
 
 _SAMPLE_ROWS = 500_000
 _VALUE_BINS = 36
+_MOST_TICKS = 12
+IQM_MEANS = "the interquartile mean: the mean of the middle half, without the lowest and the highest quarter"
 
 
 class _Earnings(NamedTuple):
@@ -60,8 +65,8 @@ def return_distribution(
 ) -> Chart:
     """A histogram of each run's episode returns, with its IQM, on one axis for each environment.
 
-    Runs are coloured `by` a key of `tj.compare`. `width` and `height` are in pixels, and an environment's runs share
-    that height.
+    Returns that take few values get a bar for each. Runs are coloured `by` a key of `tj.compare`. `width` and `height`
+    are in pixels, and an environment's runs share that height.
 
     >>> steps = tj.collect("CartPole-v1", n_episodes=20)
     >>> tj.plot.return_distribution(steps, bins=10, width=300).save("returns.svg")
@@ -73,13 +78,23 @@ def return_distribution(
         raise NothingToDraw("no run has stored a complete episode with a finite return.")
     envs = gather(drawn, lambda earned: env_title(earned.run))
     colours = series.colour([earned.series for earned in drawn])
-    if all(earned.series == earned.run.info.run for earned in drawn) and len(envs) == 1 < len(drawn):
+    if all(earned.series == earned.run.info.run for earned in drawn) and all(own[1:] for own in envs.values()):
         colours = colours.legend(None)  # the rows are named already
     size = grid(min(len(envs), 2), width, height)[1]
-    panels = [_histograms(own, colours, bins, size, height).properties(title=title) for title, own in envs.items()]
+    panels = [
+        _histograms(own, colours, bins, size, height).properties(title=panel_title(title))
+        for title, own in envs.items()
+    ]
     counted, left_out = sum(len(earned.values) for earned in drawn), sum(earned.left_out for earned in found)
-    subtitle = f"{counted:,} complete episodes; {left_out:,} incomplete or not finite left out. Black line: the IQM."
-    return finish(panels, min(len(envs), 2), size["width"], "Distribution of returns", subtitle)
+    subtitle = f"{counted:,} complete episodes; {left_out:,} incomplete or not finite left out."
+    return finish(
+        panels,
+        min(len(envs), 2),
+        size["width"],
+        "Distribution of returns",
+        subtitle,
+        f"Black line: the IQM, {IQM_MEANS}.",
+    )
 
 
 def _earnings(run: Run, series: str) -> _Earnings:
@@ -88,47 +103,53 @@ def _earnings(run: Run, series: str) -> _Earnings:
     return _Earnings(run, series, column.to_series().drop_nulls(), column.to_series().null_count())
 
 
-def _binned(members: Sequence[_Earnings], bins: int) -> pl.DataFrame:
-    """Every run's counts in the same bins, with a `rank` that keeps each group's runs together."""
-    everything = pl.concat(member.values for member in members).to_numpy()
-    start, width = float(everything.min()), float(everything.max() - everything.min()) / bins
-    if (everything == everything.round()).all() or not width:
-        # Whole numbers need a whole width, or some bins would hold more of them than others.
-        start, width = start - 0.5, math.ceil(width + 1 / bins)
-    place = ((pl.first() - start) / width).floor().clip(0, bins - 1).alias("place")
-    return pl.concat(
-        member.values.to_frame()
-        .group_by(place)
-        .len("episodes")
-        .sort("place")
-        .select(
-            "episodes",
-            low=start + pl.col("place") * width,
-            high=start + (pl.col("place") + 1) * width,
-            iqm=member.values.to_frame().select(iqm(pl.first())).item(),
-            run=pl.lit(text(member.run.info.run)),
-            series=pl.lit(member.series),
-            rank=rank,
-        )
-        for rank, member in enumerate(chain(*gather(members, lambda member: member.series).values()))
+def _binned(members: Sequence[_Earnings], bins: int) -> tuple[pl.DataFrame, list[float]]:
+    """Every run's counts in the same bins, with a `rank` that keeps each group's runs together.
+
+    If the returns take few values, each has a bin of its own, and those values are returned too.
+    """
+    members = list(chain(*gather(members, lambda member: member.series).values()))
+    ranks = np.repeat(np.arange(len(members)), [len(member.values) for member in members])
+    table = pl.DataFrame({"rank": ranks, "earned": pl.concat(member.values for member in members)})
+    earned, values = pl.col("earned"), table["earned"].unique().sort().to_numpy()
+    span, gap = values[-1] - values[0], np.diff(values).min() if len(values) > 1 else 1.0
+    # Values that lie much closer than that would get bars too thin to see.
+    if are_few := len(values) <= bins and span <= 4 * bins * gap:
+        low, width = earned - gap / 2, gap
+    else:
+        start, width = values[0], span / bins
+        if (values == values.round()).all():
+            # Whole numbers need a whole width, or some bins would hold more of them than others.
+            start, width = start - 0.5, math.ceil(width + 1 / bins)
+        low = start + ((earned - start) / width).floor().clip(0, bins - 1) * width
+    names = pl.DataFrame(
+        {"run": [text(each.run.info.run) for each in members], "series": [each.series for each in members]}
     )
+    runs = table.group_by("rank").agg(iqm=iqm(earned)).sort("rank").hstack(names)
+    counts = table.group_by("rank", low=low).len("episodes").join(runs, on="rank").sort("rank", "low")
+    low, margin = pl.col("low"), width * (0.15 if are_few else 0.04)
+    edges = counts.with_columns(high=low + width, left=low + margin, right=low + width - margin)
+    return edges, values.tolist() if are_few else []
 
 
 def _histograms(
     members: Sequence[_Earnings], colours: alt.Color, bins: int, size: dict[str, int], height: int | None
 ) -> Panel:
     counts = whole_axis() if len(members) == 1 else None
+    table, values = _binned(members, bins)
+    has_few_ticks = 0 < len(values) <= _MOST_TICKS
+    ticks = alt.Axis(values=values, format=",.6~g", labelOverlap="greedy") if has_few_ticks else alt.Axis(tickCount=8)
     bars = (
         alt.Chart()
         .mark_rect()
         .encode(
             x=alt.X(
-                "low:Q",
+                "left:Q",
                 title="episode return",
-                axis=alt.Axis(tickCount=8),
+                axis=ticks,
                 scale=alt.Scale(zero=False, nice=False, padding=6),
             ),
-            x2="high:Q",
+            x2="right:Q",
             y=alt.Y("episodes:Q", title="episodes", axis=counts, scale=alt.Scale(nice=len(members) == 1)),
             y2=alt.datum(0),
             color=colours,
@@ -138,15 +159,16 @@ def _histograms(
     middle = (
         alt.Chart().mark_rule(color="black", strokeWidth=1.5).encode(x=alt.X("mean(iqm):Q", title="episode return"))
     )
-    layers = alt.layer(bars, middle, data=draw(_binned(members, bins)).data).properties(**size)
+    layers = alt.layer(bars, middle, data=draw(table).data).properties(**size)
     if len(members) == 1:
         return layers
     header = alt.Header(
-        labelAngle=0, labelAlign="left", labelFontSize=11, labelLimit=220, titleFontWeight="normal", titleFontSize=12
+        labelAngle=0, labelAlign="left", labelFontSize=11, titleFontWeight="normal", titleFontSize=12, **WRAPPED_LABELS
     )
     order = alt.EncodingSortField("rank", "min")
     rows = alt.Row("run:N", title="episodes, each run on its own scale", header=header, sort=order)
-    each = max(20, min(90, 300 // len(members))) if height is None else max(4, (size["height"] + 5) // len(members) - 5)
+    usual = max(20, min(90, 300 // len(members)), row_height(table["run"].unique().to_list()))
+    each = usual if height is None else max(4, (size["height"] + 5) // len(members) - 5)
     low = layers.properties(height=each)
     return cast(Panel, low.facet(row=rows, spacing=5).resolve_scale(y="independent"))
 
@@ -263,5 +285,5 @@ def _value_panel(run: Run, gamma: float) -> Panel | None:
         .mark_line(color="black", strokeDash=[5, 4], strokeWidth=1)
         .encode(x=x, y=y),
         draw(means).mark_line(color=ORANGE, point=alt.OverlayMarkDef(color=ORANGE, size=14)).encode(x=x, y=y),
-        title=alt.Title(text(run.info.run), subtitle=lines, subtitleColor=GREY, limit=260),
+        title=panel_title(text(run.info.run), *lines),
     )

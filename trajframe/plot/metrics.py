@@ -20,12 +20,13 @@ from trajframe.plot.style import (
     Series,
     clock,
     draw,
-    env_title,
     finish,
-    gather,
     grid,
+    panel_title,
     sized,
     text,
+    with_legends,
+    wrapped,
 )
 from trajframe.store.metrics_log import read_metrics
 from trajframe.store.parts import Names
@@ -76,22 +77,24 @@ def diagnostics(
         raise NothingToDraw(f"no run has training metrics. They come from {trainer}, or from a recorder's log().")
     names = _chosen(logs, metrics)
     shown = names if metrics is not None else names[:_MOST_METRICS]
-    envs = gather(logs, lambda log: env_title(log.run))
+    sheets, of_run = series.sheets([(log.run, log.series) for log in logs]), {log.run: log for log in logs}
     cells = [
-        (title, name, having)
-        for title, own in envs.items()
+        (sheet, name, having)
+        for sheet in sheets
         for name in shown
-        if (having := [log for log in own if name in log.metrics])
+        if (having := [of_run[each] for each in sheet.runs if name in of_run[each].metrics])
     ]
     columns, size = grid(len(cells), width, height)
-    if len(envs) > 1:
+    if len(sheets) > 1:
         columns, size = min(len(shown), 4), sized((200, 150), width, height)
-    colours = series.colour([log.series for log in logs])
-    panels = [_panel(own, name, colours).properties(title=title, **size) for title, name, own in cells]
+    panels = [
+        _panel(own, name, sheet.colours).properties(title=panel_title(sheet.title), **size)
+        for sheet, name, own in cells
+    ]
     remarks = _remarks(logs, shown)
     if len(shown) < len(names):
         remarks.append(f"These are the first {len(shown)} of {len(names)} metrics. Choose with {option('metrics')}.")
-    return finish(panels, columns, size["width"], "Training diagnostics", *remarks)
+    return with_legends(finish(panels, columns, size["width"], "Training diagnostics", *remarks), sheets)
 
 
 def _numbers(run: Run) -> dict[str, tuple[Floats, Floats]]:
@@ -156,7 +159,7 @@ def _panel(logs: Sequence[_Log], name: str, colours: alt.Color) -> Panel:
         most = max(int(table[field].to_numpy().max()), 1)
         scale, axis = alt.Scale(domain=[0, most]), alt.Axis(format="d", tickCount=min(most, 5))
     title = _OWN_TITLES.get(name, name) if all(log.is_ours for log in logs) else name
-    y = alt.Y(f"{field}:Q", title=text(title), scale=scale, axis=axis)
+    y = alt.Y(f"{field}:Q", title=wrapped(text(title)), scale=scale, axis=axis)
     base = draw(table).encode(x=clock(max(table["global_step"])), y=y, color=colours, detail="run:N")
     opacity = 0.9 if len(logs) < 6 else 0.5
     has_points = name == "backtracks" or table["run"].is_unique().any()

@@ -1,9 +1,10 @@
 """The report's HTML: one file that holds its data and its scripts, and may load nothing else."""
 
 import json
+import re
 import subprocess
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from importlib.resources import files
 from typing import Any
@@ -14,6 +15,10 @@ import vl_convert
 from trajframe.errors import short_number
 
 _POLICY = "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data: blob:"
+# In a message: what is in backticks, a function of ours, a flag, or a keyword with its value.
+_CODE = re.compile(r"(`[^`]+`|\btj(?:\.\w+)+(?:\([^()]*\))?|(?<!\S)--[a-z][\w-]*|(?<!\S)[a-z_]+=(?:'[^']*'|\w+)?)")
+_MESSAGES = ("message", "remedy")
+_LONG_CELL = 28
 
 
 def libraries_from_a_process() -> str | None:
@@ -54,35 +59,51 @@ def page(title: str, sections: Mapping[str, str], libraries: str | None = None) 
 """
 
 
-def chart_html(spec: Mapping[str, Any]) -> str:
+def chart_html(spec: Mapping[str, Any], level: int = 2) -> str:
+    """The chart's title and remarks become HTML, which wraps to the window as a drawing's text cannot."""
+    title, drawing = spec.get("title"), {key: value for key, value in spec.items() if key != "title"}
+    heading = heading_html(title["text"], level) + remark_html(" ".join(title["subtitle"])) if title else ""
     # With no "<" in it, no run's name can close the element.
-    data = json.dumps(spec, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
-    return f'<div></div><script type="application/json">{data}</script>'
+    data = json.dumps(drawing, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
+    return f'{heading}<div class="chart"><div></div></div><script type="application/json">{data}</script>'
 
 
-def heading_html(heading: str) -> str:
-    return f"<h2>{escape(heading)}</h2>"
+def heading_html(heading: str, level: int = 2) -> str:
+    return f"<h{level}>{escape(heading)}</h{level}>"
 
 
 def remark_html(remark: str) -> str:
-    return f"<p>{escape(remark)}</p>"
+    return f"<p>{_with_code(remark)}</p>"
 
 
-def table_html(rows: Sequence[Sequence[str]], are_numbers: Sequence[bool], prose: Collection[str] = ()) -> str:
-    """The first of `rows` has the headings. Only the columns that are `prose` are wrapped."""
+def terms_html(meanings: Mapping[str, str]) -> str:
+    """A line for each term."""
+    lines = (f"<div><dt>{escape(term)}</dt> <dd>{_with_code(meaning)}</dd></div>" for term, meaning in meanings.items())
+    return f"<dl>{''.join(lines)}</dl>"
+
+
+def _with_code(message: str) -> str:
+    pieces = enumerate(_CODE.split(message))
+    return "".join(f"<code>{escape(piece.strip('`'))}</code>" if i % 2 else escape(piece) for i, piece in pieces)
+
+
+def table_html(rows: Sequence[Sequence[str]], are_numbers: Sequence[bool]) -> str:
+    """The first of `rows` has the headings. Only the columns that hold long text are wrapped."""
     kinds = [
-        ' class="number"' if is_number else ' class="prose"' if name in prose else ""
-        for name, is_number in zip(rows[0], are_numbers, strict=True)
+        ' class="number"' if is_number else ' class="prose"' if max(map(len, column)) > _LONG_CELL else ""
+        for column, is_number in zip(zip(*rows, strict=True), are_numbers, strict=True)
     ]
+    writers = [_with_code if name in _MESSAGES else escape for name in rows[0]]
 
     def line(cells: Sequence[str], tag: str) -> str:
-        return "".join(f"<{tag}{kind}>{escape(cell)}</{tag}>" for cell, kind in zip(cells, kinds, strict=True))
+        columns = zip(cells, kinds, writers, strict=True)
+        return "".join(f"<{tag}{kind}>{write(cell)}</{tag}>" for cell, kind, write in columns)
 
     body = "".join(f"<tr>{line(cells, 'td')}</tr>" for cells in rows[1:])
     return f'<div class="scroll"><table><tr>{line(rows[0], "th")}</tr>{body}</table></div>'
 
 
-def frame_html(table: pl.DataFrame, prose: Collection[str] = ()) -> str:
+def frame_html(table: pl.DataFrame) -> str:
     rows = ([x if isinstance(x, str) else short_number(x) for x in row] for row in table.iter_rows())
     headings = [name.replace("_", " ") for name in table.columns]
-    return table_html([headings, *rows], [dtype.is_numeric() for dtype in table.dtypes], prose)
+    return table_html([headings, *rows], [dtype.is_numeric() for dtype in table.dtypes])

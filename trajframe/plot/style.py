@@ -1,12 +1,13 @@
 """What the charts share: their look, their panels, and how users' text gets into them.
 
-That text goes into data values and titles only, never into a field's name or an expression.
+That text goes into data values, titles and JSON literals only, never into a field's name or an expression's code.
 """
 
+import json
 import re
 import textwrap
-from collections.abc import Callable, Sequence
-from itertools import cycle
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, cycle
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import altair as alt
@@ -38,6 +39,15 @@ _LOOK: dict[str, Any] = {
     "legend": {"labelFontSize": 12, "titleFontSize": 12},
     "title": {"fontSize": 13, "subtitleFontSize": 12, "subtitleColor": GREY},
 }
+# A panel names as many lines as there are strong colours. More lines get more panels, up to `_MOST_NAMES` of them.
+_NAMES_IN_A_PANEL, _MOST_NAMES = 10, 120
+# One line of a long name, which ends at a separator if it can. Long names often differ only at their ends, so none is
+# cut short. Python and JavaScript read this pattern alike.
+_LINE = "(?=.{29})(.{12,27}[-_ /,]|.{28})"
+WRAPPED_LABELS: dict[str, Any] = {
+    "labelExpr": rf"split(replace(datum.value, regexp('{_LINE}', 'gu'), '$1\n'), '\n')",
+    "labelLimit": 400,
+}
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
 _INHERITED = re.compile(r"constructor|to(Locale)?String|valueOf|hasOwnProperty|isPrototypeOf|propertyIs\w+|__\w+__")
 
@@ -50,6 +60,26 @@ def text(label: object) -> str:
     """Without the characters that SVG cannot hold, and never a name that Vega would find on a JavaScript object."""
     printable = _UNPRINTABLE.sub("\ufffd", str(label))
     return f"{printable}\N{NO-BREAK SPACE}" if _INHERITED.fullmatch(printable) else printable
+
+
+def wrapped(name: str) -> list[str]:
+    """The lines of a name that has been through `text`, as `WRAPPED_LABELS` breaks them."""
+    return re.sub(_LINE, "\\1\n", name).split("\n")
+
+
+def panel_title(name: str, *remarks: str) -> alt.Title:
+    return alt.Title(wrapped(name), subtitle=list(remarks))
+
+
+def row_height(names: Sequence[str]) -> int:
+    """The pixels that the longest of `names` needs as a wrapped label."""
+    return 13 * max(len(wrapped(name)) for name in names)
+
+
+def named_ticks(names: Mapping[int, str]) -> dict[str, Any]:
+    """The options of an axis that shows a Discrete value's choices by name."""
+    labels = json.dumps([wrapped(text(name)) for name in names.values()])
+    return {"values": list(names), "labelExpr": f"{labels}[indexof({list(names)}, datum.value)]"}
 
 
 def env_title(run: Run) -> str:
@@ -79,12 +109,50 @@ class Series(NamedTuple):
     def named(self) -> list[tuple[Run, str]]:
         return list(zip(self.runs, self.names, strict=True))
 
-    def colour(self, drawn: Sequence[str]) -> alt.Color:
+    def colour(self, drawn: Sequence[str], **legend: Any) -> alt.Color:
         """Of the field `series`. Where colours repeat, a legend could not tell the names apart, and there is none."""
-        domain = list(dict.fromkeys(drawn))
-        legend = alt.Legend(symbolOpacity=1, symbolStrokeWidth=3, symbolLimit=40, labelLimit=260)
-        scale = alt.Scale(domain=domain, range=[self.colours[name] for name in domain])
-        return alt.Color("series:N", title=self.title, scale=scale, legend=legend if len(domain) <= 40 else None)
+        colours: dict[str, str] = {}
+        for name in dict.fromkeys(drawn):
+            free = (each for each in (self.colours[name], *_COLOURS) if each not in colours.values())
+            colours[name] = next(free) if len(colours) < len(_COLOURS) else self.colours[name]
+        key = alt.Legend(symbolOpacity=1, symbolStrokeWidth=3, **WRAPPED_LABELS, **legend)
+        scale = alt.Scale(domain=list(colours), range=list(colours.values()))
+        return alt.Color(
+            "series:N", title=self.title, scale=scale, legend=key if len(colours) <= len(_COLOURS) else None
+        )
+
+    def sheets(self, drawn: Sequence[tuple[Run, str]]) -> list["Sheet"]:
+        """The runs that share a panel: those of one environment, a few groups at a time if there are many."""
+        names = [name for _, name in drawn]
+        envs = gather(drawn, lambda pair: env_title(pair[0]))
+        if not _NAMES_IN_A_PANEL < len(set(names)) <= _MOST_NAMES:
+            colours = self.colour(names)
+            return [Sheet(title, [run for run, _ in own], colours) for title, own in envs.items()]
+        sheets = []
+        for title, own in envs.items():
+            groups = list(gather(own, lambda pair: pair[1]).values())
+            count = -(-len(groups) // _NAMES_IN_A_PANEL)
+            for place in range(count):
+                pairs = list(chain(*groups[len(groups) * place // count : len(groups) * (place + 1) // count]))
+                colours = self.colour([name for _, name in pairs], orient="bottom", direction="vertical")
+                part = f", {place + 1} of {count}" if count > 1 else ""
+                sheets.append(Sheet(title + part, [run for run, _ in pairs], colours))
+        return sheets
+
+
+class Sheet(NamedTuple):
+    """Runs that are drawn in one panel."""
+
+    title: str
+    runs: list[Run]
+    colours: alt.Color
+
+
+def with_legends(chart: Chart, sheets: Sequence[Sheet]) -> Chart:
+    """`chart` with a legend in each panel, unless all of `sheets` have the same."""
+    if any(sheet.colours is not sheets[0].colours for sheet in sheets):
+        chart.resolve = alt.Resolve(scale=alt.ScaleResolveMap(color="independent"))
+    return chart
 
 
 def gather(items: Sequence[Member], key: Callable[[Member], str]) -> dict[str, list[Member]]:
@@ -141,7 +209,7 @@ def grid(count: int, width: int | None = None, height: int | None = None) -> tup
 def finish(panels: Sequence[Panel], columns: int, width: int, title: str, *remarks: str) -> Chart:
     """The `remarks` are wrapped, so that they do not widen a narrow figure."""
     letters = min(columns, len(panels)) * (width + 60) // 6
-    lines = [line for remark in remarks for line in textwrap.wrap(remark, letters)]
+    lines = [line for remark in remarks for line in textwrap.wrap(remark, letters, break_on_hyphens=False)]
     heading = alt.Title(title, subtitle=lines, anchor="start", fontSize=16, subtitleColor=GREY, offset=14)
     return alt.ConcatChart(
         concat=list(panels), columns=columns, title=heading, spacing=22, background="white", config=alt.Config(**_LOOK)

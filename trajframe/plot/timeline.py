@@ -1,6 +1,6 @@
 """One episode, step by step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import altair as alt
@@ -11,14 +11,28 @@ from trajframe.analysis.reshape import Entry
 from trajframe.errors import TrajframeError
 from trajframe.formats.sources import Run
 from trajframe.plot.distributions import discount, realised_return, with_known_returns
-from trajframe.plot.states import numeric_entries
-from trajframe.plot.style import BLUE, ORANGE, Chart, NothingToDraw, draw, finish, sized, text, whole_axis
+from trajframe.plot.states import choices_of, further_columns, has_pictures, numeric_entries
+from trajframe.plot.style import (
+    BLUE,
+    ORANGE,
+    WRAPPED_LABELS,
+    Chart,
+    NothingToDraw,
+    draw,
+    finish,
+    named_ticks,
+    row_height,
+    sized,
+    text,
+    whole_axis,
+    wrapped,
+)
 from trajframe.store.parts import Names
 from trajframe.table.episodes import episodes
 
 _WIDTH = 640
 _LINE_POINTS = 1000
-_MOST_LINES = 6
+_MOST_LINES, _MOST_COLUMNS, _MOST_CHOICES = 6, 16, 20
 _HEATMAP_ROWS, _HEATMAP_POINTS = 32, 160
 
 
@@ -32,30 +46,40 @@ def episode(
     width: int | None = None,
     height: int | None = None,
 ) -> Chart:
-    """One episode's states, actions, rewards and values over time.
+    """One episode's states, actions, rewards, values and further numeric columns over time.
 
     The default is the latest complete episode of the first run that has any. Beside the value is the return that
-    followed, at `gamma` or the run's own. Long episodes are averaged over stretches of steps. `width` and `height`
-    are in pixels, and the panels share that height.
+    followed, at `gamma` or the run's own. A long episode is averaged over stretches of steps, and its rewards are
+    summed. `width` and `height` are in pixels, and the panels share that height.
 
     >>> steps = tj.collect("CartPole-v1", n_episodes=3)
     >>> tj.plot.episode(steps, episode=0, gamma=0.9).save("episode.svg")
     """
     chosen, facts = _find(runs_of(source, run=run, env=env), episode)
-    rows = chosen.steps.filter(episode=facts["episode"]).sort("step").collect()
+    steps, schema = chosen.steps.filter(episode=facts["episode"]), chosen.steps.collect_schema()
+    rows = states = steps.drop("final_state", *["state"] * has_pictures(schema), strict=False).sort("step").collect()
+    if has_pictures(schema):
+        drawn = rows["step"].gather_every(_stride(rows, _HEATMAP_POINTS))
+        states = steps.filter(pl.col("step").is_in(drawn.implode())).select("step", "state").collect().sort("step")
     first, last = rows["step"][0], rows["step"][-1]
     x = alt.X(
         "step:Q", title="step", axis=whole_axis(), scale=alt.Scale(domain=[first, max(last, first + 1)], nice=False)
     )
+    choices = choices_of(chosen)
     panels = [
-        *_entry_panels(rows, numeric_entries(chosen, rows.lazy(), "state"), "state", x),
-        *_entry_panels(rows, numeric_entries(chosen, rows.lazy(), "action"), "action", x),
-        *_entry_panels(rows, numeric_entries(chosen, rows.lazy(), "reward"), "reward", x),
+        panel
+        for name, table in (("state", states), ("action", rows))
+        for panel in _entry_panels(table, numeric_entries(chosen, table.lazy(), name), name, x, choices.get(name, {}))
     ]
+    stride = _stride(rows, _LINE_POINTS)
+    panels += [_line(rows, entry, x, {}, is_summed=True) for entry in numeric_entries(chosen, rows.lazy(), "reward")]
+    further = _further_panels(chosen, rows, x)
+    # Without a state column, these are most likely its entries.
+    panels = panels + further if "state" in schema else further + panels
     if "value" in rows.columns and rows["value"].count():
         panels.append(_values(chosen, rows, gamma, x))
     if not panels:
-        raise NothingToDraw("the episode has no numeric state, action, reward or value.")
+        raise NothingToDraw("the episode has no numeric state, action, reward, value or further column.")
     usual = sum(panel.height for panel in panels)
     size = sized((_WIDTH, usual), width, height)
     for panel in panels:
@@ -64,8 +88,8 @@ def episode(
         panel.encoding.x = x.axis(title=None, labels=False, tickMinStep=1)
     earned = "unknown" if facts["episode_return"] is None else f"{facts['episode_return']:,.6g}"
     subtitle = f"Steps {first:,} to {last:,}, return {earned}, {facts['ending']}."
-    if rows.height > _LINE_POINTS:
-        subtitle += f" Each point is the mean of {-(-rows.height // _LINE_POINTS):,} steps."
+    if stride > 1:
+        subtitle += f" Each point of a line is the mean of {stride:,} steps, or the sum of their rewards."
     chart = finish(panels, 1, size["width"], text(f"Episode {facts['episode']} of {chosen.info.run}"), subtitle)
     chart.spacing = 10
     chart.resolve = alt.Resolve(scale=alt.ScaleResolveMap(color="independent"))
@@ -84,19 +108,36 @@ def _find(runs: Sequence[Run], number: int | None) -> tuple[Run, dict[str, Any]]
     raise TrajframeError(f"there is no episode {number!r} in {where}. tj.episodes lists those that were stored.")
 
 
-def _thinned(rows: pl.DataFrame, columns: dict[str, pl.Expr], points: int) -> pl.DataFrame:
-    stretch = pl.int_range(pl.len()) // -(-rows.height // points)
+def _stride(rows: pl.DataFrame, points: int) -> int:
+    return -(-rows.height // points)
+
+
+def _thinned(rows: pl.DataFrame, columns: dict[str, pl.Expr], points: int, *, is_summed: bool = False) -> pl.DataFrame:
+    stretch, values = pl.int_range(pl.len()) // _stride(rows, points), pl.exclude("step")
     table = rows.select("step", *(column.alias(name) for name, column in columns.items()))
-    means = table.group_by(stretch.alias("stretch"), maintain_order=True).agg(
-        pl.col("step").first(), pl.exclude("step").mean()
-    )
-    return means.drop("stretch")
+    merged = pl.when(values.count() > 0).then(values.sum()) if is_summed else values.mean()
+    return table.group_by(stretch.alias("stretch"), maintain_order=True).agg(pl.first("step"), merged).drop("stretch")
 
 
-def _entry_panels(rows: pl.DataFrame, entries: Sequence[Entry], column: str, x: alt.X) -> list[alt.Chart]:
+def _entry_panels(
+    rows: pl.DataFrame, entries: Sequence[Entry], column: str, x: alt.X, choices: Mapping[int, str]
+) -> list[alt.Chart]:
     if len(entries) <= _MOST_LINES:
-        return [_line(rows, entry, x) for entry in entries]
+        return [_line(rows, entry, x, choices) for entry in entries]
     return [_heatmap(rows, entries, column, x)]
+
+
+def _further_panels(run: Run, rows: pl.DataFrame, x: alt.X) -> list[alt.Chart]:
+    """The columns that hold one number each are treated together, as the entries of a state are."""
+    found = {
+        name: numeric_entries(run, rows.lazy(), name) for name in further_columns(rows.schema) if rows[name].count()
+    }
+    singles = [entries[0] for entries in found.values() if len(entries) == 1]
+    are_few = len(singles) <= _MOST_COLUMNS
+    panels = [_line(rows, entry, x, {}) for entry in singles] if are_few else [_heatmap(rows, singles, "columns", x)]
+    for name, entries in found.items():
+        panels += _entry_panels(rows, entries, text(name), x, {}) if entries[1:] else []
+    return panels
 
 
 def _tall(panel: alt.Chart, height: int) -> alt.Chart:
@@ -106,21 +147,25 @@ def _tall(panel: alt.Chart, height: int) -> alt.Chart:
 
 def _y(title: str, **axis: Any) -> alt.Y:
     """With a level title, which a low panel has room for."""
-    level = alt.Axis(
-        titleAngle=0, titleAlign="right", titleBaseline="middle", titleX=-52, titleLimit=150, tickCount=3, **axis
-    )
-    return alt.Y("y:Q", title=title, axis=level, scale=alt.Scale(zero=False))
+    level = {"titleAngle": 0, "titleAlign": "right", "titleBaseline": "middle", "titleX": -52, "tickCount": 3}
+    return alt.Y("y:Q", title=wrapped(title), axis=alt.Axis(**level | axis), scale=alt.Scale(zero=False))
 
 
-def _line(rows: pl.DataFrame, entry: Entry, x: alt.X) -> alt.Chart:
-    table = _thinned(rows, {"y": entry.value}, _LINE_POINTS)
-    is_whole = rows.height <= _LINE_POINTS and bool((table["y"] % 1 == 0).all())
+def _line(
+    rows: pl.DataFrame, entry: Entry, x: alt.X, choices: Mapping[int, str], *, is_summed: bool = False
+) -> alt.Chart:
+    table, height = _thinned(rows, {"y": entry.value}, _LINE_POINTS, is_summed=is_summed), 58
+    is_whole = (is_summed or rows.height <= _LINE_POINTS) and bool((table["y"] % 1 == 0).all())
     line = draw(table).mark_line(
         color=BLUE, strokeWidth=1.3, interpolate="step-after" if is_whole else "linear", point=rows.height <= 30
     )
     extremes = table.select(low=pl.col("y").min(), high=pl.col("y").max()).drop_nulls().to_numpy().ravel().tolist()
     y = _y(entry.name, format="d", values=extremes) if is_whole else _y(entry.name, format=".5~g")
-    return _tall(line.encode(x=x, y=y, tooltip=["step:Q", "y:Q"]), 58)
+    named = {value: name for value, name in choices.items() if extremes and extremes[0] <= value <= extremes[1]}
+    if 0 < len(named) <= _MOST_CHOICES:
+        y = _y(entry.name, **named_ticks(named), titleX=alt.Undefined, tickCount=alt.Undefined, labelOverlap=False)
+        height = max(height, len(named) * row_height(list(named.values())))
+    return _tall(line.encode(x=x, y=y, tooltip=["step:Q", "y:Q"]), height)
 
 
 def _heatmap(rows: pl.DataFrame, entries: Sequence[Entry], column: str, x: alt.X) -> alt.Chart:
@@ -145,8 +190,9 @@ def _heatmap(rows: pl.DataFrame, entries: Sequence[Entry], column: str, x: alt.X
         scale=alt.Scale(scheme="blueorange", domain=[-2.5, 2.5], clamp=True),
         legend=alt.Legend(gradientLength=60),
     )
-    y = alt.Y("entry:N", title=title, sort=None, axis=alt.Axis(labelFontSize=10))
-    return _tall(draw(cells).mark_rect(clip=True).encode(x=x, x2="until:Q", y=y, color=shade), 12 * len(places))
+    y = alt.Y("entry:N", title=title, sort=None, axis=alt.Axis(**WRAPPED_LABELS))
+    height = len(places) * row_height([entries[place].name for place in places])
+    return _tall(draw(cells).mark_rect(clip=True).encode(x=x, x2="until:Q", y=y, color=shade), height)
 
 
 def _values(run: Run, rows: pl.DataFrame, gamma: float | None, x: alt.X) -> alt.Chart:

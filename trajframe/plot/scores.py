@@ -1,0 +1,57 @@
+"""The report's comparison: which runs are of a fixed policy, and their scores side by side."""
+
+from collections.abc import Sequence
+
+import altair as alt
+import polars as pl
+
+from trajframe.analysis.progress import episodes_of, read_episodes
+from trajframe.formats.sources import Run
+from trajframe.plot.style import BLUE, GREY, WRAPPED_LABELS, Chart, draw, finish, panel_title, row_height, sized, text
+
+
+def fixed_runs(runs: Sequence[Run]) -> list[Run]:
+    """The runs whose policy did not change, so that their episodes are samples and the order means nothing.
+
+    A footer says that a run was collected. Steps alone show it only if their lanes stopped apart, so beside such a run,
+    any other that has no footer and one iteration of complete episodes is taken to be collected too.
+    """
+    read_episodes(runs)
+    sure = {run for run in runs if run.info.settings.get("command") == "collect" or _is_sample(episodes_of(run))}
+    return [run for run in runs if run in sure or (sure and not run.info.settings and _is_one_batch(episodes_of(run)))]
+
+
+def _is_sample(episodes: pl.DataFrame) -> bool:
+    return bool(episodes["is_sample"].any())
+
+
+def _is_one_batch(episodes: pl.DataFrame) -> bool:
+    first = episodes["first_iteration"].min()
+    return first is not None and first == episodes["iteration"].max() and episodes["complete"].all()
+
+
+def scores_chart(comparison: pl.DataFrame, env: str | None, width: int | None, height: int | None) -> Chart:
+    """Each mean and its interval in a table of `compare`, a panel for each `env` in it. Without those, all are of `env`."""
+    keys = [name for name in comparison.columns[: comparison.columns.index("runs")] if name != "env"] or ["env"]
+    table = comparison.select(
+        "mean",
+        low="mean_low",
+        high="mean_high",
+        env="env" if "env" in comparison.columns else pl.lit(env, pl.String),
+        name=pl.Series([text(", ".join(map(str, dict.fromkeys(row)))) for row in comparison[keys].iter_rows()]),
+    )
+    size, panels = sized((520, 100), width, height), []
+    x = alt.X("mean:Q", title="mean return", scale=alt.Scale(zero=False, padding=12), axis=alt.Axis(tickCount=6))
+    y = alt.Y("name:N", title=None, sort=None, axis=alt.Axis(grid=True, **WRAPPED_LABELS))
+    numbers = [alt.Tooltip(f"{name}:Q", format=".5~g") for name in ("mean", "low", "high")]
+    for (name,), own in table.partition_by("env", as_dict=True).items():
+        base = draw(own).encode(y=y, tooltip=["name:N", *numbers])
+        layers = alt.layer(
+            base.mark_circle(size=70, opacity=1, color=BLUE).encode(x=x),
+            base.mark_rule(strokeWidth=2, color=BLUE).encode(x=alt.X("low:Q", title="mean return"), x2="high:Q"),
+            base.transform_filter("datum.low === null").mark_text(text="no interval", dy=-10, color=GREY).encode(x=x),
+            title=panel_title(text(name or "unknown environment")),
+        )
+        rows = len(own) * (row_height(own["name"].to_list()) + (17 if len(own) <= 20 or own["low"].has_nulls() else 5))
+        panels.append(layers.properties(width=size["width"], height=rows if height is None else size["height"]))
+    return finish(panels, 1, size["width"], "Scores", "Dot: the mean. Bar: its 95% interval, as in the table.")
