@@ -248,7 +248,7 @@ def _frames(steps: pl.LazyFrame, rows: pl.DataFrame, finals: pl.DataFrame) -> di
 
 
 def _packed(pictures: NDArray[np.uint8], steps: Integers) -> dict[str, Any]:
-    """Each frame's difference from the one before, deflated. Frames are dropped evenly until they fit, but never the last."""
+    """Each frame's difference from the one before, deflated. All but the last are thinned until they fit."""
     shrink = math.ceil(max(pictures.shape[1:3]) / MOST_SIDE)
     pictures = pictures[:, ::shrink, ::shrink]
     if (pictures == pictures[..., :1]).all():

@@ -58,7 +58,7 @@ _MOST_FINDINGS = 500
 _MOST_SCORES = 100
 _ENDINGS = {
     "terminated, truncated": "episodes that the task ended, and that a time limit ended.",
-    "unfinished, incomplete": "episodes whose end was not stored, and all that lack a step. Lengths and returns omit these.",
+    "unfinished, incomplete": "episodes with no end, and all that lack a step. Lengths and returns omit these.",
 }
 _ESTIMATES = {
     "IQM": f"{IQM_MEANS}. A few outliers move it less than they move the mean.",

@@ -31,7 +31,7 @@ def _is_one_batch(episodes: pl.DataFrame) -> bool:
 
 
 def scores_chart(comparison: pl.DataFrame, env: str | None, width: int | None, height: int | None) -> Chart:
-    """Each mean and its interval in a table of `compare`, a panel for each `env` in it. Without those, all are of `env`."""
+    """The means and intervals in a table of `compare`. `env` is its environment, if it has no column for that."""
     keys = [name for name in comparison.columns[: comparison.columns.index("runs")] if name != "env"] or ["env"]
     table = comparison.select(
         "mean",

@@ -122,7 +122,7 @@ def _varies(run: Run, key: str) -> bool:
 
 
 def _parts_of_episodes(run: Run, keys: Sequence[str]) -> pl.DataFrame:
-    """Each `episode`, and the `part` of the chart that its values of `keys` put it in. Nulls beside a value are skipped."""
+    """Each `episode`, with its values of `keys` as the name of a `part`. Nulls beside a value are skipped."""
     schema = run.steps.collect_schema()
     if nested := [key for key in keys if key in schema and schema[key].is_nested()]:
         raise TrajframeError(f"{nested[0]!r} has several entries on a row. Split by a column that has one.")
