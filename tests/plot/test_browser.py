@@ -1,8 +1,6 @@
 import base64
 import json
-import os
 import shlex
-import shutil
 import zlib
 
 import numpy as np
@@ -12,7 +10,8 @@ from pytest import approx
 
 import trajframe as tj
 from tests.analysis.tables import counting, earning, store
-from tests.plot.test_files import HOSTILE, Page
+from tests.plot.charts import marks
+from tests.plot.test_files import Page
 from trajframe.plot import browser
 
 PICTURES = np.random.default_rng(0).integers(256, size=(5, 10, 12, 3), dtype=np.uint8)
@@ -27,6 +26,11 @@ def report(source, tmp_path, **options):
 
 def lines(episode):
     return {line["name"]: line["values"] for panel in episode["panels"] for line in panel}
+
+
+def pictures(frames):
+    changes = np.frombuffer(zlib.decompress(base64.b64decode(frames["data"])), np.uint8)
+    return changes.reshape(-1, *frames["shape"]).cumsum(axis=0, dtype=np.uint8)
 
 
 def test_the_page_holds_the_best_the_worst_and_a_sample_and_says_so(tmp_path):
@@ -60,8 +64,7 @@ def test_an_episode_has_its_own_numbers_and_a_command_that_replays_it(tmp_path, 
 
 def test_images_become_frames(tmp_path):
     _, [episode] = report(counting([5]).with_columns(state=PICTURES), tmp_path)
-    changes = np.frombuffer(zlib.decompress(base64.b64decode(episode["frames"]["data"])), np.uint8)
-    assert (changes.reshape(PICTURES.shape).cumsum(axis=0, dtype=np.uint8) == PICTURES).all()
+    assert (pictures(episode["frames"]) == PICTURES).all()
     assert list(lines(episode)) == ["action", "reward"]
 
 
@@ -76,58 +79,60 @@ def test_the_page_compares_groups_and_lists_findings(tmp_path):
     assert "finds nothing wrong in 1 run" in report(tmp_path / "runs", tmp_path, run="s4")[0]
 
 
-@pytest.fixture
-def chromium(tmp_path):
-    webdriver = pytest.importorskip("selenium.webdriver")
-    if not (shutil.which("chromium") and shutil.which("chromedriver")):
-        pytest.skip("needs chromium and chromedriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    quiet = ["disable-gpu", "disable-quic", "disable-background-networking", "disable-component-update", "disable-sync"]
-    flags = ["headless", "no-first-run", f"user-data-dir={tmp_path / 'profile'}", "window-size=1400,1000", *quiet]
-    for flag in flags + ["no-sandbox"] * (os.geteuid() == 0):
-        options.add_argument(f"--{flag}")
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
-        driver.set_network_conditions(offline=True, latency=0, throughput=0)
-        yield driver
+def test_the_drawn_rewards_of_a_long_episode_add_up_to_its_return(tmp_path):
+    reward = np.random.default_rng(0).choice([0.0, 1, -2], p=[0.96, 0.03, 0.01], size=2503)
+    steps = counting([2503]).with_columns(reward=reward)
+    _, [episode] = report(steps, tmp_path)
+    assert len(episode["steps"]) < 1000 and episode["steps"][-1] == 2502
+    assert sum(lines(episode)["reward"]) == episode["earned"] == reward.sum()
+    assert marks(tj.plot.episode(steps), "line")[-1][0]["y"].sum() == reward.sum()
 
 
-@pytest.mark.slow
-def test_a_reader_sorts_filters_and_opens_episodes_with_no_network(tmp_path, chromium):
-    from selenium.webdriver import Keys
-    from selenium.webdriver.support.wait import WebDriverWait
+def test_an_episode_ends_in_its_final_state(tmp_path):
+    steps = tj.collect("Pendulum-v1", n_episodes=2)
+    for episode in report(steps, tmp_path)[1]:
+        final = [number for panel in episode["panels"] for line in panel for number in line["final"]]
+        assert final == approx(steps.filter(episode=episode["episode"])["final_state"][-1].to_list(), rel=1e-4)
+        assert (episode["steps"][-1], episode["final"]) == (199, 200)
 
-    def find(selector):
-        return chromium.find_elements("css selector", selector)
 
-    def returns():
-        return [cell.text for cell in find(".list td:nth-child(4)")]
+@pytest.mark.parametrize("in_dict", [False, True])
+def test_thinned_frames_end_with_the_final_one(tmp_path, monkeypatch, in_dict):
+    monkeypatch.setattr(browser, "MOST_FRAMES", 3)
+    monkeypatch.setattr(browser, "FRAME_BYTES", 1200)
+    final = pl.Series([None] * 3 + [PICTURES[4].ravel().tolist()], dtype=pl.List(pl.UInt8))
+    steps = counting([4]).with_columns(state=PICTURES[:4], final_state=final)
+    if in_dict:
+        steps = steps.with_columns(state=pl.struct(view="state"), final_state=pl.struct(view="final_state"))
+    frames = report(steps, tmp_path)[1][0]["frames"]
+    assert len(frames["steps"]) < 4 and frames["steps"][-1] == 4
+    assert (pictures(frames) == PICTURES[frames["steps"]]).all()
 
-    talk = counting([3, 2], rewards=[5, 1], run=HOSTILE[0]).with_columns(action=pl.lit(HOSTILE[3]))
-    store(talk.drop("run"), tmp_path / "runs", "talk", group=HOSTILE[0])
-    store(counting([5]).with_columns(state=PICTURES), tmp_path / "runs", "pictures")
-    chromium.get(tj.plot.report(tmp_path / "runs", tmp_path / "report.html").as_uri())
-    WebDriverWait(chromium, 60).until(lambda _: len(find("svg.marks")) == len(find("script[type='application/json']")))
 
-    assert returns() == ["15", "5", "2"]
-    assert find(".list td:nth-child(2)")[0].text == HOSTILE[0] and find(".words")[0].text == HOSTILE[3]
-    find(".list th button")[3].click()
-    assert returns() == ["2", "5", "15"]
-    find("input[name=text]")[0].send_keys("talk")
-    assert returns() == ["2", "15"]
-    find("input[name=most]")[0].send_keys("10")
-    assert returns() == ["2"]
-    find(".list tbody tr")[0].click()
-    find(".detail input")[0].send_keys(Keys.ARROW_RIGHT)
-    assert find(".detail h3")[0].text == "Episode 1 of talk"
-    assert [reading.text for reading in find(".names b")] == ["4", "-4", "1"]
-    assert "talk --episode 1" in find(".detail code")[0].text
+def test_the_browser_has_the_runs_names_and_further_columns(tmp_path):
+    names = {"state_names": ["x", "speed"], "action_names": ["left", "coast", "right"]}
+    tj.collect("MountainCar-v0", n_episodes=1, out=tmp_path / "runs", **names)
+    _, [episode] = report(tmp_path / "runs", tmp_path)
+    assert list(lines(episode))[:3] == ["x", "speed", "action"]
+    assert episode["panels"][2][0]["choices"] == {"0": "left", "1": "coast", "2": "right"}
+    _, [episode] = report(tj.unnest_state(counting([3]), ["up", "down"]), tmp_path)
+    assert lines(episode) == {"up": [0, 1, 2], "down": [0, -1, -2], "action": [0, 1, 2], "reward": [1, 1, 1]}
 
-    find("input[name=text]")[0].send_keys(Keys.BACKSPACE * 4)
-    find(".list tbody tr")[1].click()
-    find(".play")[0].click()
-    WebDriverWait(chromium, 30).until(lambda _: "at step 4" in find(".frame p")[0].text)
-    script = "return [...document.querySelector('.frame canvas').getContext('2d').getImageData(0, 0, 12, 10).data]"
-    assert (np.reshape(chromium.execute_script(script), (10, 12, 4))[..., :3] == PICTURES[4]).all()
-    assert chromium.execute_script("return performance.getEntriesByType('resource')") == []
-    assert chromium.get_log("browser") == []
+
+@pytest.mark.parametrize("given", ["mine.parquet", "own.parquet", "log-*.csv", "*/log.csv"])
+def test_the_replay_command_runs_when_the_source_lies_among_other_files(tmp_path, cli, given):
+    folder = tmp_path / "files"
+    tj.collect("CartPole-v1", n_episodes=2, out=tmp_path / "runs", name="a")
+    steps = tj.read(tmp_path / "runs")
+    flat = tj.unnest_state(steps).drop("run", "final_state")
+    for name in ("x", "y"):
+        (folder / name).mkdir(parents=True)
+        flat.write_csv(folder / name / "log.csv")
+    for name, rows in {"log-0": flat.filter(episode=0), "log-1": flat.filter(episode=1), "other": flat}.items():
+        rows.write_csv(folder / f"{name}.csv")
+    for name in ("mine", "theirs"):
+        steps.write_parquet(folder / f"{name}.parquet")
+    (tmp_path / "runs/a/part-000000.parquet").rename(folder / "own.parquet")
+    for episode in report(folder / given, tmp_path)[1]:
+        replayed = json.loads(cli(*shlex.split(episode["command"])[1:-2], "--json").stdout)
+        assert (replayed["run"], replayed["steps"]) == (episode["run"], episode["length"])

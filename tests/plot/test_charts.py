@@ -67,6 +67,15 @@ def test_each_runs_histogram_counts_its_complete_episodes():
     assert any("4 complete episodes; 1 incomplete" in line for line in texts(chart))
 
 
+@pytest.mark.parametrize("values", [(0, 1), (-1, 0, 1), (0, 100), (0.0, 0.1, 0.5)])
+def test_returns_that_take_few_values_have_a_bar_for_each(values):
+    counts = [3, 1, 2][: len(values)]
+    [[bars]] = marks(tj.plot.return_distribution(earning(np.repeat(values, counts))), "rect")
+    assert ((bars["left"] + bars["right"]) / 2).to_list() == approx(values)
+    assert bars["episodes"].to_list() == counts
+    assert (bars["left"][1:] > bars["right"][:-1]).all()
+
+
 def test_a_perfect_critic_lies_on_the_diagonal_at_the_runs_own_gamma(tmp_path):
     steps = counting([5, 9, 4], endings=["terminated", "truncated", "unfinished"])
     remaining = (pl.len() - pl.col("step")).over("episode")
@@ -101,6 +110,44 @@ def test_an_episode_shows_its_own_rows_in_step_order():
     assert len(marks(tj.plot.episode(steps.drop("reward")), "line")) == 4
     with pytest.raises(tj.TrajframeError, match="no episode 7 in a"):
         tj.plot.episode(steps, episode=7)
+
+
+def test_an_episode_has_its_named_entries_and_further_columns():
+    steps = tj.unnest_state(counting([3]), ["up", "down"]).with_columns(fuel=pl.col("step") * 2, word=pl.lit("a"))
+    chart = tj.plot.episode(steps)
+    assert [line["y"].to_list() for [line] in marks(chart, "line")[:3]] == [[0, 1, 2], [0, -1, -2], [0, 2, 4]]
+    assert {"up", "down", "fuel"} <= set(texts(chart))
+
+
+def test_the_charts_use_a_runs_names_as_text(tmp_path):
+    actions = ["a'] + \\", 'b" </script>', "constructor"]
+    tj.write(counting([3]), tmp_path, name="a", state_names=["up", "down"], action_names=actions)
+    assert {"up", "down", *actions} <= {label.strip() for label in texts(tj.plot.episode(tmp_path))}
+    assert {"up", *actions} <= {label.strip() for label in texts(tj.plot.visitation(tmp_path, "action", "up"))}
+
+
+def test_visitation_splits_by_a_column_that_has_one_value_in_each_episode():
+    steps = counting([2, 1, 3]).with_columns(state="action", outcome=pl.when("done").then(10 - pl.col("episode") % 2))
+    chart = tj.plot.visitation(steps, by=["run", "outcome"])
+    assert [(bars["x"] + 0.5).to_list() for [bars] in marks(chart, "rect")] == [[2], [0, 1, 3, 4, 5]]
+    assert [panel["title"]["subtitle"] for panel in chart.to_dict()["concat"]] == [
+        ["a", "outcome = 9"],
+        ["a", "outcome = 10"],
+    ]
+    with pytest.raises(tj.TrajframeError, match="'action' changes within episode 0 of a"):
+        tj.plot.visitation(steps, by="action")
+
+
+def test_each_of_many_long_names_is_whole_in_a_legend_with_a_colour_of_its_own():
+    names = [f"ppo_halfcheetah_lr0.0003_clip0.2_entropy0.01_variant{n}" for n in range(23)]
+    steps = pl.concat(earning([n, n + 1], run=name) for n, name in enumerate(names))
+    chart = tj.plot.learning_curve(steps)
+    scales = [panel["layer"][0]["encoding"]["color"]["scale"] for panel in chart.to_dict()["concat"]]
+    assert [name for scale in scales for name in scale["domain"]] == names
+    assert all(len(set(scale["range"])) == len(scale["domain"]) <= 10 for scale in scales)
+    assert "".join(names[:7]) in "".join(texts(chart)) and names[-1] in "".join(texts(chart))
+    [apart] = tj.plot.learning_curve(steps, run=names[::10]).to_dict()["concat"]
+    assert len(set(apart["layer"][0]["encoding"]["color"]["scale"]["range"])) == 3
 
 
 def test_a_chart_of_many_rows_is_small():

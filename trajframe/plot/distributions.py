@@ -42,7 +42,8 @@ from trajframe.table.schema import KEY
 
 _SAMPLE_ROWS = 500_000
 _VALUE_BINS = 36
-_MOST_TICKS = 12
+# Of the values that returns take: how many get a tick each, and how many have their counts written beside their bars.
+_MOST_TICKS, _MOST_COUNTS = 12, 4
 IQM_MEANS = "the interquartile mean: the mean of the middle half, without the lowest and the highest quarter"
 
 
@@ -127,7 +128,7 @@ def _binned(members: Sequence[_Earnings], bins: int) -> tuple[pl.DataFrame, list
     )
     runs = table.group_by("rank").agg(iqm=iqm(earned)).sort("rank").hstack(names)
     counts = table.group_by("rank", low=low).len("episodes").join(runs, on="rank").sort("rank", "low")
-    low, margin = pl.col("low"), width * (0.15 if are_few else 0.04)
+    low, margin = pl.col("low"), width * (0.25 if are_few and len(values) <= _MOST_COUNTS else 0.04)
     edges = counts.with_columns(high=low + width, left=low + margin, right=low + width - margin)
     return edges, values.tolist() if are_few else []
 
@@ -160,14 +161,20 @@ def _histograms(
         alt.Chart().mark_rule(color="black", strokeWidth=1.5).encode(x=alt.X("mean(iqm):Q", title="episode return"))
     )
     layers = alt.layer(bars, middle, data=draw(table).data).properties(**size)
+    if 0 < len(values) <= _MOST_COUNTS:
+        counted = alt.Chart().mark_text(align="left", baseline="bottom", dx=4)
+        beside = alt.X("right:Q", title="episode return")
+        layers.layer.append(counted.encode(x=beside, y=alt.datum(0), text=alt.Text("episodes:Q", format=",")))
     if len(members) == 1:
         return layers
     header = alt.Header(
         labelAngle=0, labelAlign="left", labelFontSize=11, titleFontWeight="normal", titleFontSize=12, **WRAPPED_LABELS
     )
+    if (least := row_height(table["run"].unique().to_list())) > row_height([""]):
+        header.labelAnchor, header.labelBaseline = "end", "top"
     order = alt.EncodingSortField("rank", "min")
     rows = alt.Row("run:N", title="episodes, each run on its own scale", header=header, sort=order)
-    usual = max(20, min(90, 300 // len(members)), row_height(table["run"].unique().to_list()))
+    usual = max(20, min(90, 300 // len(members)), least)
     each = usual if height is None else max(4, (size["height"] + 5) // len(members) - 5)
     low = layers.properties(height=each)
     return cast(Panel, low.facet(row=rows, spacing=5).resolve_scale(y="independent"))

@@ -161,7 +161,7 @@ def _panel(logs: Sequence[_Log], name: str, colours: alt.Color) -> Panel:
     title = _OWN_TITLES.get(name, name) if all(log.is_ours for log in logs) else name
     y = alt.Y(f"{field}:Q", title=wrapped(text(title)), scale=scale, axis=axis)
     base = draw(table).encode(x=clock(max(table["global_step"])), y=y, color=colours, detail="run:N")
-    opacity = 0.9 if len(logs) < 6 else 0.5
+    opacity = 0.9 if len(logs) < 6 or len({log.series for log in logs}) == len(logs) else 0.5
     has_points = name == "backtracks" or table["run"].is_unique().any()
     marks = (
         base.mark_circle(size=16, opacity=opacity) if has_points else base.mark_line(strokeWidth=1.2, opacity=opacity)

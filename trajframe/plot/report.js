@@ -16,7 +16,7 @@ async function drawChart(place, json, room) {
   for (let tries = 0; tries < 6; tries++) {
     spec = Object.assign(JSON.parse(json), { columns });
     for (const panel of spec.concat) sizeOf(panel).width = width;
-    if (isTight) Object.assign(spec.config.legend, { orient: "bottom", symbolDirection: "vertical" });
+    if (isTight) Object.assign(spec.config.legend, { orient: "bottom", columns: Math.floor(room / 300) });
     drawn?.finalize();
     drawn = await vegaEmbed(place, spec, { actions: ACTIONS, renderer: "svg" });
     const excess = place.querySelector("svg.marks").width.baseVal.value - room;
@@ -225,6 +225,8 @@ function lineView(lines, steps, x, pointAt) {
       if ((values[place - 1] ?? null) === null) return `M${across},${down}h0`;
       return isWhole ? `H${across}V${down}` : `L${across},${down}`;
     });
+    // The last action and reward hold until the final state.
+    if (isWhole) moves.push(`H${WIDTH}`);
     return shape("path", { d: moves.join(""), stroke: COLOURS[number] });
   });
   const zero = low < 0 && high > 0 ? [shape("path", { d: `M0,${y(0)}H${WIDTH}`, stroke: "#d8dce1" })] : [];
@@ -240,7 +242,7 @@ function lineView(lines, steps, x, pointAt) {
     if (lines.length > 1) label.style.color = COLOURS[number];
     return label;
   });
-  const ends = (high > low ? [high, low] : known.slice(0, 1)).map((value) => element("span", {}, written(value, 3)));
+  const ends = (high > low ? [high, low] : known.slice(0, 1)).map((value) => element("span", {}, lines[0].choices?.[value] ?? written(value, 3)));
   return {
     node: element("div", { className: "panel" }, element("div", { className: "names" }, ...labels), chart, element("div", { className: "ends" }, ...ends)),
     moveTo(place, step) {

@@ -149,17 +149,16 @@ class Report:
         """A table over runs, and one over episodes for the fixed policies, unless the first gives every interval."""
         runs, keys = self._series.runs, label_keys(self.by)
         fixed = [(run, name) for run, name in self._series.named() if run in self._fixed]
-        are_alone = len({(run.info.env, name) for run, name in fixed}) == len(fixed)
         can_list = 0 < len(fixed) <= _MOST_SCORES
         tables = {}
-        if not (can_list and are_alone and len(fixed) == len(runs)):
+        if not (can_list and len({(run.info.env, name) for run, name in fixed}) == len(runs)):
             of_runs = (
                 f"A run's score is the mean return of its last {self.last:,} episodes, or of all if it was collected."
             )
             tables[of_runs] = self._compare(runs, keys, "run", self.last)
         if can_list and (not tables or any(table["mean_low"].has_nulls() for table in tables.values())):
             of_episodes = "Each of these runs is of one fixed policy, so its episodes' returns are the scores."
-            apart = keys if are_alone else [*keys, "run"]
+            apart = ["run"] if tables else keys
             tables[of_episodes] = self._compare([run for run, _ in fixed], apart, "episode", MOST_STEPS)
         html = "".join(
             remark_html(of) + table_html(readable(table), are_numbers(table)) for of, table in tables.items()

@@ -7,7 +7,7 @@ import polars as pl
 
 from trajframe.analysis.progress import episodes_of, read_episodes
 from trajframe.formats.sources import Run
-from trajframe.plot.style import BLUE, GREY, WRAPPED_LABELS, Chart, draw, finish, panel_title, row_height, sized, text
+from trajframe.plot.style import BLUE, GREY, ROW_LABELS, Chart, draw, finish, panel_title, row_height, sized, text
 
 
 def fixed_runs(runs: Sequence[Run]) -> list[Run]:
@@ -42,7 +42,7 @@ def scores_chart(comparison: pl.DataFrame, env: str | None, width: int | None, h
     )
     size, panels = sized((520, 100), width, height), []
     x = alt.X("mean:Q", title="mean return", scale=alt.Scale(zero=False, padding=12), axis=alt.Axis(tickCount=6))
-    y = alt.Y("name:N", title=None, sort=None, axis=alt.Axis(grid=True, **WRAPPED_LABELS))
+    y = alt.Y("name:N", title=None, sort=None, axis=alt.Axis(grid=True, **ROW_LABELS))
     numbers = [alt.Tooltip(f"{name}:Q", format=".5~g") for name in ("mean", "low", "high")]
     for (name,), own in table.partition_by("env", as_dict=True).items():
         base = draw(own).encode(y=y, tooltip=["name:N", *numbers])

@@ -15,7 +15,7 @@ import polars as pl
 
 from trajframe.analysis.inputs import StepsOrSource, runs_of
 from trajframe.analysis.progress import label_keys, labels
-from trajframe.errors import TrajframeError, require_whole
+from trajframe.errors import TrajframeError, option, require_whole
 from trajframe.formats.sources import Run, select_runs
 from trajframe.store.parts import Names
 
@@ -36,7 +36,7 @@ _COLOURS = (
 _LOOK: dict[str, Any] = {
     "view": {"stroke": None},
     "axis": {"labelFontSize": 11, "titleFontSize": 12, "titleFontWeight": "normal", "gridColor": "#eceef1"},
-    "legend": {"labelFontSize": 12, "titleFontSize": 12},
+    "legend": {"labelFontSize": 12, "titleFontSize": 12, "rowPadding": 4},
     "title": {"fontSize": 13, "subtitleFontSize": 12, "subtitleColor": GREY},
 }
 # A panel names as many lines as there are strong colours. More lines get more panels, up to `_MOST_NAMES` of them.
@@ -44,10 +44,10 @@ _NAMES_IN_A_PANEL, _MOST_NAMES = 10, 120
 # One line of a long name, which ends at a separator if it can. Long names often differ only at their ends, so none is
 # cut short. Python and JavaScript read this pattern alike.
 _LINE = "(?=.{29})(.{12,27}[-_ /,]|.{28})"
-WRAPPED_LABELS: dict[str, Any] = {
-    "labelExpr": rf"split(replace(datum.value, regexp('{_LINE}', 'gu'), '$1\n'), '\n')",
-    "labelLimit": 400,
-}
+_LINES = rf"split(replace(datum.value, regexp('{_LINE}', 'gu'), '$1\n'), '\n')"
+WRAPPED_LABELS: dict[str, Any] = {"labelExpr": _LINES, "labelLimit": 400}
+# Vega centres only a label's first line on its row.
+ROW_LABELS = WRAPPED_LABELS | {"labelOffset": {"expr": f"6.5 - 6.5 * length({_LINES})"}}
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
 _INHERITED = re.compile(r"constructor|to(Locale)?String|valueOf|hasOwnProperty|isPrototypeOf|propertyIs\w+|__\w+__")
 
@@ -73,7 +73,7 @@ def panel_title(name: str, *remarks: str) -> alt.Title:
 
 def row_height(names: Sequence[str]) -> int:
     """The pixels that the longest of `names` needs as a wrapped label."""
-    return 13 * max(len(wrapped(name)) for name in names)
+    return 16 * max(len(wrapped(name)) for name in names) - 3
 
 
 def named_ticks(names: Mapping[int, str]) -> dict[str, Any]:
@@ -102,7 +102,7 @@ class Series(NamedTuple):
         everyone, keys = runs_of(source), label_keys(by)
         parts = zip(*(labels(everyone, key) for key in keys), strict=True)
         names = {each: text(", ".join(map(str, own))) for each, own in zip(everyone, parts, strict=True)}
-        colours = dict(zip(dict.fromkeys(names.values()), cycle(_COLOURS)))
+        colours = dict(zip(dict.fromkeys(names.values()), cycle(_COLOURS[:_NAMES_IN_A_PANEL])))
         chosen = select_runs(everyone, run=run, env=env)
         return cls(chosen, [names[each] for each in chosen], colours, text(", ".join(keys)))
 
@@ -134,7 +134,7 @@ class Series(NamedTuple):
             count = -(-len(groups) // _NAMES_IN_A_PANEL)
             for place in range(count):
                 pairs = list(chain(*groups[len(groups) * place // count : len(groups) * (place + 1) // count]))
-                colours = self.colour([name for _, name in pairs], orient="bottom", direction="vertical")
+                colours = self.colour([name for _, name in pairs], orient="bottom", columns=1)
                 part = f", {place + 1} of {count}" if count > 1 else ""
                 sheets.append(Sheet(title + part, [run for run, _ in pairs], colours))
         return sheets
@@ -150,6 +150,8 @@ class Sheet(NamedTuple):
 
 def with_legends(chart: Chart, sheets: Sequence[Sheet]) -> Chart:
     """`chart` with a legend in each panel, unless all of `sheets` have the same."""
+    if sheets[0].colours["legend"] is None:
+        chart.title.subtitle.append(f"There are too many groups to name. Choose with {option('run')}.")
     if any(sheet.colours is not sheets[0].colours for sheet in sheets):
         chart.resolve = alt.Resolve(scale=alt.ScaleResolveMap(color="independent"))
     return chart

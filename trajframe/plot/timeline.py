@@ -15,7 +15,7 @@ from trajframe.plot.states import choices_of, further_columns, has_pictures, num
 from trajframe.plot.style import (
     BLUE,
     ORANGE,
-    WRAPPED_LABELS,
+    ROW_LABELS,
     Chart,
     NothingToDraw,
     draw,
@@ -190,7 +190,7 @@ def _heatmap(rows: pl.DataFrame, entries: Sequence[Entry], column: str, x: alt.X
         scale=alt.Scale(scheme="blueorange", domain=[-2.5, 2.5], clamp=True),
         legend=alt.Legend(gradientLength=60),
     )
-    y = alt.Y("entry:N", title=title, sort=None, axis=alt.Axis(**WRAPPED_LABELS))
+    y = alt.Y("entry:N", title=title, sort=None, axis=alt.Axis(**ROW_LABELS))
     height = len(places) * row_height([entries[place].name for place in places])
     return _tall(draw(cells).mark_rect(clip=True).encode(x=x, x2="until:Q", y=y, color=shade), height)
 
