@@ -17,8 +17,9 @@ LONG = [f"ppo_halfcheetah_lr0.0003_clip0.2_entropy0.01_variant{n}" for n in rang
 MEASURE_CHARTS = """
 return [...document.querySelectorAll('.chart')].map((chart) => {
   const texts = [...chart.querySelectorAll('svg.marks text')].filter((text) => text.textContent);
-  const size = (text) => parseFloat(getComputedStyle(text).fontSize) * Math.hypot(text.getScreenCTM().a, text.getScreenCTM().b);
-  return [chart.scrollWidth - chart.clientWidth, Math.min(...texts.map(size)), texts.map((text) => text.textContent).join(' ')];
+  const scale = ({ a, b }) => Math.hypot(a, b);
+  const sizes = texts.map((text) => parseFloat(getComputedStyle(text).fontSize) * scale(text.getScreenCTM()));
+  return [chart.scrollWidth - chart.clientWidth, Math.min(...sizes), texts.map((text) => text.textContent).join(' ')];
 })"""
 
 
