@@ -13,6 +13,7 @@ import trajframe as tj
 from tests.analysis.tables import counting, earning, store
 from tests.plot.charts import marks
 from tests.plot.test_files import Page
+from trajframe.analysis.tables import readable
 from trajframe.plot import browser
 from trajframe.plot.style import Series
 
@@ -81,7 +82,7 @@ def test_the_page_compares_groups_and_lists_findings(tmp_path):
         steps = earning([seed, seed]).with_columns(logprob=np.nan if seed == 3 else -1.0)
         store(steps, tmp_path / "runs", f"s{seed}", group="low" if seed < 12 else "high")
     text, held = report(tmp_path / "runs", tmp_path)
-    assert "17.5 [" in text and "0.0 [0.0, 0.0]" in text
+    assert "17.5 [" in text and " ".join(readable(tj.compare(tmp_path / "runs"))[2]) in text
     assert "error not_finite s3" in text
     assert len(held) == 48
     assert "finds nothing wrong in 1 run" in report(tmp_path / "runs", tmp_path, run="s4")[0]

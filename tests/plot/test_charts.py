@@ -23,8 +23,17 @@ def test_the_band_spans_a_groups_runs_and_a_longer_run_goes_on_alone():
 def test_a_confidence_band_is_that_of_the_mean():
     scores = np.random.default_rng(0).normal(size=20)
     steps = pl.concat(earning([score] * 2, run=str(seed), group="g") for seed, score in enumerate(scores))
-    [[band]] = marks(tj.plot.learning_curve(steps, band="ci"), "area")
+    [[band]] = marks(tj.plot.learning_curve(steps, band="percentile"), "area")
     assert band["high"][0] - band["low"][0] == approx(2 * 1.96 * scores.std() / 20**0.5, rel=0.1)
+    [[band]] = marks(tj.plot.learning_curve(steps, band="ci"), "area")
+    assert band["low", "high"].row(0) == approx(tj.compare(steps)["mean_low", "mean_high"].row(0))
+
+
+def test_a_chart_says_that_a_band_is_withheld():
+    with pytest.warns(tj.TrajframeNote, match="withheld"):
+        chart = tj.plot.learning_curve(pl.concat(earning([1, 2], run=run, group="g") for run in "abc"), band="ci")
+    assert marks(chart, "area")[0][0]["low"].count() == 0
+    assert "A band is withheld" in " ".join(texts(chart))
 
 
 def test_without_a_clock_episodes_follow_one_another_and_incomplete_ones_only_take_time():

@@ -90,7 +90,7 @@ def check_charts(browser):
 
 def check_that_a_clicked_episode_is_in_view(browser):
     for place in (5, 1):
-        row = find(browser, ".list tbody tr")[place]
+        row = find(browser, ".list td:first-child")[place]
         browser.execute_script("arguments[0].scrollIntoView({block: 'end'})", row)
         row.click()
         assert opened_episode(browser).endswith(f"of {column(browser, 'run')[place]}")
@@ -113,7 +113,7 @@ def check_sorting_and_finding(browser):
 def check_keys(browser):
     from selenium.webdriver import Keys
 
-    find(browser, ".list tbody tr")[0].click()
+    find(browser, ".list td")[0].click()
     find(browser, ".detail input")[0].send_keys(Keys.ARROW_RIGHT)
     assert [reading.text for reading in find(browser, ".names b")] == ["4", "-4", "100"]
     assert find(browser, ".words")[0].text == HOSTILE[3] and "talk --episode 1" in find(browser, ".detail code")[0].text

@@ -7,6 +7,7 @@ import altair as alt
 import numpy as np
 import polars as pl
 
+from trajframe.analysis.continuations import joined
 from trajframe.analysis.curves import BANDS, across_runs, require_curve_options, run_curves
 from trajframe.analysis.inputs import StepsOrSource
 from trajframe.formats.sources import Run
@@ -40,7 +41,7 @@ def learning_curve(
     source: StepsOrSource,
     *,
     by: str | Sequence[str] = "group",
-    band: Literal["range", "ci"] = "range",
+    band: Literal["range", "ci", "percentile"] = "range",
     points: int = 60,
     run: Names = None,
     env: Names = None,
@@ -58,28 +59,34 @@ def learning_curve(
     >>> tj.plot.learning_curve(steps, points=5, width=240, height=160).save("curve.pdf")
     """
     points, series = require_curve_options(band, points), Series.of(source, by, run, env)
-    curves = run_curves(series.runs, points)
-    if not (drawn := {each: _Curve(each, name, curves[each]) for each, name in series.named() if each in curves}):
+    names = {model: series.names[place] for place, model in joined(series.runs, series.names).items()}
+    curves = run_curves(list(names), points)
+    if not (drawn := {each: _Curve(each, names[each], curve) for each, curve in curves.items()}):
         raise NothingToDraw("no run has a complete episode with a finite return, so there is no learning curve.")
     sheets = series.sheets([(each, curve.series) for each, curve in drawn.items()])
     columns, size = grid(len(sheets), width, height)
-    envs, panels = gather(sheets, lambda sheet: env_title(sheet.runs[0])), []
-    for own in envs.values():
+    panels, is_withheld = [], False
+    for own in gather(sheets, lambda sheet: env_title(sheet.runs[0])).values():
         # The panels of one environment have the same axes, so that their lines can be compared.
         extent = pl.concat(curves[each] for sheet in own for each in sheet.runs)
         span = extent["mean_return"].to_numpy()
         scale = alt.Scale(zero=False, domain={"unionWith": [span.min(), span.max()]} if own[1:] else alt.Undefined)
         x, y = clock(max(extent["global_step"])), alt.Y("mean_return:Q", title="episode return", scale=scale)
         for sheet in own:
-            panel = _returns_panel([drawn[each] for each in sheet.runs], x, y, sheet.colours, band, points)
+            means, tails = _group_means([drawn[each] for each in sheet.runs], band, points)
+            is_withheld |= means["low"].has_nulls()
+            panel = _returns_panel(means, tails, x, y, sheet.colours)
             panels.append(panel.properties(title=panel_title(sheet.title), **size))
     has_bands = len({(curve.series, each.info.env) for each, curve in drawn.items()}) < len(drawn)
     subtitle = f"Line: mean over a group's runs. Band: {BANDS[band]}." if has_bands else "A line for each run."
+    if is_withheld:
+        subtitle += " A band is withheld for a single run, and where a group's runs are all equal."
     title = "Learning curves" if len(drawn) > 1 else "Learning curve"
     return with_legends(finish(panels, columns, size["width"], title, subtitle), sheets)
 
 
-def _returns_panel(curves: Sequence[_Curve], x: alt.X, y: alt.Y, colours: alt.Color, band: str, points: int) -> Panel:
+def _group_means(curves: Sequence[_Curve], band: str, points: int) -> tuple[pl.DataFrame, list[pl.DataFrame]]:
+    """Each group's mean and band, and the `_tails` of the runs that share a group."""
     means, tails = [], []
     for series, members in gather(curves, lambda curve: curve.series).items():
         shared = across_runs([member.points for member in members], band, points)
@@ -89,12 +96,14 @@ def _returns_panel(curves: Sequence[_Curve], x: alt.X, y: alt.Y, colours: alt.Co
             )
         )
         tails += [_tails(member, shared) for member in members if len(members) > 1]
+    return pl.concat(means), tails
+
+
+def _returns_panel(table: pl.DataFrame, tails: list[pl.DataFrame], x: alt.X, y: alt.Y, colours: alt.Color) -> Panel:
     numbers = [alt.Tooltip("global_step:Q", format=",.0f"), alt.Tooltip("mean_return:Q", format=".5~g")]
-    table = pl.concat(means)
     base = draw(table).encode(x=x, color=colours)
-    layers = [
-        base.mark_line(strokeWidth=2 if len(means) < 20 else 1).encode(y=y, tooltip=["series:N", "runs:Q", *numbers])
-    ]
+    width = 2 if table["series"].n_unique() < 20 else 1
+    layers = [base.mark_line(strokeWidth=width).encode(y=y, tooltip=["series:N", "runs:Q", *numbers])]
     if tails:
         layers.insert(0, base.mark_area(opacity=0.2).encode(y=alt.Y("low:Q", title="episode return"), y2="high:Q"))
     if (lone := table.filter(pl.col("series").is_unique())).height:

@@ -81,7 +81,9 @@ function browser(root, episodes) {
   const names = Object.keys(COLUMNS).filter((name) => isUseful[name] ?? true);
   const order = { name: "earned", direction: -1 };
   const search = element("input", { type: "search", name: "text", placeholder: "episode number or words", oninput: list });
-  search.onkeydown = (event) => event.key === "Enter" && body.firstChild?.click();
+  search.onkeydown = (event) => {
+    if (event.key === "Enter") body.firstChild?.click();
+  };
   const absent = element("p", { role: "status" });
   const [least, most] = ["least", "most"].map((name) => element("input", { type: "number", name, step: "any", oninput: list }));
   const count = element("span", { className: "count" });

@@ -64,7 +64,8 @@ _ESTIMATES = {
     "IQM": f"{IQM_MEANS}. A few outliers move it less than they move the mean.",
     "P(improvement)": "the chance that a score of this group is above one of the baseline, with a tie counted as half. "
     "At 0.5 neither is better.",
-    "[low, high]": "a 95% confidence interval. Where there is none, a note says why.",
+    "[low, high]": "a 95% confidence interval. One over runs needs several runs in a group. If one is missing for "
+    "another reason, a note gives it.",
 }
 
 
@@ -170,6 +171,8 @@ class Report:
 
     def _compare(self, runs: list[Run], keys: list[str], unit: Literal["run", "episode"], last: int) -> pl.DataFrame:
         by = ["env", *keys] if len({run.info.env for run in runs}) > 1 else keys
+        # That note's advice is for `compare`, and the terms say the same. `_section` undoes this.
+        warnings.filterwarnings("ignore", "an interval needs several runs")
         try:
             return compare(Opened([], runs), by=by, unit=unit, last=last)
         except TrajframeError as error:
