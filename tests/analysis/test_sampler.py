@@ -56,6 +56,7 @@ def test_the_sampler_agrees_with_a_slow_loop(steps, columns, pad, chunk_rows):
     expected = list(slow_rows(steps, columns, pad))
     with warnings.catch_warnings(action="ignore"), pytest.MonkeyPatch.context() as patch:
         patch.setattr(loading, "rows_within", lambda *_: chunk_rows)
+        patch.setattr("trajframe.analysis.feeding.sampler._MOST_LISTED_ROWS", chunk_rows)
         if not expected:
             with pytest.raises(tj.TrajframeError, match="no row has"):
                 tj.Sampler(steps, columns, pad=pad)

@@ -15,9 +15,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from io import BytesIO
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from trajframe import __version__
 from trajframe.analysis.feeding.building import INDEX_PREFIX, write_arrays
@@ -35,7 +37,28 @@ from trajframe.table.flags import FLAGS, ends_episode
 from trajframe.table.schema import KEY
 
 CHUNK_BYTES = 64 * 2**20
+_BLOCK_BYTES = 32 * 2**20
 _PREFIX = "_sampler-"
+
+
+class _MemoryFile:
+    """Bytes that end up in NumPy's own memory, whose huge pages make random reads faster."""
+
+    def __init__(self) -> None:
+        self._blocks = [bytearray()]
+
+    def write(self, data: bytes) -> None:
+        if len(self._blocks[-1]) > _BLOCK_BYTES:
+            self._blocks.append(bytearray())
+        self._blocks[-1] += data
+
+    def drain(self) -> NDArray[np.uint8]:
+        """Each block is freed once it is copied, so the bytes are never held twice."""
+        array = np.empty(stop := sum(map(len, self._blocks)), np.uint8)
+        while self._blocks:
+            block = np.frombuffer(self._blocks.pop(), np.uint8)
+            array[stop - len(block) : stop], stop = block, stop - len(block)
+        return array
 
 
 def load_arrays(source: Any, names: Sequence[str], cache: StrPath | None) -> StepArrays:
@@ -44,14 +67,14 @@ def load_arrays(source: Any, names: Sequence[str], cache: StrPath | None) -> Ste
     scans, files = _open(source, names)
     query = _query(scans, names)
     if folder is None:
-        buffers: list[BytesIO] = []
+        buffers: list[_MemoryFile] = []
 
-        def new_buffer() -> BytesIO:
-            buffers.append(BytesIO())
-            return buffers[-1]
+        def new_buffer() -> IO[bytes]:
+            buffers.append(_MemoryFile())
+            return cast(IO[bytes], buffers[-1])
 
         layouts = write_arrays(_chunks(query), new_buffer, BytesIO)
-        return StepArrays.of(layouts, [buffer.getvalue() for buffer in buffers])
+        return StepArrays.of(layouts, [buffer.drain() for buffer in buffers])
     if files:
         manifest = _manifest_path(folder, query, fingerprint(files))
         return _cached(manifest) or _publish(manifest, _build(_chunks(query), folder))

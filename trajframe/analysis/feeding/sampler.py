@@ -14,6 +14,7 @@ from trajframe.errors import TrajframeError, counted, note, require_whole, warn
 
 _BLOCK_ROWS = 2**20
 _MOST_OFFSET = 2**31
+_MOST_LISTED_ROWS = 2**24
 
 
 class _Window(NamedTuple):
@@ -27,6 +28,27 @@ class _Window(NamedTuple):
     offsets: NDArray[np.int64]
     has_mask: bool
     reads_final: bool = False
+
+
+class _Offer(NamedTuple):
+    """The `length` rows that a sampler offers, which are numbered from 0.
+
+    For each stretch, `ends` has how many there are up to its end, and `shifts` turns their numbers into table rows.
+    `stretch_of` has each one's stretch, which is quicker than a search. It is empty where it would be too large.
+    """
+
+    length: int
+    ends: NDArray[np.int64]
+    shifts: NDArray[np.int64]
+    stretch_of: NDArray[np.integer[Any]]
+
+    def locate(self, offered: NDArray[np.int64]) -> tuple[NDArray[np.intp], NDArray[np.int64]]:
+        """The stretch and the table's row for each of these rows on offer."""
+        if len(self.stretch_of):
+            stretches = self.stretch_of.take(offered).astype(np.intp)
+        else:
+            stretches = self.ends.searchsorted(offered, "right")
+        return stretches, offered + self.shifts.take(stretches)
 
 
 class Sampler:
@@ -49,7 +71,7 @@ class Sampler:
 
     >>> steps = pl.DataFrame({"state": [1, 2, 3], "final_state": [None, None, 4], "done": [0, 0, 1]})
     >>> tj.Sampler(steps, ["state", "next_state"]).sample(2)
-    {'state': array([3, 2]), 'next_state': array([4, 3])}
+    {'state': array([2, 1]), 'next_state': array([3, 2])}
     >>> tj.Sampler(steps, {"state": range(-2, 1)})[1]
     {'state': array([1, 1, 2]), 'state_mask': array([False,  True,  True])}
     """
@@ -93,13 +115,13 @@ class Sampler:
         if self._process != os.getpid():
             self._process, self._generator = os.getpid(), np.random.default_rng([self._seed, _worker_seed()])
         if self._weights is None:
-            return self._batch(self._generator.integers(len(self), size=n))
+            return self._batch((self._generator.random(n) * self._offer.length).astype(np.int64))
         cumulative = self._cumulative_weights
         # The draws lie in (0, total], so none falls on a row of no weight or beyond the last.
         return self._batch(cumulative.searchsorted((1 - self._generator.random(n)) * cumulative[-1]))
 
     def __len__(self) -> int:
-        return int(self._offer[0][-1])
+        return self._offer.length
 
     def __getitem__(self, rows: Any) -> dict[str, Any]:
         length = len(self)
@@ -124,8 +146,7 @@ class Sampler:
         return {name: value for name, value in vars(self).items() if name not in ("_offer", "_cumulative_weights")}
 
     @cached_property
-    def _offer(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """How many rows are on offer up to the end of each stretch, and what turns their numbers into rows."""
+    def _offer(self) -> _Offer:
         starts, stops, finals, _ = self._arrays.stretches.T
         before, after = 0, np.zeros_like(stops)
         for window in self._windows:
@@ -134,18 +155,14 @@ class Sampler:
             if self._pad is None:
                 before, reach = max(before, -int(window.offsets.min())), max(reach, int(window.offsets.max()))
             after = np.maximum(after, reach - has_final)
-        ends = np.cumsum(np.maximum(stops - starts - before - after, 0))
-        return ends, stops - after - ends
-
-    def _locate(self, offered: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """The stretch and the table's row for each of these rows on offer."""
-        ends, shifts = self._offer
-        stretches = ends.searchsorted(offered, "right")
-        return stretches, offered + shifts.take(stretches)
+        ends = np.cumsum(counts := np.maximum(stops - starts - before - after, 0))
+        numbers = np.arange(len(ends), dtype=np.min_scalar_type(len(ends)))
+        stretch_of = numbers.repeat(counts if ends[-1] <= _MOST_LISTED_ROWS else 0)
+        return _Offer(int(ends[-1]), ends, stops - after - ends, stretch_of)
 
     def _batch(self, offered: NDArray[np.int64]) -> dict[str, Any]:
         arrays, batch = self._arrays, {}
-        stretches, rows = self._locate(offered)
+        stretches, rows = self._offer.locate(offered)
         bounds, own_places = arrays.stretches.take(stretches, 0), arrays.places_of(rows)
         for name, column, offsets, has_mask, reads_final in self._windows:
             if not (has_mask or reads_final):
@@ -169,7 +186,7 @@ class Sampler:
         assert self._weights is not None
         weights = np.empty(len(self))
         for start in range(0, len(self), _BLOCK_ROWS):
-            _, rows = self._locate(np.arange(start, min(start + _BLOCK_ROWS, len(self))))
+            _, rows = self._offer.locate(np.arange(start, min(start + _BLOCK_ROWS, len(self))))
             block = self._arrays.take(self._weights, self._arrays.places_of(rows))
             if isinstance(block, dict) or block.ndim > 1 or block.dtype.kind not in "biuf" or not (block >= 0).all():
                 raise TrajframeError(f"as weights, {self._weights} needs one number of at least 0 on each row.")
