@@ -110,8 +110,8 @@ def stacks(rows: int = 10_000) -> None:
         )
 
 
-def cache(gigabytes: float, width: int = 17) -> None:
-    rows = 2**28 // (4 * width + 29) // EPISODE * EPISODE
+def cache(gigabytes: float, width: int) -> None:
+    rows = 2**27 // (4 * width + 29) // EPISODE * EPISODE
     with scratch() as folder:
         for number in range(int(np.ceil(gigabytes * 1e9 / (rows * (4 * width + 33))))):
             tj.write(locomotion(rows, width, number * rows), Path(folder, "runs"), name=f"run-{number}")
@@ -155,12 +155,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help="by default all four")
     parser.add_argument("--cache-gb", type=float, default=1)
+    parser.add_argument("--cache-entries", type=int, default=17, help="of a state")
     options = parser.parse_args()
     parts = {
         "transitions": transitions,
         "sequences": sequences,
         "stacks": stacks,
-        "cache": partial(cache, options.cache_gb),
+        "cache": partial(cache, options.cache_gb, options.cache_entries),
     }
     for name in options.parts or parts:
         parts[name]()

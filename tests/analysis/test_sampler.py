@@ -183,10 +183,11 @@ def test_a_cache_is_used_again_until_the_data_changes(tmp_path):
     assert len(builds(tmp_path)) == 2 and (tmp_path / "notes.txt").read_text() == "mine"
 
 
-def test_a_cache_follows_files_that_change_with_their_size_and_time_kept(tmp_path):
+def test_a_cache_follows_files_that_change_with_their_name_and_time_kept(tmp_path):
     file, cache = tmp_path / "steps.parquet", tmp_path / "cache"
-    for reward in (1.0, 2.0, 2.0):
-        STEPS.with_columns(reward=reward).write_parquet(file, compression="uncompressed")
+    runs = {reward: tj.write(STEPS.with_columns(reward=reward), tmp_path / str(reward), name="a") for reward in (1, 2)}
+    for reward in (1, 2, 2):
+        file.write_bytes(next(runs[reward].glob("*.parquet")).read_bytes())
         os.utime(file, (0, 0))
         assert tj.Sampler(file, ["reward"], cache=cache)[0] == {"reward": reward}
     assert len(builds(cache)) == 2
@@ -287,3 +288,12 @@ def test_a_dataloaders_workers_draw_anew_in_each_epoch_and_follow_torchs_seed():
         return [tuple(batch["action"]) for _ in range(2) for batch in loader]
 
     assert len(set(draws := two_epochs())) == 4 and draws == two_epochs()
+
+
+@pytest.mark.slow
+def test_the_offline_example_learns_a_policy_that_beats_its_data():
+    from examples import pytorch_offline
+
+    policy = pytorch_offline.train(pytorch_offline.DATA, updates=300)
+    stored = tj.episodes(tj.read(pytorch_offline.DATA))["episode_return"].mean()
+    assert tj.evaluate(policy, "CartPole-v1", n_episodes=3)["mean_return"] > 2 * stored

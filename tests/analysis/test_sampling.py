@@ -197,3 +197,18 @@ def test_minibatches_of_a_source_visit_its_files_in_random_order(tmp_path):
 def test_bad_arguments_are_refused_at_once(call):
     with pytest.raises(tj.TrajframeError):
         call()
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_windows_that_cannot_fit_in_memory_are_refused_before_any_is_made(is_lazy):
+    steps = pl.DataFrame({"state": np.zeros((100, 1000), np.uint8), "episode": 0})
+    with pytest.raises(tj.TrajframeError, match=r"need at least [\d,.]+ GB.*tj\.Sampler"):
+        tj.windows(steps.lazy() if is_lazy else steps, 10**9, pad=True).lazy().collect()
+
+
+def test_lazy_windows_need_room_only_for_the_columns_that_are_kept(monkeypatch):
+    monkeypatch.setattr("trajframe.analysis.sampling._memory_bytes", lambda: 1000)
+    steps = pl.LazyFrame({"state": np.zeros((3, 1000), np.uint8), "reward": [1, 2, 3], "episode": 0})
+    assert tj.windows(steps, 2).select("reward").collect()["reward"].to_list() == [[1, 2], [2, 3]]
+    with pytest.raises(tj.TrajframeError, match="Sampler"):
+        tj.windows(steps, 2).collect()

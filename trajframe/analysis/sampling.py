@@ -1,8 +1,12 @@
 """Parts of a steps table: episodes, windows and minibatches."""
 
+import math
+import os
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, Generic, Literal, NamedTuple
 
 import numpy as np
@@ -23,6 +27,9 @@ from trajframe.table.schema import KEY
 
 EPISODE_KEY = ("run", "episode")
 SHUFFLE_BYTES = 256 * 2**20
+# What `windows` takes, while it works, to say where one step of one window comes from.
+_INDEX_BYTES = 16
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def _keyed(steps: Frame, verb: str) -> pl.LazyFrame:
@@ -138,6 +145,8 @@ def windows(steps: Frame, length: int, *, stride: int = 1, pad: bool | Literal["
     `pad="left"`, a window ends at every `stride`-th step, counted back from the last, and is filled out on the left.
     Both add `mask`, which is true on real steps. Padding is zero or false, and null in columns such as text and lists.
 
+    A result that cannot fit in memory is refused. `tj.Sampler` draws the same windows without copying every step.
+
     >>> steps = pl.DataFrame({"reward": [1, 2, 3], "done": [0, 0, 1]})
     >>> tj.windows(steps, 2)["reward"].to_list()
     [[1, 2], [2, 3]]
@@ -152,12 +161,17 @@ def windows(steps: Frame, length: int, *, stride: int = 1, pad: bool | Literal["
     if pad and "mask" in schema:
         raise TrajframeError("padded windows add a column called mask, and the table has one. Rename that one first.")
     layout = _WindowLayout(length, stride, "right" if pad is True else pad or None)
-    continues = continues_episode(schema)
-    starts, rows = (continues.map_batches(find, pl.Int64) for find in (layout.first_rows, layout.rows))
+    continues, shared = continues_episode(schema), (*KEY, "env")
+    starts = continues.map_batches(layout.first_rows, pl.Int64)
+    sizes = {name: _least_bytes(dtype) for name, dtype in schema.items() if name not in shared}
+    # A lazy query may go on to drop columns, so there each column need only fit alone.
+    together = 0 if isinstance(steps, pl.LazyFrame) else sum(sizes.values())
+    rows = continues.map_batches(partial(layout.rows, step_bytes=together), pl.Int64)
+    rows_of = {name: rows.map_batches(partial(_if_room, step_bytes=size), pl.Int64) for name, size in sizes.items()}
     columns = [
         pl.nth(place).gather(starts)
-        if name in (*KEY, "env")
-        else _folded(_gathered(pl.nth(place), dtype, rows, is_padded=bool(pad)), dtype, length).alias(name)
+        if name in shared
+        else _folded(_gathered(pl.nth(place), dtype, rows_of[name], is_padded=bool(pad)), dtype, length).alias(name)
         for place, (name, dtype) in enumerate(schema.items())
     ]
     if pad:
@@ -181,9 +195,10 @@ class _WindowLayout(NamedTuple):
         starts, heads, _ = self._place(continues)
         return pl.Series(np.maximum(starts, heads), dtype=pl.Int64)
 
-    def rows(self, continues: pl.Series) -> pl.Series:
-        """Window after window, with null for padding."""
+    def rows(self, continues: pl.Series, *, step_bytes: float) -> pl.Series:
+        """Window after window, with null for padding. They are refused if steps of `step_bytes` would not fit."""
         starts, heads, stops = self._place(continues)
+        _require_room(len(starts) * self.length, step_bytes + _INDEX_BYTES)
         rows = starts[:, None] + np.arange(self.length)
         is_real = (rows >= heads[:, None]) & (rows < stops[:, None])
         return pl.Series(arrow.masked(np.where(is_real, rows, 0).ravel(), is_real.ravel()))
@@ -207,6 +222,39 @@ class _WindowLayout(NamedTuple):
         rank = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
         firsts = stops - self.length - (counts - 1) * self.stride if self.pad == "left" else heads
         return np.repeat(firsts, counts) + self.stride * rank, np.repeat(heads, counts), np.repeat(stops, counts)
+
+
+def _require_room(steps: int, step_bytes: float) -> None:
+    if (size := steps * step_bytes) > (memory := _memory_bytes()):
+        raise TrajframeError(
+            f"these windows need at least {size / 1e9:,.1f} GB, and there are {memory / 1e9:,.1f} GB of memory. Draw "
+            'them as they are needed, as in tj.Sampler(steps, {"state": range(4)}), or select fewer columns.'
+        )
+
+
+def _if_room(rows: pl.Series, *, step_bytes: float) -> pl.Series:
+    _require_room(len(rows), step_bytes)
+    return rows
+
+
+def _least_bytes(dtype: Any) -> float:
+    """What an entry takes in memory, without the contents of its Lists and text."""
+    if isinstance(dtype, pl.Struct):
+        return sum(_least_bytes(field.dtype) for field in dtype.fields)
+    if isinstance(dtype, pl.Array):
+        return dtype.size * _least_bytes(dtype.inner)
+    return pl.Series(dtype=dtype).clear(64).estimated_size() // 64
+
+
+def _memory_bytes() -> float:
+    """The machine's memory, or its container's limit. It is infinite where the system does not tell."""
+    limits = [math.inf]
+    with suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for file in _CONTAINER_LIMITS:
+        with suppress(ValueError, OSError):
+            limits.append(int(Path(file).read_bytes()))
+    return min(limits)
 
 
 def _stretches(continues: pl.Series) -> tuple[Integers, Integers]:

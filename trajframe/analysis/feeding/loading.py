@@ -19,6 +19,7 @@ from typing import IO, Any, cast
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from trajframe import __version__
@@ -28,15 +29,15 @@ from trajframe.analysis.reshape import rows_within
 from trajframe.errors import TrajframeError
 from trajframe.formats.sources import is_source, open_runs
 from trajframe.in_memory import open_table
-from trajframe.store.files import AnyPath, StrPath, local_path, replace_file, sync_folder, writing
-from trajframe.store.parts import fingerprint
+from trajframe.store.files import StrPath, local_path, replace_file, sync_folder, writing
+from trajframe.store.parts import Part, fingerprint, read_batches
 from trajframe.store.reading import union
 from trajframe.table.boundaries import Table, require_columns, with_keys
 from trajframe.table.chunks import collect_batches
 from trajframe.table.flags import FLAGS, ends_episode
 from trajframe.table.schema import KEY
 
-CHUNK_BYTES = 64 * 2**20
+CHUNK_BYTES = 32 * 2**20
 _BLOCK_BYTES = 32 * 2**20
 _PREFIX = "_sampler-"
 
@@ -64,8 +65,7 @@ class _MemoryFile:
 def load_arrays(source: Any, names: Sequence[str], cache: StrPath | None) -> StepArrays:
     """The columns `names`. If `next_state` is among them and is not stored, `state` and the final states stand in."""
     folder = None if cache is None else local_path(cache, "a sampler's cache").absolute()
-    scans, files = _open(source, names)
-    query = _query(scans, names)
+    reader = _Reader(source, names)
     if folder is None:
         buffers: list[_MemoryFile] = []
 
@@ -73,49 +73,69 @@ def load_arrays(source: Any, names: Sequence[str], cache: StrPath | None) -> Ste
             buffers.append(_MemoryFile())
             return cast(IO[bytes], buffers[-1])
 
-        layouts = write_arrays(_chunks(query), new_buffer, BytesIO)
+        layouts = write_arrays(reader, new_buffer, BytesIO)
         return StepArrays.of(layouts, [buffer.drain() for buffer in buffers])
-    if files:
-        manifest = _manifest_path(folder, query, fingerprint(files))
-        return _cached(manifest) or _publish(manifest, _build(_chunks(query), folder))
-    if found := _cached(_manifest_path(folder, query, sum(map(_row_hashes, _chunks(query))) % 2**64)):
+    if reader.files:
+        manifest = reader.manifest_path(folder, fingerprint([part.path for part in reader.files]))
+        return _cached(manifest) or _publish(manifest, _build(reader, folder))
+    if found := _cached(reader.manifest_path(folder, sum(map(_row_hashes, reader)) % 2**64)):
         return found
     # A query may give other rows each time it runs, so the digest is of the rows that were written.
     hashes: list[int] = []
-    built = _build(_hashing(_chunks(query), hashes), folder)
-    return _publish(_manifest_path(folder, query, sum(hashes) % 2**64), built)
+    built = _build(_hashing(reader, hashes), folder)
+    return _publish(reader.manifest_path(folder, sum(hashes) % 2**64), built)
 
 
-def _open(source: Any, names: Sequence[str]) -> tuple[list[tuple[str, pl.LazyFrame]], list[AnyPath]]:
-    """Named scans, and the files that they read if all are stored runs."""
-    if not is_source(source):
-        present = source.collect_schema() if isinstance(source, Table) else ()
-        needs = {*names, *(("state", "final_state") if "next_state" in names else ())}.difference(present)
-        return [("", open_table(source, needs=needs).lazy())], []
-    runs = sorted(open_runs(source), key=lambda run: str(run.info.run))
-    files = [part.path for run in runs if run.stored for part in run.stored.parts]
-    return [(str(run.info.run), run.steps) for run in runs], files if all(run.stored for run in runs) else []
+class _Reader:
+    """A source's rows in chunks: the chosen columns, and those that `write_arrays` makes the index from.
 
+    `files` has the source's files if trajframe wrote them all, and is otherwise empty.
+    """
 
-def _query(scans: list[tuple[str, pl.LazyFrame]], names: Sequence[str]) -> pl.LazyFrame:
-    """The chosen columns, and those that `write_arrays` makes the index from."""
-    present = dict.fromkeys(name for _, scan in scans for name in (*scan.collect_schema(), *KEY, *FLAGS))
-    has_finals = "next_state" in names and "next_state" not in present
-    names = list(dict.fromkeys("state" if has_finals and name == "next_state" else name for name in names))
-    require_columns(present, names, "Sampler")
-    read = pl.selectors.by_name(*names, *KEY, *FLAGS, *["final_state"] * has_finals, require_all=False)
-    steps = union([(run, with_keys(scan).select(read)) for run, scan in scans])
-    schema = steps.collect_schema()
-    if clashes := [name for name in names if name not in schema]:
-        raise TrajframeError(f"the runs disagree on the type of {clashes[0]}. Sample runs of one environment.")
-    index = [pl.col("run", "episode"), pl.col("step").cast(pl.Int64, strict=False), ends_episode(schema).alias("done")]
-    if has_finals and schema.get("final_state", pl.Null) != pl.Null:
-        index.append(pl.col("final_state"))
-    return steps.select(pl.selectors.by_name(names), *(column.name.prefix(INDEX_PREFIX) for column in index))
+    def __init__(self, source: Any, names: Sequence[str]) -> None:
+        self.files: list[Part] = []
+        if is_source(source):
+            runs = sorted(open_runs(source), key=lambda run: str(run.info.run))
+            scans = [(str(run.info.run), run.steps) for run in runs]
+            if all(run.stored and run.stored.is_own for run in runs):
+                self.files = [part for run in runs if run.stored for part in run.stored.parts]
+        else:
+            needs = {*names, *(("state", "final_state") if "next_state" in names else ())}
+            needs -= set(source.collect_schema() if isinstance(source, Table) else ())
+            scans = [("", open_table(source, needs=needs).lazy())]
 
+        present = dict.fromkeys(name for _, scan in scans for name in (*scan.collect_schema(), *KEY, *FLAGS))
+        has_finals = "next_state" in names and "next_state" not in present
+        names = sorted({"state" if has_finals and name == "next_state" else name for name in names})
+        require_columns(present, names, "Sampler")
+        read = dict.fromkeys([*names, *KEY, *FLAGS, *["final_state"] * has_finals])
+        chosen = pl.selectors.by_name(list(read), require_all=False)
+        self._steps = union([(run, with_keys(scan).select(chosen)) for run, scan in scans])
+        self.schema = self._steps.collect_schema()
+        if clashes := [name for name in names if name not in self.schema]:
+            raise TrajframeError(f"the runs disagree on the type of {clashes[0]}. Sample runs of one environment.")
 
-def _chunks(query: pl.LazyFrame) -> Iterator[pl.DataFrame]:
-    return collect_batches(query, rows_within(CHUNK_BYTES, query.collect_schema()))
+        step, done = pl.col("step").cast(pl.Int64, strict=False), ends_episode(self.schema).alias("done")
+        index = [pl.col("run", "episode"), step, done]
+        if has_finals and self.schema.get("final_state", pl.Null) != pl.Null:
+            index.append(pl.col("final_state"))
+        self._columns = [pl.selectors.by_name(names), *(column.name.prefix(INDEX_PREFIX) for column in index)]
+
+    def __iter__(self) -> Iterator[pl.DataFrame]:
+        rows = rows_within(CHUNK_BYTES, self.schema)
+        if not self.files:
+            yield from collect_batches(self._steps.select(self._columns), rows)
+        # A query would read several files ahead, and take hundreds of megabytes more.
+        for part in self.files:
+            for batch in read_batches(part.path, rows, [name for name in part.schema.names if name in self.schema]):
+                common = pl.concat([self.schema.to_frame(), pl.DataFrame(batch)], how="diagonal_relaxed")
+                yield common.select(self._columns)
+            pa.default_memory_pool().release_unused()
+
+    def manifest_path(self, cache: Path, contents: object) -> Path:
+        """Where a cache of these columns is described, given a digest of the source's `contents`."""
+        facts = (__version__, pl.__version__, self._steps.select(self._columns).collect_schema(), contents)
+        return cache / f"{_PREFIX}{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.json"
 
 
 def _row_hashes(chunk: pl.DataFrame) -> int:
@@ -127,11 +147,6 @@ def _hashing(chunks: Iterable[pl.DataFrame], hashes: list[int]) -> Iterator[pl.D
     for chunk in chunks:
         hashes.append(_row_hashes(chunk))
         yield chunk
-
-
-def _manifest_path(cache: Path, query: pl.LazyFrame, contents: object) -> Path:
-    facts = (__version__, pl.__version__, query.collect_schema(), contents)
-    return cache / f"{_PREFIX}{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.json"
 
 
 def _cached(manifest: Path) -> StepArrays | None:
