@@ -145,7 +145,8 @@ def iqm_interval(strata: Strata, confidence: float) -> Interval:
 
 def _in_middle_half(share: Floats) -> Floats:
     """How much of the middle half of a distribution lies in its top `share`."""
-    return np.clip(2 * share - 0.5, 0, 1)
+    inside: Floats = np.clip(2 * share - 0.5, 0, 1)
+    return inside
 
 
 def difference_interval(own: Strata, other: Strata, confidence: float) -> Interval:

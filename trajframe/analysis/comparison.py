@@ -7,6 +7,7 @@ overstate certainty. Only for judging a fixed policy is the episode the unit.
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from statistics import fmean
 from typing import Literal, TypeAlias
 
@@ -194,7 +195,8 @@ class _Auto:
 
     def __init__(self, groups: Mapping[Labels, Group], confidence: float, are_rates: bool) -> None:
         self._groups, self._confidence = groups, confidence
-        self._least, self._most = (0, 1) if are_rates else (-math.inf, math.inf)
+        self._least = 0 if are_rates else -math.inf
+        self._most = 1 if are_rates else math.inf
 
     def of_group(self, label: Labels) -> dict[str, Interval]:
         strata = list(self._groups[label].values())
@@ -217,7 +219,8 @@ class _Percentile:
     def __init__(
         self, groups: Mapping[Labels, Group], confidence: float, resamples: int, generator: np.random.Generator
     ) -> None:
-        self._confidence, self._resample = confidence, lambda scores: Resampled.of(scores, resamples, generator)
+        self._confidence = confidence
+        self._resample = partial(Resampled.of, resamples=resamples, generator=generator)
         self._groups = {label: {env: self._resample(own[env]) for env in own} for label, own in groups.items()}
 
     def of_group(self, label: Labels) -> dict[str, Interval]:
