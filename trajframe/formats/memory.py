@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -84,7 +83,8 @@ def _raws(table: Any, options: Options) -> list[Raw]:
 
 
 def _of_mapping(table: Mapping[Any, Any], options: Options, origin: str) -> Raw:
-    return of_arrays(origin, options, partial(nullcontext, named_arrays(table)))
+    arrays = named_arrays(table)
+    return of_arrays(origin, options, lambda: nullcontext(arrays))
 
 
 def _chunks(items: list[Any], options: Options) -> list[Raw]:
