@@ -126,7 +126,7 @@ def unnest_state(
     if not isinstance(names, str) and isinstance(names, PATH_TYPES):
         runs, names = open_runs(names), None
     require_columns(steps.collect_schema(), [column], "unnest_state")
-    steps = with_arrays(steps, column)
+    steps = with_arrays(steps, column)  # type: ignore[type-var]
     schema = steps.collect_schema()
     found = list(entries(pl.col(column), schema[column], column))
     if isinstance(schema[column], pl.List) and steps.lazy().drop_nulls(column).head(1).collect().height:
