@@ -7,12 +7,12 @@
     return E_π Q[K](s, ·) on the first states              first_state_values
 
 Q[k] is the value with k steps to go. K is the horizon, so a time limit is honoured exactly, and is never taken for a
-termination. `q_functions.py` has the two kinds of Q, and `q_estimates.py` adds intervals and diagnostics.
+termination. `q_table.py` and `q_functions.py` have the two kinds of Q. `q_estimates.py` adds intervals and diagnostics.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Protocol, TypeAlias
+from typing import Protocol, Self, TypeAlias
 
 import numpy as np
 
@@ -26,8 +26,11 @@ _TOLERANCE, _DIVERGED = 1e-9, 1e30
 
 
 class QFunction(Protocol):
-    def backup(self, without_fold: int | None) -> Backup:
-        """The least-squares fit to the `bellman_target`, on all steps or on all but one fold."""
+    def without(self, fold: int) -> Self:
+        """The same Q, fitted to all of its steps but one fold."""
+
+    def backup(self) -> Backup:
+        """The least-squares fit to the `bellman_target`."""
 
     def state_values(self, parameters: Floats, rows: Integers) -> Floats:
         """V(s) = E_π Q(s, ·) for these rows of the states."""
@@ -55,7 +58,7 @@ def q_iterates(backup: Backup, horizon: float) -> Iterator[tuple[Floats, bool]]:
         parameters = following
 
 
-def first_state_values(q: QFunction, steps: Transitions, without_fold: int | None = None) -> Floats:
+def first_state_values(q: QFunction, steps: Transitions) -> Floats:
     """The target policy's value in each episode's first state, or NaN if the rounds give no answer."""
-    parameters, is_answer = deque(q_iterates(q.backup(without_fold), steps.horizon), maxlen=1)[0]
+    parameters, is_answer = deque(q_iterates(q.backup(), steps.horizon), maxlen=1)[0]
     return q.state_values(parameters, steps.first_rows) if is_answer else np.full(len(steps.first_rows), np.nan)

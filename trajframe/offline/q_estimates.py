@@ -11,7 +11,8 @@ import numpy as np
 from trajframe.kernels.types import Flags, Floats, Integers
 from trajframe.offline.fitted_q import first_state_values, q_iterates
 from trajframe.offline.intervals import Measured, mean_of, with_errors
-from trajframe.offline.q_functions import RIDGES, NetworkQ, States, TableQ
+from trajframe.offline.q_functions import RIDGES, NetworkQ, States
+from trajframe.offline.q_table import TableQ
 from trajframe.offline.targets import TargetPolicy
 from trajframe.offline.transitions import Transitions
 from trajframe.workers.threads import map_threads, usable_threads
@@ -89,7 +90,7 @@ def _errors(q: TableQ | NetworkQ, steps: Transitions, values: Floats, means: Flo
 
     errors = [mean_of(clipped(values))]
     if folds > 1:
-        left_out = np.array([first_state_values(q, steps, fold).mean() for fold in range(folds)])
+        left_out = np.array([first_state_values(q.without(fold), steps).mean() for fold in range(folds)])
         errors.append(mean_of(clipped(left_out) * (folds - 1)))
     if len(means) > 1:
         errors.append(mean_of(clipped(means)))
@@ -108,7 +109,7 @@ def cross_fitted(target: TargetPolicy, states: States, updates: int | None) -> t
         own = np.flatnonzero(~others[rows])
         own = own[np.argsort(-steps.step[rows[own]], kind="stable")]
         to_go, start = steps.horizon - steps.step[rows[own]], 0
-        for rounds, (parameters, is_last) in enumerate(q_iterates(function.backup(None), steps.horizon), 1):
+        for rounds, (parameters, is_last) in enumerate(q_iterates(function.backup(), steps.horizon), 1):
             stop = len(own) if is_last else np.searchsorted(to_go, rounds, side="right")
             if len(places := own[start:stop]):
                 q[places], v[places] = function.q_and_v(parameters, rows[places])
@@ -137,12 +138,11 @@ def _q_function(
 
 def _outlasts_data(q: TableQ | NetworkQ, steps: Transitions, value: float) -> bool:
     """Whether the value over as many steps as the longest stored episode has is more than 5% from `value`."""
-    iterates = islice(q_iterates(q.backup(None), steps.horizon), int(steps.step.max()) + 1)
+    iterates = islice(q_iterates(q.backup(), steps.horizon), int(steps.step.max()) + 1)
     parameters, _ = deque(iterates, maxlen=1)[0]
     return bool(abs(q.state_values(parameters, steps.first_rows).mean() - value) > 0.05 * abs(value))
 
 
 def _unseen_share(table: TableQ, steps: Transitions) -> float:
     """The discounted probability that an episode of the policy reaches an action never taken in its state."""
-    parameters, _ = deque(q_iterates(table.backup_of_unseen(), steps.horizon), maxlen=1)[0]
-    return float(table.state_values(parameters, steps.first_rows).mean())
+    return float(first_state_values(table.of_unseen(), steps).mean())

@@ -1,11 +1,12 @@
-"""The Q functions of fitted Q evaluation: a table where states are few, and otherwise a network's last layer.
+"""The states as a Q function reads them, and the Q for those that are too many for a table: a network's last layer.
 
-Each is linear in its parameters, so that a round of the fit is one product, whatever the number of steps.
+It is linear in its parameters, so that a round of the fit is one product, whatever the number of steps.
 """
 
-from collections.abc import Callable
+import copy
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import polars as pl
@@ -59,71 +60,6 @@ class States:
             raise TrajframeError(f"NaN or infinity is in {counted(count, 'state')}. Filter out their episodes.")
         blank = Normalizer.new(self.space)
         return blank.updated(len(features), blank.moments(features))(features)
-
-
-class TableQ:
-    """An entry for each state and action, fitted to the `used` steps. It solves their empirical model exactly.
-
-    An action never taken in its state gets the mean value of the steps that were.
-    """
-
-    def __init__(self, target: TargetPolicy, state: Integers, used: Flags, fold: Integers) -> None:
-        steps, self._target, self._state = target.steps, target, state
-        self._shape = (int(state.max()) + 1, int(target.action_count))
-        self._pair = state[: len(steps)] * self._shape[1] + target.taken_numbers
-        self._policy = np.zeros(self._shape)
-        np.add.at(self._policy, state, target.probabilities)
-        self._policy /= self._policy.sum(axis=1, keepdims=True)
-        # Where nothing follows, the successor is a state of its own, worth 0.
-        successor = np.where(steps.successor >= 0, state[steps.successor], self._shape[0])
-        moves, self._move = np.unique(self._pair * (self._shape[0] + 1) + successor, return_inverse=True)
-        self._origin, self._destination = np.divmod(moves, self._shape[0] + 1)
-        self._used, self._fold = used, fold
-
-    def backup(self, without_fold: int | None) -> Backup:
-        rows = self._used & (self._fold != without_fold)
-        visits, next_value = self._model(rows)
-        reward = np.bincount(self._pair[rows], self._target.steps.reward[rows], len(visits)) / np.maximum(visits, 1)
-
-        def backup(parameters: Floats | None) -> Floats:
-            # An entry's least-squares fit is the mean of its steps' targets.
-            fitted = bellman_target(reward, self._target.steps.gamma, next_value(parameters))
-            return np.where(visits > 0, fitted, fitted @ visits / max(visits.sum(), 1))
-
-        return backup
-
-    def backup_of_unseen(self) -> Backup:
-        """For a reward of 1, and an end, on each action that was never taken in its state."""
-        (visits, next_value), gamma = self._model(self._used), self._target.steps.gamma
-        return lambda parameters: np.where(visits > 0, gamma * next_value(parameters), 1.0)
-
-    def _model(self, rows: Flags) -> tuple[Integers, Callable[[Floats | None], Floats]]:
-        """How often each state-action pair was taken, and a function from the parameters to each pair's mean V(s′).
-
-        A pair whose outcome was never stored is taken to stay in its state.
-        """
-        steps, size = self._target.steps, self._policy.size
-        counts = np.bincount(self._move[rows & steps.has_outcome], minlength=len(self._origin))
-        outcomes = np.bincount(self._origin, counts, size)
-        chance = counts / np.maximum(outcomes[self._origin], 1)
-
-        def next_value(parameters: Floats | None) -> Floats:
-            if parameters is None:
-                return np.zeros(size)
-            value = np.append((self._policy * parameters.reshape(self._shape)).sum(axis=1), 0)
-            expected = np.bincount(self._origin, chance * value[self._destination], size)
-            return np.where(outcomes > 0, expected, np.repeat(value[:-1], self._shape[1]))
-
-        return np.bincount(self._pair[rows], minlength=size), next_value
-
-    def state_values(self, parameters: Floats, rows: Integers) -> Floats:
-        return np.asarray(
-            (parameters.reshape(self._shape)[self._state[rows]] * self._target.probabilities[rows]).sum(1)
-        )
-
-    def q_and_v(self, parameters: Floats, rows: Integers) -> tuple[Floats, Floats]:
-        """Q of the stored action, and V, on these steps."""
-        return parameters[self._pair[rows]], self.state_values(parameters, rows)
 
 
 class _Regressor:
@@ -223,10 +159,14 @@ class NetworkQ:
                 sums[3][output] += goes_on.T @ np.reshape(following, (len(part), -1))
         return sums
 
-    def backup(self, without_fold: int | None) -> Backup:
+    def without(self, fold: int) -> Self:
+        other = copy.copy(self)
+        other._sums = self._sums[:fold] + self._sums[fold + 1 :]
+        return other
+
+    def backup(self) -> Backup:
         """Least squares is linear in its target. So the two terms of the Bellman target are each fitted just once."""
-        kept = [sums for fold, sums in enumerate(self._sums) if fold != without_fold]
-        gram, rewards, known_gram, following = (np.sum(parts, axis=0) for parts in zip(*kept, strict=True))
+        gram, rewards, known_gram, following = (np.sum(parts, axis=0) for parts in zip(*self._sums, strict=True))
         reward = _solve(gram, rewards, self.ridge).reshape(-1)
         transition = self._target.steps.gamma * _solve(known_gram, following, self.ridge).reshape(len(reward), -1)
         return lambda parameters: reward if parameters is None else reward + transition @ parameters
