@@ -22,11 +22,15 @@ from trajframe.store.checkpoints import checkpoint_path, kept_checkpoints
 
 GAMMA = 0.99
 TRAINING_STEPS = {"CartPole-v1": 60_000, "Acrobot-v1": 100_000, "Pendulum-v1": 200_000}
+# CartPole is vectorised, and its intervals are far narrower than the error of 500 episodes.
+TRUE_EPISODES = {"CartPole-v1": 10_000, "Acrobot-v1": 500, "Pendulum-v1": 500}
 
 
-def true_value(env: str, policy: tj.Policy, episodes: int) -> float:
+def true_value(env: str, policy: tj.Policy, episodes: int) -> tuple[float, float]:
+    """The mean discounted return of fresh episodes, and its standard error."""
     steps = tj.collect(env, policy, n_episodes=episodes, seed=1000, workers=1)
-    return (steps["reward"] * GAMMA ** steps["step"]).sum() / episodes
+    returns = steps.group_by("episode").agg((pl.col("reward") * GAMMA ** pl.col("step")).sum())["reward"]
+    return returns.mean(), returns.std() / episodes**0.5
 
 
 def prepare(env: str, seed: int, folder: Path) -> None:
@@ -35,7 +39,7 @@ def prepare(env: str, seed: int, folder: Path) -> None:
     kept = list(kept_checkpoints(checkpoint_path(run)))
     iterations = np.unique(np.geomspace(1, kept[-1] + 1, 24).round().astype(int) - 1)
     policies = [tj.Policy.load(run, iteration=int(each)) for each in iterations]
-    rough = np.array([true_value(env, policy, 32) for policy in policies])
+    rough = np.array([true_value(env, policy, 32)[0] for policy in policies])
     chosen = [0, len(rough) - 1]
     for level in np.linspace(rough[0], rough[-1], 6)[1:-1]:
         chosen.insert(-1, min(set(range(len(rough))) - set(chosen), key=lambda each: abs(rough[each] - level)))
@@ -43,7 +47,8 @@ def prepare(env: str, seed: int, folder: Path) -> None:
     tj.collect(env, middling, n_steps=100_000, seed=seed + 100, out=folder, name="steps", workers=1)
     for number, each in enumerate(chosen):
         policies[each].save(folder / f"policy-{number}.npz")
-    (folder / "truth.json").write_text(json.dumps([true_value(env, policies[each], 500) for each in chosen]))
+    values = [true_value(env, policies[each], TRUE_EPISODES[env]) for each in chosen]
+    (folder / "values.json").write_text(json.dumps(values))
 
 
 def d3rlpy_estimates(python: str, folder: Path, policies: list[tj.Policy]) -> dict[str, list[float]]:
@@ -76,6 +81,15 @@ def judge(who: str, estimates: list[float], seconds: float, truth: list[float]) 
     report(f"{who}, processor time a policy", seconds, "s")
 
 
+def print_coverage(env: str, table: pl.DataFrame, truth: np.ndarray, errors: np.ndarray) -> None:
+    """The true values have `errors` of their own, so even exact intervals would hold too few of them as they stand."""
+    estimate, low, high = (table[name].to_numpy() for name in ("estimate", "low", "high"))
+    gap, reach = np.abs(truth - estimate), np.where(truth > estimate, high - estimate, estimate - low)
+    held, within_error = (np.sum(gap <= np.hypot(reach, each) + 1e-9) for each in (0, 1.96 * errors))
+    print(f"{env}: {held} intervals hold the true value, {within_error} allowing for its error")
+    print(f"{env}: {table['reliable'].sum()} rows are reliable, and the widths are {np.round(high - low, 1)}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("envs", nargs="*", default=list(TRAINING_STEPS))
@@ -87,16 +101,15 @@ def main() -> None:
     with scratch() as temporary:
         for env in given.envs:
             folder = (given.keep or Path(temporary)).resolve() / f"{env}-s{given.seed}"
-            if not (folder / "truth.json").exists():
+            if not (folder / "values.json").exists():
                 prepare(env, given.seed, folder)
-            truth = json.loads((folder / "truth.json").read_text())
+            truth, errors = np.transpose(json.loads((folder / "values.json").read_text()))
             policies = [tj.Policy.load(folder / f"policy-{number}.npz") for number in range(len(truth))]
             print(f"{env}, true values: {np.round(truth, 1)}")
             start = time.process_time()
             table = tj.estimate(folder / "steps", policies, gamma=GAMMA)
             judge(env, table["estimate"].to_list(), (time.process_time() - start) / len(truth), truth)
-            covered = table.select(pl.lit(pl.Series(truth)).is_between("low", "high").sum()).item()
-            print(f"{env}: {covered} intervals hold the true value, and {table['reliable'].sum()} rows are reliable")
+            print_coverage(env, table, truth, errors)
             if given.d3rlpy:
                 peer = d3rlpy_estimates(given.d3rlpy, folder, policies[:: given.d3rlpy_every])
                 truth = truth[:: given.d3rlpy_every]

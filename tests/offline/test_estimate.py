@@ -12,8 +12,8 @@ from scipy import stats
 import trajframe as tj
 from tests.offline.tabular import BEHAVIORS, GAMMA, LIMIT, TARGET, agent, simulate, true_value
 from tests.running import ROOT
+from trajframe.intervals import t_quantile
 from trajframe.offline import transitions
-from trajframe.offline.intervals import t_quantile
 
 pytestmark = pytest.mark.filterwarnings("error")
 METHODS = ["fqe", "is", "wis", "dr"]

@@ -168,11 +168,16 @@ class _Judge:
             measured = weights.doubly_robust(*cross_fitted(target, self.states, self.updates))
         else:
             measured = weights.plain() if method == "is" else weights.weighted()
-        return measured, self._doubt_of(weights) or _too_few(measured)
+        return measured, self._doubt_of(weights, method) or _too_few(measured)
 
     @cached_property
     def _neighborhoods(self) -> tuple[Integers, Integers]:
         return neighborhoods(self.states.inputs, len(self.steps), self.seed)
+
+    @property
+    def _most_unseen(self) -> float:
+        """More episodes narrow the interval, so a smaller share can bias the estimate out of it."""
+        return float(np.clip(5 / math.sqrt(len(self.steps.first_rows)), MOST_UNSEEN / 5, MOST_UNSEEN))
 
     def _fitted(self, target: TargetPolicy) -> tuple[Measured, str | None]:
         fit, remedy = fitted_value(target, self.states, self.updates), "Collect steps from a policy nearer to it"
@@ -181,7 +186,7 @@ class _Judge:
                 f"the episodes of {target.name} would outlast the stored ones, and the steps do not tell a time limit, "
                 f"so none is assumed. If there is one, pass {option('horizon')}, or a stored run's folder."
             )
-        if fit.unseen is not None and fit.unseen > MOST_UNSEEN:
+        if fit.unseen is not None and fit.unseen > self._most_unseen:
             doubt = f"in about {fit.unseen:.0%} of its episodes it acts where the data never did. {remedy}"
         elif fit.unseen is None and (share := unsupported_share(target, *self._neighborhoods)) > MOST_UNSUPPORTED:
             doubt = f"on about {share:.0%} of steps it acts where the data never did. {remedy}"
@@ -189,28 +194,38 @@ class _Judge:
             doubt = f"the fit does not settle, as when episodes need not end. Pass {option('horizon')}"
         elif fit.has_diverged:
             doubt = f"the fit diverged, as when the policy leads to states that the data lack. {remedy}"
+        elif fit.rests_on_luck:
+            doubt = (
+                "it favours actions that were seldom taken and turned out well, as a policy learnt from these steps "
+                "does. Estimate it from other steps, or from more"
+            )
         elif _is_vague(fit.measured):
             doubt = f"its interval spans most of the returns that are possible. Use more steps or {argument('updates')}"
         else:
             return fit.measured, _too_few(fit.measured)
         return fit.measured, doubt
 
-    def _doubt_of(self, weights: Weights) -> str | None:
+    def _doubt_of(self, weights: Weights, method: str) -> str | None:
         if weights.have_collapsed:
             episodes = counted(int(self.steps.is_complete.sum()), "episode")
             return (
                 f"the weights have collapsed to an effective sample of {weights.effective_episodes:.1f} in {episodes}. "
                 f"Use {option('method', 'fqe')}, or collect steps from a policy nearer to it"
             )
-        if (mean := weights.mean_if_not_one()) is not None:
+        if (mean := weights.mean_if_not_one(is_plain=method == "is")) is not None:
             return (
-                f"the weights average {mean:.2g} and not 1. Either it acts where the data never did or seldom did, or "
+                f"the weights average {mean:.3g} and not 1. Either it acts where the data never did or seldom did, or "
                 "logprob is not the acting policy's"
             )
         if self.steps.share_cut_short > MOST_CUT_SHORT:
             return (
                 "some episodes were truncated before the horizon, and their later rewards are missing. "
                 f"Use {option('method', 'fqe')}, or a shorter {argument('horizon')}"
+            )
+        if weights.have_heavy_tail:
+            return (
+                "the weights have a heavy tail, so episodes too rare to have been stored may carry much of its value. "
+                f"Use {option('method', 'fqe')}, or collect steps from a policy nearer to it"
             )
         return None
 

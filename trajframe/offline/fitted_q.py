@@ -58,7 +58,11 @@ def q_iterates(backup: Backup, horizon: float) -> Iterator[tuple[Floats, bool]]:
         parameters = following
 
 
+def last_iterate(backup: Backup, horizon: float) -> tuple[Floats, bool]:
+    return deque(q_iterates(backup, horizon), maxlen=1)[0]
+
+
 def first_state_values(q: QFunction, steps: Transitions) -> Floats:
     """The target policy's value in each episode's first state, or NaN if the rounds give no answer."""
-    parameters, is_answer = deque(q_iterates(q.backup(), steps.horizon), maxlen=1)[0]
+    parameters, is_answer = last_iterate(q.backup(), steps.horizon)
     return q.state_values(parameters, steps.first_rows) if is_answer else np.full(len(steps.first_rows), np.nan)

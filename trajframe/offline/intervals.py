@@ -1,11 +1,9 @@
 """A number with its standard error, and the interval that follows."""
 
 import math
-from statistics import NormalDist
 from typing import NamedTuple
 
-import numpy as np
-
+from trajframe.intervals import t_quantile
 from trajframe.kernels.types import Floats
 
 
@@ -36,12 +34,3 @@ def with_errors(value: float, *parts: Measured) -> Measured:
     variance = sum(part.error**2 for part in parts)
     spread = sum(part.error**4 / max(part.freedom, 1) for part in parts)
     return Measured(value, math.sqrt(variance), variance**2 / spread if spread > 0 else 1)
-
-
-def t_quantile(probability: float, freedom: float) -> float:
-    """Of Student's t, for a `probability` above a half. With n degrees, atan(t/√n) has the density cos^(n−1)."""
-    if freedom > 10_000:
-        return NormalDist().inv_cdf(probability)
-    edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 4001)
-    mass = np.append(0, np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)))
-    return math.sqrt(freedom) * math.tan(np.interp(2 * probability - 1, mass / mass[-1], edges))

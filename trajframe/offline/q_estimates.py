@@ -1,15 +1,13 @@
 """Estimates from fitted Q evaluation: a value with its standard error and diagnostics, and Q for doubly robust."""
 
 import math
-from collections import deque
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 
 import numpy as np
 
 from trajframe.kernels.types import Flags, Floats, Integers
-from trajframe.offline.fitted_q import first_state_values, q_iterates
+from trajframe.offline.fitted_q import first_state_values, last_iterate, q_iterates
 from trajframe.offline.intervals import Measured, mean_of, with_errors
 from trajframe.offline.q_functions import RIDGES, NetworkQ, States
 from trajframe.offline.q_table import TableQ
@@ -20,18 +18,22 @@ from trajframe.workers.threads import map_threads, usable_threads
 NETWORKS = 3
 FOLDS = 20
 _FEW_OUTPUTS = 6
+# How much of a value the jackknife may put down to luck: in standard errors, or as a share if that is more.
+_MOST_LUCK, _NEGLIGIBLE = 1.5, 1e-3
 
 
 @dataclass(frozen=True)
 class Fit:
-    """`unseen` is the discounted chance that the policy takes an action that the data lack. Only a table can tell.
+    """`unseen` is `TableQ.chance_of_straying`, and None for networks.
 
+    `rests_on_luck` is true if a table's value falls whichever episodes are left out, by more than its error explains.
     `outlasts_data` is true if there is no horizon, and much of the value comes after the longest stored episode's end.
     """
 
     measured: Measured
     has_diverged: bool
     unseen: float | None
+    rests_on_luck: bool
     outlasts_data: bool
 
 
@@ -48,11 +50,14 @@ def fitted_value(target: TargetPolicy, states: States, updates: int | None) -> F
     means = np.array([each.mean() for each in values])
     median = int(np.argsort(means)[len(means) // 2])
     q, value = functions[median], float(np.clip(means[median], *steps.value_range))
-    errors = _errors(q, steps, values[median], means, folds)
+    left_out = np.array([first_state_values(q.without(fold), steps).mean() for fold in range(folds)])
+    measured = with_errors(value, *_errors(steps, values[median], left_out, means))
+    optimism = (folds - 1) * (means[median] - left_out.mean())
     return Fit(
-        with_errors(value, *errors)._replace(limits=steps.value_range),
+        measured._replace(limits=steps.value_range),
         has_diverged=sum(are_stable) <= len(functions) / 2,
-        unseen=_unseen_share(q, steps) if isinstance(q, TableQ) else None,
+        unseen=q.chance_of_straying() if isinstance(q, TableQ) else None,
+        rests_on_luck=isinstance(q, TableQ) and optimism > max(_MOST_LUCK * measured.error, _NEGLIGIBLE * abs(value)),
         outlasts_data=steps.horizon == math.inf and _outlasts_data(q, steps, means[median]),
     )
 
@@ -81,19 +86,19 @@ def _regularized_values(q: TableQ | NetworkQ, steps: Transitions) -> tuple[Float
     return values, False
 
 
-def _errors(q: TableQ | NetworkQ, steps: Transitions, values: Floats, means: Floats, folds: int) -> list[Measured]:
-    """The standard errors from the first states' `values`, the transitions (a jackknife), and the networks' `means`."""
+def _errors(steps: Transitions, values: Floats, left_out: Floats, means: Floats) -> list[Measured]:
+    """The standard errors from the first states' `values`, the fits with a fold `left_out`, and networks' `means`."""
 
     def clipped(numbers: Floats) -> Floats:
         # The range is wider than the estimate's, so that fits which all overshoot do not seem to agree.
         return np.clip(np.nan_to_num(numbers, nan=steps.value_range[1]), *_plausible_range(steps))
 
     errors = [mean_of(clipped(values))]
-    if folds > 1:
-        left_out = np.array([first_state_values(q.without(fold), steps).mean() for fold in range(folds)])
-        errors.append(mean_of(clipped(left_out) * (folds - 1)))
+    if len(left_out) > 1:
+        errors.append(mean_of(clipped(left_out) * (len(left_out) - 1)))
     if len(means) > 1:
-        errors.append(mean_of(clipped(means)))
+        # The networks share much of their bias, so their spread does not shrink with their number.
+        errors.append(mean_of(clipped(means) * math.sqrt(len(means))))
     return errors
 
 
@@ -138,11 +143,5 @@ def _q_function(
 
 def _outlasts_data(q: TableQ | NetworkQ, steps: Transitions, value: float) -> bool:
     """Whether the value over as many steps as the longest stored episode has is more than 5% from `value`."""
-    iterates = islice(q_iterates(q.backup(), steps.horizon), int(steps.step.max()) + 1)
-    parameters, _ = deque(iterates, maxlen=1)[0]
+    parameters, _ = last_iterate(q.backup(), int(steps.step.max()) + 1)
     return bool(abs(q.state_values(parameters, steps.first_rows).mean() - value) > 0.05 * abs(value))
-
-
-def _unseen_share(table: TableQ, steps: Transitions) -> float:
-    """The discounted probability that an episode of the policy reaches an action never taken in its state."""
-    return float(first_state_values(table.of_unseen(), steps).mean())

@@ -21,6 +21,11 @@ from trajframe.offline.transitions import Transitions
 # Steps whose discount is below this hardly count, so their weights are not held against an estimate.
 _LEAST_DISCOUNT = 0.01
 LEAST_EFFECTIVE_EPISODES = 30
+# Above this, a mean of the weights settles too slowly to be trusted.
+_MOST_TAIL_INDEX = 0.7
+_MOST_STANDARD_ERRORS = 2.5
+# How far the rounding of stored logprobs may move a weight.
+_ROUNDING = 1e-3
 
 
 @dataclass(frozen=True)
@@ -70,10 +75,25 @@ class Weights:
     def have_collapsed(self) -> bool:
         return self.effective_episodes < min(LEAST_EFFECTIVE_EPISODES, len(self._starts) / 2)
 
-    def mean_if_not_one(self) -> float | None:
-        """The episodes' mean weight, if it is not 1, as it must be where the data cover the policy."""
-        mean = mean_of(np.exp(self._episode_weights))
-        return None if abs(mean.value - 1) <= max(0.1, 5 * mean.error) else mean.value
+    @property
+    def have_heavy_tail(self) -> bool:
+        """By Hill's estimate of k, where the chance of a weight above w falls as w^(−1/k)."""
+        ranked = np.sort(self._episode_weights[self._episode_weights > -np.inf])
+        count = int(min(len(ranked) / 5, 3 * math.sqrt(len(ranked))))
+        return count > 0 and bool(ranked[-count:].mean() - ranked[-count - 1] > _MOST_TAIL_INDEX)
+
+    def mean_if_not_one(self, *, is_plain: bool) -> float | None:
+        """The episodes' mean weight, if it is not 1, as it must be where the data cover the policy.
+
+        A gap counts if chance does not explain it, and it could move the estimate by half of a standard error. The
+        plain estimate loses the whole return of the episodes that are missing, and the others only its deviation.
+        """
+        mean, returns = mean_of(np.exp(self._episode_weights)), behavior_returns(self.steps)
+        harmless = min(0.5 / math.sqrt(len(returns)), 0.1)
+        if is_plain and returns.any():
+            harmless *= returns.std() / math.sqrt(np.square(returns).mean())
+        by_chance = _MOST_STANDARD_ERRORS * mean.error
+        return None if abs(mean.value - 1) <= max(_ROUNDING, harmless, by_chance) else mean.value
 
     def plain(self) -> Measured:
         return self._mean(self._discounted(self.log_weight) * self._reward)
