@@ -230,6 +230,8 @@ def test_a_bad_chunk_is_refused_by_name_and_costs_nothing(tmp_path):
     ("message", "changes", "options"),
     [
         ("columns={'state': 'obs'}", {"state": None, "obs": np.zeros((3, 2))}, {}),
+        ("columns={'state': 'obs'}", {"state": None, "obs": {"part": np.zeros((3, 2))}}, {}),
+        ("columns={'reward': 'next.reward'}", {"reward": None, "next": {"reward": np.zeros((3, 2))}}, {}),
         ("no terminated", {"terminated": None, "truncated": None}, {}),
         ("columns names 'obs'", {}, {"columns": {"state": "obs"}}),
         ("the name value", {}, {"columns": {"value": "next_value"}}),

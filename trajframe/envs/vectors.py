@@ -34,7 +34,8 @@ def require_mode(mode: AutoresetMode | str) -> AutoresetMode:
 
 def declared_mode(env: AnyVectorEnv) -> AutoresetMode | None:
     # Making one environment can write to the metadata of all others of its class, and ale-py writes to VectorEnv's own.
-    listed = None if env.metadata is VectorEnv.metadata else env.metadata.get("autoreset_mode")
+    is_inherited = env.metadata is VectorEnv.metadata or env.metadata is gymnasium.Env.metadata
+    listed = None if is_inherited else env.metadata.get("autoreset_mode")
     mode = getattr(env.unwrapped, "autoreset_mode", listed)
     return None if mode is None else require_mode(mode)
 

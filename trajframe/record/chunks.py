@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -133,7 +133,7 @@ class ChunkFormat:
         flags = [name for name in FLAGS if name in self._entries]
         roles = {"logprob", "value", "next_state", "next_value", *(FLAGS if len(flags) == 1 else ())}
         roles -= {name.partition(".")[0] for name in self._entries}
-        if meant := {role: name for name in self.further if (role := role_of(name)) in roles}:
+        if meant := {role: name for role, name in _usual_roles(self.further).items() if role in roles}:
             tell = warn if meant.keys() & FLAGS else note
             tell(f"the chunk's {', '.join(meant.values())} will only be stored. To use it, give columns={meant}.")
         elif flags == ["done"]:
@@ -143,7 +143,9 @@ class ChunkFormat:
 def _require_names(columns: Columns) -> None:
     lacking = [name for name in ("state", "action", "reward") if name not in columns]
     if lacking := lacking + ["terminated"] * columns.keys().isdisjoint(FLAGS):
-        examples = {role: next((name for name in columns if role_of(name) == role), "NAME") for role in lacking}
+        usual = {role: name for role, name in _usual_roles(columns).items() if role in _KNOWN and role not in columns}
+        examples = usual | {role: "NAME" for role in lacking if role not in usual and role not in FLAGS}
+        examples |= {"terminated": "NAME"} if {*columns, *usual}.isdisjoint(FLAGS) else {}
         raise BadChunk(
             f"the chunk has no {' or '.join(lacking)}, only {', '.join(columns) or 'nothing'}. "
             f"Say which array is which, as in tj.Writer(..., columns={examples})."
@@ -153,6 +155,18 @@ def _require_names(columns: Columns) -> None:
             raise BadChunk(f"{name} is made from next_{name[6:]}, which has what each step led to. Give that instead.")
         if name in COLUMNS and name not in _KNOWN:
             raise BadChunk(f"the writer fills in {name} itself. Rename it, as with columns={ {f'my_{name}': name} }.")
+
+
+def _usual_roles(names: Iterable[str]) -> dict[str, str]:
+    """The name that would usually play each role, for advice. That of a state with parts is the parts' parent."""
+    found: dict[str, str] = {}
+    for name in names:
+        parent, last = name.partition(".")[0], name.rpartition(".")[2]
+        if (role := role_of(parent)) in _SPACE_COLUMNS:
+            found.setdefault(str(role), parent)
+        elif role := role_of(name) or (last if last in _SCALAR_DTYPES else None):
+            found.setdefault(role, name)
+    return found
 
 
 def _is_in(name: str, column: str) -> bool:

@@ -246,7 +246,7 @@ def _gathered(chunks: list[NDArray[Any]], order: NDArray[np.int64]) -> NDArray[A
     gathered = arrow.empty((len(order) + 1) * example.nbytes, np.uint8).view(whole_row)
     for chunk, own_places in zip(chunks, np.split(places, stops[:-1]), strict=True):
         gathered[own_places] = chunk.reshape(-1).view(whole_row)
-    return gathered[:-1].view(example.dtype).reshape(len(order), *example.shape)
+    return np.asarray(gathered[:-1].view(example.dtype).reshape(len(order), *example.shape))
 
 
 def _holds_only_numbers(array: pa.Array) -> bool:
