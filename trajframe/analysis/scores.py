@@ -152,6 +152,8 @@ def _scored_episodes(run: Run, score: str | pl.Expr | None, pair_column: str | N
     if pair_column is not None:
         if pair_column not in columns:
             raise TrajframeError(f"{run.info.run} has no column {pair_column!r} to pair its episodes by.")
+        if (kind := run.steps.collect_schema()[pair_column]).is_nested():
+            raise TrajframeError(f"episodes are paired by a number or a text, and {pair_column!r} holds {kind}.")
         aggregations["pair"] = pl.col(pair_column).drop_nulls().unique()
     try:
         table = timed_episodes(run.steps, **aggregations).collect()
