@@ -8,6 +8,7 @@ import warnings
 import gymnasium as gym
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,7 +18,7 @@ import trajframe as tj
 from tests.analysis.tables import counting
 from tests.ragged_tables import ragged_table, ragged_tables, slow_stretches
 from tests.running import ROOT
-from trajframe.analysis.feeding import loading
+from trajframe.analysis.feeding import building, loading
 
 pytestmark = pytest.mark.filterwarnings("error::trajframe.TrajframeWarning", "error::trajframe.TrajframeNote")
 TRANSITIONS = ["state", "action", "reward", "terminated", "next_state"]
@@ -215,6 +216,18 @@ def test_a_build_that_another_overtakes_gives_way(tmp_path, monkeypatch):
     monkeypatch.setattr(loading, "write_arrays", overtaken)
     assert_equal(tj.Sampler(STEPS, ["action"], cache=tmp_path)[:], others[0][:])
     assert len(builds(tmp_path)) == 1
+
+
+def test_building_keeps_none_of_the_rows_that_it_has_read(tmp_path, monkeypatch):
+    steps = counting([50] * 8).with_columns(state=pl.Series(np.zeros((400, 2500), np.float32)))
+    run, held, before = tj.write(steps, tmp_path, name="a-name-too-long-to-inline"), [], pa.total_allocated_bytes()
+    monkeypatch.setattr(loading, "rows_within", lambda *_: 50)
+    write_index = building._write_index
+    monkeypatch.setattr(
+        building, "_write_index", lambda *given: held.append(pa.total_allocated_bytes()) or write_index(*given)
+    )
+    tj.Sampler(run, ["state"], cache=tmp_path)
+    assert held[0] - before < steps.estimated_size() / 2
 
 
 def test_a_cached_sampler_pickles_small_and_works_without_polars(tmp_path):

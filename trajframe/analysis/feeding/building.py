@@ -120,12 +120,14 @@ def _pieces(index: pl.DataFrame) -> pl.DataFrame:
             raise NullColumn(f"{name} has nulls. Fill them, or filter out their rows.", column=name)
     starts = ~continues_episode(index.schema)
     ends = starts.shift(-1, fill_value=True)
-    return index.select(
+    pieces = index.select(
         pl.col(*KEY).filter(starts),
         pl.col("done").filter(ends),
         last=pl.col("step").filter(ends),
         place=starts.arg_true().cast(pl.Int64),
     )
+    # Text is copied, since it would keep that of all the chunk's rows in memory.
+    return pieces.with_columns(pl.Series(key.name, key.to_arrow()) for key in pieces if key.dtype == pl.String)
 
 
 def _write_index(pieces: pl.DataFrame, stretches: _ArrayWriter, places: _ArrayWriter) -> None:

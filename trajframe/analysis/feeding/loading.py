@@ -128,8 +128,9 @@ class _Reader:
         # A query would read several files ahead, and take hundreds of megabytes more.
         for part in self.files:
             for batch in read_batches(part.path, rows, [name for name in part.schema.names if name in self.schema]):
-                common = pl.concat([self.schema.to_frame(), pl.DataFrame(batch)], how="diagonal_relaxed")
-                yield common.select(self._columns)
+                # Column by column, or the keys that are kept would keep the whole batch in memory.
+                chunk = pl.DataFrame([pl.Series(name, batch[name]) for name in batch.schema.names])
+                yield pl.concat([self.schema.to_frame(), chunk], how="diagonal_relaxed").select(self._columns)
             pa.default_memory_pool().release_unused()
 
     def manifest_path(self, cache: Path, contents: object) -> Path:
