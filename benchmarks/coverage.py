@@ -1,6 +1,7 @@
 """How often each 95% interval holds the truth, and how wide it is: python -m benchmarks.coverage
 
-It prints the tables of docs/analysis.md. The truths are those of a million scores, and for rates they are exact.
+It prints the table of docs/analysis.md, whose truths are those of a million scores, or exact for rates. Then it prints
+the table of `benchmarks.sepsis`.
 """
 
 import argparse
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from benchmarks import sepsis
 from trajframe.analysis.bootstrap import Resampled, trimmed_mean_percentiles
 from trajframe.intervals import (
     Interval,
@@ -91,6 +93,9 @@ def main() -> None:
             print(f"| {name} | {size} | {' | '.join(row_of_scores(draw, size, arguments.trials))} |", flush=True)
     for rate in RATES:
         print(f"| 0 or 1, rate {rate} | 20 | {' | '.join(row_of_rates(rate, 20, arguments.trials))} |", flush=True)
+    if not arguments.no_sepsis:
+        print()
+        sepsis.print_table()
 
 
 if __name__ == "__main__":
