@@ -31,7 +31,7 @@ def test_a_confidence_band_is_that_of_the_mean():
 
 def test_a_chart_says_that_a_band_is_withheld():
     with pytest.warns(tj.TrajframeNote, match="withheld"):
-        chart = tj.plot.learning_curve(pl.concat(earning([1, 2], run=run, group="g") for run in "abc"), band="ci")
+        chart = tj.plot.learning_curve(pl.concat(earning([2, 3], run=run, group="g") for run in "abc"), band="ci")
     assert marks(chart, "area")[0][0]["low"].count() == 0
     assert "A band is withheld" in " ".join(texts(chart))
 

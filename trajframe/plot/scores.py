@@ -45,13 +45,14 @@ def scores_chart(comparison: pl.DataFrame, env: str | None, width: int | None, h
     y = alt.Y("name:N", title=None, sort=None, axis=alt.Axis(grid=True, **ROW_LABELS))
     numbers = [alt.Tooltip(f"{name}:Q", format=".5~g") for name in ("mean", "low", "high")]
     for (name,), own in table.partition_by("env", as_dict=True).items():
-        base = draw(own).encode(y=y, tooltip=["name:N", *numbers])
-        layers = alt.layer(
-            base.mark_circle(size=70, opacity=1, color=BLUE).encode(x=x),
-            base.mark_rule(strokeWidth=2, color=BLUE).encode(x=alt.X("low:Q", title="mean return"), x2="high:Q"),
-            base.transform_filter("datum.low === null").mark_text(text="no interval", dy=-10, color=GREY).encode(x=x),
-            title=panel_title(text(name or "unknown environment")),
-        )
-        rows = len(own) * (row_height(own["name"].to_list()) + (17 if len(own) <= 20 or own["low"].has_nulls() else 5))
-        panels.append(layers.properties(width=size["width"], height=rows if height is None else size["height"]))
+        known, withheld = own.drop_nulls("low"), own.filter(pl.col("low").is_null())
+        layers = [draw(own).mark_circle(size=70, opacity=1, color=BLUE).encode(x=x, y=y, tooltip=["name:N", *numbers])]
+        if len(known):
+            bars = draw(known).mark_rule(strokeWidth=2, color=BLUE)
+            layers.append(bars.encode(x=alt.X("low:Q", title="mean return"), x2="high:Q", y=y))
+        if len(withheld):
+            layers.append(draw(withheld).mark_text(text="no interval", dy=-10, color=GREY).encode(x=x, y=y))
+        panel = alt.layer(*layers, title=panel_title(text(name or "unknown environment")))
+        rows = len(own) * (row_height(own["name"].to_list()) + (17 if len(own) <= 20 or len(withheld) else 5))
+        panels.append(panel.properties(width=size["width"], height=rows if height is None else size["height"]))
     return finish(panels, 1, size["width"], "Scores", "Dot: the mean. Bar: its 95% interval, as in the table.")

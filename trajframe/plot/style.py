@@ -47,7 +47,7 @@ _LINE = "(?=.{29})(.{12,27}[-_ /,]|.{28})"
 _LINES = rf"split(replace(datum.value, regexp('{_LINE}', 'gu'), '$1\n'), '\n')"
 WRAPPED_LABELS: dict[str, Any] = {"labelExpr": _LINES, "labelLimit": 400}
 # Vega centres only a label's first line on its row.
-ROW_LABELS = WRAPPED_LABELS | {"labelOffset": {"expr": f"6.5 - 6.5 * length({_LINES})"}}
+ROW_LABELS: dict[str, Any] = WRAPPED_LABELS | {"labelOffset": {"expr": f"6.5 - 6.5 * length({_LINES})"}}
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
 _INHERITED = re.compile(r"constructor|to(Locale)?String|valueOf|hasOwnProperty|isPrototypeOf|propertyIs\w+|__\w+__")
 

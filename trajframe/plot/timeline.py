@@ -147,8 +147,8 @@ def _tall(panel: alt.Chart, height: int) -> alt.Chart:
 
 def _y(title: str, **axis: Any) -> alt.Y:
     """With a level title, which a low panel has room for."""
-    level = {"titleAngle": 0, "titleAlign": "right", "titleBaseline": "middle", "titleX": -52, "tickCount": 3}
-    return alt.Y("y:Q", title=wrapped(title), axis=alt.Axis(**level | axis), scale=alt.Scale(zero=False))
+    axis = {"titleAngle": 0, "titleAlign": "right", "titleBaseline": "middle", "titleX": -52, "tickCount": 3} | axis
+    return alt.Y("y:Q", title=wrapped(title), axis=alt.Axis(**axis), scale=alt.Scale(zero=False))
 
 
 def _line(
