@@ -75,8 +75,7 @@ class Assembler:
     @property
     def is_worth_taking(self) -> bool:
         """Whether `take` is worth its cost now. Waiting for this keeps the time linear in rows."""
-        is_over_budget = self._held_bytes + self._new_bytes > self._budget
-        return self._new_bytes >= (self._budget / 4 if is_over_budget else max(self._held_bytes, 2**21))
+        return self._new_bytes >= min(max(self._held_bytes, 2**21), self._budget / 4)
 
     @property
     def held_rows(self) -> int:
