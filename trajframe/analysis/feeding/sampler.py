@@ -95,7 +95,8 @@ class Sampler:
         self._pad, self._weights, self._seed = pad, weights, require_whole("seed", seed, least=0)
         self._process, self._generator = os.getpid(), np.random.default_rng(self._seed)
         asked = _windows(columns)
-        self._arrays = load_arrays(source, [each.name for each in asked] + [weights] * (weights is not None), cache)
+        names = [each.name for each in asked]
+        self._arrays = load_arrays(source, names if weights is None else [*names, weights], cache)
         self._windows = [
             each
             if each.name in self._arrays.columns
