@@ -104,18 +104,20 @@ class TableQ:
 
     def _next_values(self, policy: Floats) -> Callable[[Floats], Floats]:
         """A function from the states' values to the mean V(s′) that follows each state, under `policy`."""
-        chance = np.bincount(self._link, policy.ravel()[self._move_pair] * self._chance)
+        chance = np.bincount(self._link, policy.ravel()[self._move_pair] * self._chance).astype(np.float64)
 
         def next_value(values: Floats) -> Floats:
             expected = np.empty(len(policy))
-            sparse_product(self._first_links, self._link_end, chance, values, expected)
+            sparse_product(self._first_links, self._link_end, chance, np.asarray(values, np.float64), expected)
             return expected
 
         return next_value
 
     def _entries(self, values: Floats) -> Floats:
         """Q for each state and action, from the next states' `values`."""
-        next_value = np.bincount(self._move_pair, self._chance * values[self._move_end], self._policy.size)
+        next_value = np.bincount(self._move_pair, self._chance * values[self._move_end], self._policy.size).astype(
+            np.float64
+        )
         fitted = bellman_target(self._reward, self._target.steps.gamma, next_value).reshape(self._policy.shape)
         visits = self._visits.reshape(fitted.shape)
         totals, counts = (fitted * visits).sum(axis=1), visits.sum(axis=1)

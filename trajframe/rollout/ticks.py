@@ -74,7 +74,10 @@ def to_batch(ticks: Sequence[Tick], grid: Grid, step: NDArray[np.int32], lanes: 
     elif actor.keeps_values and decisions[0].value is not None:
         own = spaces.concatenate([each.value for each in decisions])
         values = policy_columns(own, [tick.final_values for tick in ticks], is_final, grid.terminated)
-    optional = {MASK_COLUMN: [tick.masks for tick in ticks], RESET_SEED_COLUMN: [tick.episode_seeds for tick in ticks]}
+    optional: dict[str, list[Any]] = {
+        MASK_COLUMN: [tick.masks for tick in ticks],
+        RESET_SEED_COLUMN: [tick.episode_seeds for tick in ticks],
+    }
     batch = StepBatch(
         lane=np.tile(np.arange(lanes.start, lanes.stop, dtype=np.int32), len(ticks)),
         step=step.ravel(),
