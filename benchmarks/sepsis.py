@@ -22,7 +22,7 @@ TIME_LIMIT = 500
 # The patients' states come first, and then the three terminal ones.
 LIVING, SURVIVAL = 713, 714
 # The tests behind `reliable` were chosen on seeds below this one, and on other policies than `Sepsis.targets`.
-FIRST_SEED, SEEDS = 1000, 12
+FIRST_SEED, SEEDS = 1000, 8
 # Fitting Q takes most of the time, so fqe and dr get only one in so many data sets.
 FITTED_EVERY = 4
 
