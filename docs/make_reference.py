@@ -1,4 +1,4 @@
-"""Remake docs/reference.md from the docstrings of every public name: python docs/make_reference.py"""
+"""Remake docs/reference/api.md from the docstrings of every public name: python docs/make_reference.py"""
 
 import inspect
 import re
@@ -9,9 +9,9 @@ from typing import Any
 
 import trajframe as tj
 
-PAGE = Path(__file__).with_name("reference.md")
+PAGE = Path(__file__).parent / "reference" / "api.md"
 WIDTH = 120
-INTRODUCTION = """# Reference
+INTRODUCTION = """# Python API
 
 Every public name, as `help()` describes it. The examples assume `import trajframe as tj`, `import polars as pl` and
 `import numpy as np`. For the commands, run `trajframe COMMAND --help`.

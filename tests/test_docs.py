@@ -12,9 +12,13 @@ import trajframe as tj
 from tests.running import ROOT
 from trajframe.learn.settings import Settings
 
-PAGES = [ROOT / "README.md", ROOT / "data" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "data" / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # A block fails on a warning of ours, unless a comment above it, <!-- warns: some words -->, expects that one.
 BLOCK = re.compile(r"(?:<!-- (not run|warns: [^\n]*?) -->\n+)?^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def page_name(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def blocks(page):
@@ -28,9 +32,7 @@ def commands(text):
     return [shlex.split(line, comments=True) for line in lines]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if page.parent.name != "data" and blocks(page)], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if page.parent.name != "data" and blocks(page)], ids=page_name)
 def test_the_examples_run_with_no_unexpected_warning(page, cli, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "data", tmp_path / "data")
     monkeypatch.chdir(tmp_path)
@@ -47,14 +49,12 @@ def test_the_examples_run_with_no_unexpected_warning(page, cli, tmp_path, monkey
         assert bool(given) == bool(expected) and all(expected in warning for warning in given), (text, given)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=page_name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
 def test_the_manual_names_every_training_setting():
-    manual = (ROOT / "docs" / "training.md").read_text(encoding="utf-8") + (ROOT / "docs" / "collecting.md").read_text(
-        encoding="utf-8"
-    )
+    manual = "".join((ROOT / "docs/reference" / name).read_text("utf-8") for name in ["training.md", "collecting.md"])
     assert [entry.name for entry in fields(Settings) if entry.name not in manual.replace("-", "_")] == []

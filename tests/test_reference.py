@@ -1,4 +1,4 @@
-"""docs/reference.md is current, and the docstrings' examples run."""
+"""docs/reference/api.md is current, and the docstrings' examples run."""
 
 import doctest
 import inspect

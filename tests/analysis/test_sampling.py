@@ -112,7 +112,7 @@ def test_unpadded_windows_say_once_how_many_episodes_they_left_out(steps):
 def test_the_manuals_recipe_gives_returns_to_go_in_a_data_loader(tmp_path, monkeypatch):
     pytest.importorskip("torch")
     (recipe,) = re.findall(
-        r"```python\n(import torch\n.*?)```", (ROOT / "docs" / "analysis.md").read_text("utf-8"), re.DOTALL
+        r"```python\n(import torch\n.*?)```", (ROOT / "docs/reference/analysis.md").read_text("utf-8"), re.DOTALL
     )
     monkeypatch.chdir(ROOT)
     names = {"tj": tj, "pl": pl}
