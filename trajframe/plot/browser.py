@@ -149,7 +149,7 @@ def _contents(run: Run, episodes: pl.DataFrame) -> dict[Any, dict[str, Any]]:
         *worded,
         *(entry.value.alias(f"{i}.{j}") for i, panel in enumerate(panels) for j, entry in enumerate(panel)),
     )
-    contents, choices, final_steps = {}, choices_of(run), dict(finals.select("episode", "step").rows())
+    contents, choices, final_steps = {}, choices_of(run), dict(finals["episode", "step"].rows())
     for (episode,), own in table.partition_by("episode", as_dict=True).items():
         own, final = (own[:-1], own[-1]) if episode in final_steps and not is_filmed else (own, own.clear())
         stride = math.ceil(len(own) / MOST_POINTS)
@@ -189,13 +189,13 @@ def _line(name: str, column: pl.Series, final: pl.Series, places: Integers, *, i
 
 def _final_states(rows: pl.DataFrame, dtype: Any) -> pl.DataFrame:
     """A row after each episode's last, if that has a `final_state`, which is its `state` of type `dtype`."""
-    if dtype is not None and "final_state" in rows.columns:
+    if dtype is not None and "final_state" in rows.columns and rows["final_state"].count():
         last = rows.select("episode", "step", "final_state").filter(pl.col("episode").is_last_distinct())
         # A state that was replaced since, as by its features, has no place for the final one.
         with suppress(pl.exceptions.PolarsError):
             if len(last := last.filter(is_stored(last["final_state"]))):
                 return last.select("episode", pl.col("step") + 1, state=_shaped(last["final_state"], dtype))
-    return rows.select("episode", "step").clear()
+    return rows["episode", "step"].clear()
 
 
 def _shaped(final: pl.Series, dtype: Any) -> pl.Series:

@@ -67,13 +67,14 @@ def learning_curve(
     columns, size = grid(len(sheets), width, height)
     panels, is_withheld = [], False
     for own in gather(sheets, lambda sheet: env_title(sheet.runs[0])).values():
+        found = [_group_means([drawn[each] for each in sheet.runs], band, points) for sheet in own]
         # The panels of one environment have the same axes, so that their lines can be compared.
         extent = pl.concat(curves[each] for sheet in own for each in sheet.runs)
-        span = extent["mean_return"].to_numpy()
-        scale = alt.Scale(zero=False, domain={"unionWith": [span.min(), span.max()]} if own[1:] else alt.Undefined)
-        x, y = clock(max(extent["global_step"])), alt.Y("mean_return:Q", title="episode return", scale=scale)
-        for sheet in own:
-            means, tails = _group_means([drawn[each] for each in sheet.runs], band, points)
+        span = np.concatenate([extent["mean_return"], *(means[end] for means, _ in found for end in ("low", "high"))])
+        domain = [np.nanmin(span), np.nanmax(span)] if own[1:] else alt.Undefined
+        y = alt.Y("mean_return:Q", title="episode return", scale=alt.Scale(zero=False, domain=domain, nice=True))
+        x = clock(max(extent["global_step"]))
+        for sheet, (means, tails) in zip(own, found, strict=True):
             is_withheld |= means["low"].has_nulls()
             panel = _returns_panel(means, tails, x, y, sheet.colours)
             panels.append(panel.properties(title=panel_title(sheet.title), **size))
@@ -103,14 +104,28 @@ def _returns_panel(table: pl.DataFrame, tails: list[pl.DataFrame], x: alt.X, y: 
     numbers = [alt.Tooltip("global_step:Q", format=",.0f"), alt.Tooltip("mean_return:Q", format=".5~g")]
     base = draw(table).encode(x=x, color=colours)
     width = 2 if table["series"].n_unique() < 20 else 1
-    layers = [base.mark_line(strokeWidth=width).encode(y=y, tooltip=["series:N", "runs:Q", *numbers])]
+    layers = [
+        base.mark_line(strokeWidth=width).encode(
+            y=y, tooltip=[alt.Tooltip("series:N"), alt.Tooltip("runs:Q"), *numbers]
+        )
+    ]
     if tails:
-        layers.insert(0, base.mark_area(opacity=0.2).encode(y=alt.Y("low:Q", title="episode return"), y2="high:Q"))
+        layers.insert(
+            0, base.mark_area(opacity=0.2).encode(y=alt.Y("low:Q", title="episode return"), y2=alt.Y2("high:Q"))
+        )
     if (lone := table.filter(pl.col("series").is_unique())).height:
         layers.append(draw(lone).mark_circle(size=50, opacity=1).encode(x=x, y=y, color=colours))
     if tails:
         thin = draw(pl.concat(tails)).mark_line(strokeWidth=1, opacity=0.55)
-        layers.append(thin.encode(x=x, y=y, color=colours, detail=["run:N", "side:N"], tooltip=["run:N", *numbers]))
+        layers.append(
+            thin.encode(
+                x=x,
+                y=y,
+                color=colours,
+                detail=[alt.Detail("run:N"), alt.Detail("side:N")],
+                tooltip=[alt.Tooltip("run:N"), *numbers],
+            )
+        )
     return alt.layer(*layers)
 
 

@@ -150,11 +150,16 @@ def _histograms(
                 axis=ticks,
                 scale=alt.Scale(zero=False, nice=False, padding=6),
             ),
-            x2="right:Q",
+            x2=alt.X2("right:Q"),
             y=alt.Y("episodes:Q", title="episodes", axis=counts, scale=alt.Scale(nice=len(members) == 1)),
             y2=alt.datum(0),
             color=colours,
-            tooltip=["run:N", "episodes:Q", alt.Tooltip("low:Q", format=".4~g"), alt.Tooltip("high:Q", format=".4~g")],
+            tooltip=[
+                alt.Tooltip("run:N"),
+                alt.Tooltip("episodes:Q"),
+                alt.Tooltip("low:Q", format=".4~g"),
+                alt.Tooltip("high:Q", format=".4~g"),
+            ],
         )
     )
     middle = (
@@ -287,7 +292,9 @@ def _value_panel(run: Run, gamma: float) -> Panel | None:
             f"logged {reported:z.2f}, of its targets" + ("" if run.info.lam is None else f" at λ = {run.info.lam:g}")
         )
     return alt.layer(
-        draw(cells).mark_rect().encode(x=x, x2="value_to:Q", y=y, y2="realised_to:Q", color=share_of_steps("blues")),
+        draw(cells)
+        .mark_rect()
+        .encode(x=x, x2=alt.X2("value_to:Q"), y=y, y2=alt.Y2("realised_to:Q"), color=share_of_steps("blues")),
         draw(pl.DataFrame({"value": span, "realised": span}))
         .mark_line(color="black", strokeDash=[5, 4], strokeWidth=1)
         .encode(x=x, y=y),

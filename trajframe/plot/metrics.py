@@ -160,13 +160,17 @@ def _panel(logs: Sequence[_Log], name: str, colours: alt.Color) -> Panel:
         scale, axis = alt.Scale(domain=[0, most]), alt.Axis(format="d", tickCount=min(most, 5))
     title = _OWN_TITLES.get(name, name) if all(log.is_ours for log in logs) else name
     y = alt.Y(f"{field}:Q", title=wrapped(text(title)), scale=scale, axis=axis)
-    base = draw(table).encode(x=clock(max(table["global_step"])), y=y, color=colours, detail="run:N")
+    base = draw(table).encode(x=clock(max(table["global_step"])), y=y, color=colours, detail=alt.Detail("run:N"))
     opacity = 0.9 if len(logs) < 6 or len({log.series for log in logs}) == len(logs) else 0.5
     has_points = name == "backtracks" or table["run"].is_unique().any()
     marks = (
         base.mark_circle(size=16, opacity=opacity) if has_points else base.mark_line(strokeWidth=1.2, opacity=opacity)
     )
-    layers = [marks.encode(tooltip=["run:N", "global_step:Q", alt.Tooltip(f"{field}:Q", format=".4~g")])]
+    layers = [
+        marks.encode(
+            tooltip=[alt.Tooltip("run:N"), alt.Tooltip("global_step:Q"), alt.Tooltip(f"{field}:Q", format=".4~g")]
+        )
+    ]
     if name == "kl" and (limits := _limits(logs)):
         rules = draw(pl.DataFrame({"kl": limits}))
         layers.append(rules.mark_rule(color=GREY, strokeDash=[5, 4], strokeWidth=1.5).encode(y=y))

@@ -46,10 +46,14 @@ def scores_chart(comparison: pl.DataFrame, env: str | None, width: int | None, h
     numbers = [alt.Tooltip(f"{name}:Q", format=".5~g") for name in ("mean", "low", "high")]
     for (name,), own in table.partition_by("env", as_dict=True).items():
         known, withheld = own.drop_nulls("low"), own.filter(pl.col("low").is_null())
-        layers = [draw(own).mark_circle(size=70, opacity=1, color=BLUE).encode(x=x, y=y, tooltip=["name:N", *numbers])]
+        layers = [
+            draw(own)
+            .mark_circle(size=70, opacity=1, color=BLUE)
+            .encode(x=x, y=y, tooltip=[alt.Tooltip("name:N"), *numbers])
+        ]
         if len(known):
             bars = draw(known).mark_rule(strokeWidth=2, color=BLUE)
-            layers.append(bars.encode(x=alt.X("low:Q", title="mean return"), x2="high:Q", y=y))
+            layers.append(bars.encode(x=alt.X("low:Q", title="mean return"), x2=alt.X2("high:Q"), y=y))
         if len(withheld):
             layers.append(draw(withheld).mark_text(text="no interval", dy=-10, color=GREY).encode(x=x, y=y))
         panel = alt.layer(*layers, title=panel_title(text(name or "unknown environment")))

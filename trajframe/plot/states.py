@@ -287,11 +287,11 @@ def _panel(counts: pl.DataFrame, axes: Sequence[_Bins], choices: Mapping[str, Ma
         for side, suffix in enumerate(["", "2"])
     ]
     table = counts.select(*edges, "steps", share=pl.col("steps") / pl.col("steps").cast(pl.Int64).sum())
-    base = draw(table).encode(x=alt.X("x:Q", **x), x2="x2:Q", tooltip=[alt.Tooltip("steps:Q", format=",")])
+    base = draw(table).encode(x=alt.X("x:Q", **x), x2=alt.X2("x2:Q"), tooltip=[alt.Tooltip("steps:Q", format=",")])
     if len(axes) == 1:
         share = alt.Y("share:Q", title="share of steps", axis=alt.Axis(format="~%"))
         gap = 1 if axes[0].are_values and axes[0].number <= _MOST_LABELS else 0
         return cast(Panel, base.mark_rect(color=BLUE, xOffset=gap, x2Offset=-gap).encode(y=share, y2=alt.datum(0)))
     # Cells overlap a little, or anti-aliasing would leave hairlines between them.
     cells = base.mark_rect(x2Offset=0.5, y2Offset=-0.5)
-    return cast(Panel, cells.encode(y=alt.Y("y:Q", **y[0]), y2="y2:Q", color=share_of_steps("viridis")))
+    return cast(Panel, cells.encode(y=alt.Y("y:Q", **y[0]), y2=alt.Y2("y2:Q"), color=share_of_steps("viridis")))

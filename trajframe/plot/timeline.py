@@ -165,7 +165,7 @@ def _line(
     if 0 < len(named) <= _MOST_CHOICES:
         y = _y(entry.name, **named_ticks(named), titleX=alt.Undefined, tickCount=alt.Undefined, labelOverlap=False)
         height = max(height, len(named) * row_height(list(named.values())))
-    return _tall(line.encode(x=x, y=y, tooltip=["step:Q", "y:Q"]), height)
+    return _tall(line.encode(x=x, y=y, tooltip=[alt.Tooltip("step:Q"), alt.Tooltip("y:Q")]), height)
 
 
 def _heatmap(rows: pl.DataFrame, entries: Sequence[Entry], column: str, x: alt.X) -> alt.Chart:
@@ -192,7 +192,7 @@ def _heatmap(rows: pl.DataFrame, entries: Sequence[Entry], column: str, x: alt.X
     )
     y = alt.Y("entry:N", title=title, sort=None, axis=alt.Axis(**ROW_LABELS))
     height = len(places) * row_height([entries[place].name for place in places])
-    return _tall(draw(cells).mark_rect(clip=True).encode(x=x, x2="until:Q", y=y, color=shade), height)
+    return _tall(draw(cells).mark_rect(clip=True).encode(x=x, x2=alt.X2("until:Q"), y=y, color=shade), height)
 
 
 def _values(run: Run, rows: pl.DataFrame, gamma: float | None, x: alt.X) -> alt.Chart:
@@ -208,4 +208,12 @@ def _values(run: Run, rows: pl.DataFrame, gamma: float | None, x: alt.X) -> alt.
         legend=alt.Legend(orient="bottom"),
     )
     line = draw(table).mark_line(strokeWidth=1.5, point=rows.height <= 30)
-    return _tall(line.encode(x=x, y=_y("value"), color=colours, tooltip=["step:Q", "series:N", "y:Q"]), 110)
+    return _tall(
+        line.encode(
+            x=x,
+            y=_y("value"),
+            color=colours,
+            tooltip=[alt.Tooltip("step:Q"), alt.Tooltip("series:N"), alt.Tooltip("y:Q")],
+        ),
+        110,
+    )
