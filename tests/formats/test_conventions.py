@@ -133,6 +133,7 @@ def test_check_sees_the_same_fillers(tmp_path, convention):
         ({"offsets": [0, 3, 8, 12]}, None),
         ({"n": [3, 5, 4]}, {"episode": "n"}),
         ({"n": [0, 3, 8]}, {"start": "n"}),
+        ({"n": [3, 8]}, {"start": "n"}),
         ({"n": [3, 8, 12]}, {"done": "n"}),
     ],
 )
@@ -166,6 +167,19 @@ def test_a_buffer_is_read_as_far_as_it_is_filled(tmp_path, numbers):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.update(ring(6, 11) | numbers)
     assert_paired(tj.read(tmp_path / "a.h5"), range(1, 7))
+
+
+def test_a_table_that_was_made_of_a_buffer_is_read_as_far_as_it_is_filled(tmp_path):
+    table = pl.DataFrame(ring(6, 11))
+    table.select(pl.exclude("obs"), obs_0=pl.col("obs").arr.first(), obs_1=0).write_csv(tmp_path / "a.csv")
+    for steps in (tj.as_steps(table), tj.read(tmp_path / "a.csv"), tj.read(tmp_path, columns={"filled": 6})):
+        assert_paired(steps, range(1, 7))
+    assert len(tj.as_steps(table, columns={"filled": None})) == 11
+    assert len(tj.as_steps(pl.concat([table[-1:], table]))) == 12  # a blank state is then no sign
+
+
+def test_offsets_need_not_cover_the_unfilled_rows():
+    assert lengths(tj.as_steps(marked(ring(8, 11)) | {"episode_ends": [4, 8]})) == [4, 4]
 
 
 def test_a_number_that_nothing_bears_out_cuts_no_rows():

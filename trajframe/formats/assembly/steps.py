@@ -70,7 +70,7 @@ def match_table(layout: str, rows: Rows) -> MatchedTable:
     if not found.rows:
         raise NotSteps(f"{origin} has no rows")
     if role := next((role for role in BUFFER_ROLES if options.columns.get(role)), None):
-        raise SourceError(f"{origin}: {role} is for flat arrays with a row for each step", "Leave it out.")
+        raise SourceError(f"{origin}: {role} does not apply to this layout or to a table", "Leave it out.")
     names = [name for name in found.schema if name not in found.blank]
     stems = {*names, *(name[:end] for name in names for end, mark in enumerate(name) if mark in "/.")}
     free = stems - set(options.given_names())

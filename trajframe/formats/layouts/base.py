@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from trajframe.errors import note
 from trajframe.formats.errors import listed
-from trajframe.formats.layouts.buffers import OFFSET_NAMES, filled_rows, slices
+from trajframe.formats.layouts.buffers import OFFSET_NAMES, filled_rows, filled_table, slices
 from trajframe.formats.layouts.conventions import ExtraRow, is_blank
 from trajframe.formats.names import BUFFER_ROLES, ColumnNames, roles_of
 from trajframe.formats.readers.arrays import as_frame
@@ -57,14 +57,12 @@ class Layout(Protocol):
 
 
 def flat(raw: Raw, known: Collection[str] = ()) -> Raw:
-    """A table as it is, or arrays with a row for each step. Others are left out, with a note unless `known`."""
+    """The filled rows of a table, or of the arrays that have one for each step. Others get a note unless `known`."""
     if raw.chunks is not None:
-        return raw
+        return filled_table(raw, raw.chunks)
     shapes = {name: shape for name, shape in raw.shapes.items() if name not in known}
     length = step_count(shapes, raw.options, raw.origin)
-    names, longer = per_step(shapes, length, raw.options, raw.origin)
-    if others := [name for name in shapes if name not in (*names, *longer) and shapes[name]]:
-        note(f"{raw.origin}: left out {listed(others)}, for want of a row for each step.")
+    names, longer = _step_arrays(raw, shapes, length)
     spans = [range(length)] if longer or raw.infos else filled_rows(raw, length)
 
     def frames(arrays: NamedArrays) -> Iterator[pl.DataFrame]:
@@ -73,6 +71,13 @@ def flat(raw: Raw, known: Collection[str] = ()) -> Raw:
         yield as_frame(closing_row(arrays, longer, length, raw.options))
 
     return replace(from_frames(raw, frames), options=raw.options.without(*BUFFER_ROLES), has_wrapped=len(spans) > 1)
+
+
+def _step_arrays(raw: Raw, shapes: Mapping[str, tuple[int, ...]], length: int) -> tuple[list[str], list[str]]:
+    names, longer = per_step(shapes, length, raw.options, raw.origin)
+    if others := [name for name in shapes if name not in (*names, *longer) and shapes[name]]:
+        note(f"{raw.origin}: left out {listed(others)}, for want of a row for each step.")
+    return names, longer
 
 
 def with_columns(table: Raw, *columns: pl.Expr) -> Raw:
@@ -121,13 +126,13 @@ def by_group(raw: Raw, groups: Mapping[int, Mapping[str, str]], labels: Mapping[
 
 def by_offsets(raw: Raw, index: str, edges: NDArray[np.int64]) -> Raw:
     """The episodes between the `edges` that the array `index` gives. States may have a row more for each."""
-    steps, count = int(edges[-1]), len(edges) - 1
+    steps, count = step_count(raw.shapes, raw.options, raw.origin), len(edges) - 1
     roles = roles_of((name for name, shape in raw.shapes.items() if shape and name != index), raw.options.columns)
-    short = [name for name in roles if raw.shapes[name][0] == count != steps]
-    each = {name: raw.whole(name) for name in short if not (raw.shapes[name][1:] or OFFSET_NAMES.search(name))}
+    short = [name for name in roles if raw.shapes[name] == (count,) != (steps,)]
+    each = {name: raw.whole(name) for name in short if not OFFSET_NAMES.search(name)}
     longer = [name for name in roles if raw.shapes[name][0] == steps + count and roles[name] in ("state", "value")]
     others = {name: raw.shapes[name] for name in roles if name not in (*short, *longer)}
-    names, _ = per_step(others, steps, raw.options, raw.origin)
+    names, _ = _step_arrays(raw, others, steps)
 
     def episodes(arrays: NamedArrays) -> Iterator[tuple[int, Arrays]]:
         for number, (start, stop) in enumerate(pairwise(edges.tolist())):

@@ -2,9 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterator
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 from trajframe.errors import note, require_whole, warn
@@ -12,7 +16,7 @@ from trajframe.formats import limits
 from trajframe.formats.errors import SourceError, column_option
 from trajframe.formats.layouts.conventions import is_blank
 from trajframe.formats.names import role_of, roles_of
-from trajframe.formats.readers.raw import NamedArrays, Raw
+from trajframe.formats.readers.raw import LINE, NamedArrays, Raw
 from trajframe.formats.readers.records import step_count
 
 _BUFFER_NAMES = {
@@ -20,6 +24,7 @@ _BUFFER_NAMES = {
     "pointer": r"_*(write_)?(ptr|pointer|pos|position|cursor|top)|_*(next|write|insert)_(idx|index)|mem_cntr",
 }
 OFFSET_NAMES = re.compile(r"(?i)(len|length|size|offset|start|end|idx|index|indice|boundarie|split|ptr)s?$")
+_UNFILLED = "the buffer is filled no further, so the rows from here on are left out."
 _MARKS = ("episode", "start", "done", "step")
 
 
@@ -47,7 +52,7 @@ def filled_rows(raw: Raw, length: int) -> list[range]:
         use, keep = column_option("filled", size_name), column_option("filled", None)
         warn(f"{raw.origin}: {size_name} may say how far a buffer is filled. If so, give {use}. If not, give {keep}.")
     if filled < length:
-        note(f"{raw.origin}, from row {filled:,}: left out, as the buffer is filled no further.")
+        note(f"{raw.place(filled)}: {_UNFILLED}")
     if filled < length or not pointer or pointer == length:
         return [range(filled)]
     if "pointer" not in given and size != length and pointer < length:
@@ -59,6 +64,31 @@ def filled_rows(raw: Raw, length: int) -> list[range]:
         return [range(length)]
     note(f"{raw.origin}, row {pointer % length:,}: the buffer has wrapped round, and this is its oldest row.")
     return [range(pointer % length, length), range(pointer % length)]
+
+
+def filled_table(raw: Raw, read: Callable[[], Iterable[pl.DataFrame]]) -> Raw:
+    """A table as far as the caller says it is filled; else without its last rows of zeros, if no other state is so."""
+    filled, rest = _counter(raw, "filled", sys.maxsize)[1], replace(raw, options=raw.options.without("filled"))
+    state = [name for name, role in roles_of(raw.shapes, raw.options.columns).items() if role == "state"]
+
+    def are_blank(rows: pl.DataFrame) -> NDArray[np.bool_]:
+        spelt = pl.col(pl.String).str.contains(r"(?i)^(0*\.?0*|false|nan)$").not_()  # a CSV file's head is still text
+        return is_blank(rows.drop(LINE, strict=False).with_columns(spelt.fill_null(False)).to_struct())
+
+    for tail in deque(read(), maxlen=1) if state and "filled" not in raw.options.columns else ():
+        if (
+            set(state) <= set(tail.columns)
+            and are_blank(tail[-2:]).all()
+            and (state[1:] or tail[state[0]].dtype.is_nested())
+        ):
+            blank = np.concatenate([are_blank(rows) for rows in read()])
+            stateless = np.concatenate([are_blank(rows[state]) for rows in read()])
+            used = len(np.trim_zeros(~blank, "b"))
+            filled = used if used + 1 < len(blank) and not stateless[:used].any() else None
+    if filled and len(lines := pl.concat(rows[LINE] for rows in read())[filled:]):
+        note(f"{raw.place(lines[0])}: {_UNFILLED}")
+        return replace(rest, chunks=lambda: (rows.filter(pl.col(LINE) < lines[0]) for rows in read()))
+    return rest
 
 
 def _counter(raw: Raw, role: str, length: int) -> tuple[str, int | None]:
@@ -103,7 +133,7 @@ def episode_edges(raw: Raw) -> tuple[str, NDArray[np.int64]] | None:
     marks = {name: role for name, role in roles_of(raw.shapes, raw.options.columns).items() if role in _MARKS}
     short = [name for name, shape in raw.shapes.items() if len(shape) == 1 and shape[0] < length]
     if named := [name for name in short if name in marks and name in raw.options.given_names()]:
-        if (edges := _edges(raw.whole(named[0]), length, marks[named[0]])) is None:
+        if (edges := _edges(raw, named[0], length, marks[named[0]])) is None:
             raise SourceError(
                 f"{raw.origin}: {named[0]} has neither an entry for each of the {length:,} steps, nor lengths or "
                 "offsets that cover them",
@@ -111,18 +141,25 @@ def episode_edges(raw: Raw) -> tuple[str, NDArray[np.int64]] | None:
             )
         return named[0], edges
     for name in short if marks.keys() <= {*short} and "episode" not in raw.options.columns else ():
-        if OFFSET_NAMES.search(name) and (edges := _edges(raw.whole(name), length, role_of(name))) is not None:
+        if OFFSET_NAMES.search(name) and (edges := _edges(raw, name, length, role_of(name))) is not None:
             return name, edges
     return None
 
 
-def _edges(entries: NDArray[np.generic], length: int, role: str | None) -> NDArray[np.int64] | None:
-    """`entries` as lengths, first rows, or ends, which may be each episode's last row or the one after it."""
+def _edges(raw: Raw, name: str, length: int, role: str | None) -> NDArray[np.int64] | None:
+    """An array as lengths, first rows, or ends, which may be each episode's last row or the one after it.
+
+    They must cover all the rows, or else all but the blank ones at the end.
+    """
+    entries = raw.whole(name)
     if entries.dtype.kind not in "iuf" or not len(entries) or not (np.mod(entries, 1) == 0).all():
         return None
     counts = entries.astype(np.int64)
     lengths, ends, lasts = (np.append(0, stops) for stops in (counts.cumsum(), counts, counts + 1))
-    starts = np.append(counts, length) if counts[-1] < length else counts
-    readings = [ends, lasts, lengths] if role == "done" else [lengths, starts, ends, lasts]
-    covering = (edges for edges in readings if edges[0] == 0 and edges[-1] == length)
-    return next((edges for edges in covering if (np.diff(edges) > 0).all()), None)
+    starts = counts if counts[-1] == length else np.append(counts, length)
+    readings = {"done": [ends, lasts, lengths], "start": [starts, np.append(0, starts)]}.get(
+        str(role), [lengths, starts, ends, lasts]
+    )
+    rising = [edges for edges in readings if edges[0] == 0 and (np.diff(edges) > 0).all()]
+    whole = next((edges for edges in rising if edges[-1] == length), None)
+    return whole if whole is not None else next((e for e in rising if e[-1] == _used_rows(raw, length)), None)

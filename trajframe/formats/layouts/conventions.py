@@ -35,7 +35,7 @@ def is_blank(cells: pl.Series | NDArray[Any], *, or_zero: bool = True) -> NDArra
     if isinstance(cells, np.ndarray):
         values = np.ma.filled(cells, 0)
     elif cells.dtype == pl.Struct:
-        return np.all([is_blank(part, or_zero=or_zero) for part in cells.struct.unnest()], axis=0)
+        return np.asarray(np.all([is_blank(part, or_zero=or_zero) for part in cells.struct.unnest()], axis=0))
     elif cells.dtype == pl.List or cells.dtype == pl.String:
         return cells.is_null().to_numpy()
     else:

@@ -36,7 +36,7 @@ def statement(name: str) -> str:
 
 def recognised(raw: Raw, spool: Spool) -> tuple[str, Raw]:
     """The layout that the caller named, or else the first that recognises `raw`; and `raw`, ready for it."""
-    words = raw.options.layout.split("+") if raw.options.layout else []
+    words = str(raw.options.layout).split("+") if raw.options.layout else []
     extra_row, joining = (next((word for word in words if word in kind), None) for kind in (EXTRA_ROWS, _CONTINUES))
     asked = "+".join(word for word in words if word not in (extra_row, joining)) or None
     raw = replace(raw, options=replace(raw.options, layout=asked, extra_row=extra_row, continues=_CONTINUES[joining]))

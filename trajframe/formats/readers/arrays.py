@@ -79,8 +79,8 @@ class _Member:
         if not self.dtype.hasobject and math.prod(self.shape) * self.dtype.itemsize != size - self._start:
             raise ValueError(f"an array of shape {self.shape} has {size - self._start:,} bytes")
 
-    def __getitem__(self, rows: Any, /) -> NDArray[Any]:
-        if self._is_column_major or not self.shape:
+    def __getitem__(self, rows: slice | tuple[()], /) -> NDArray[Any]:
+        if self._is_column_major or not self.shape or not isinstance(rows, slice):
             if self._whole is None:
                 self._whole = self._read(0, self.shape[::-1]).T
             return np.atleast_1d(self._whole)[rows]
@@ -187,9 +187,10 @@ def read_tensordict(folder: Path, options: Options) -> Raw:
             values = np.memmap(file, _TORCH_TYPES[meta["dtype"]], "r", shape=tuple(meta["shape"]))
             arrays[file.relative_to(folder).with_suffix("").as_posix()] = np.atleast_1d(values)
         if storage.is_file():
-            filled, written = (json.loads(file.read_bytes()) if file.is_file() else {} for file in (storage, writer))
+            filled = json.loads(storage.read_bytes())["len"]
+            written = json.loads(writer.read_bytes()) if writer.is_file() else {}
             batch = json.loads((folder / "meta.json").read_bytes()).get("shape", ())
-            arrays = _replay_buffer(arrays, batch, filled["len"], written)
+            arrays = _replay_buffer(arrays, batch, filled, written)
     return of_arrays(folder, options, lambda: nullcontext(arrays))
 
 
