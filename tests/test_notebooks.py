@@ -17,8 +17,8 @@ def count_pictures(notebook):
     return sum("image/png" in output.get("data", {}) for output in outputs(notebook))
 
 
-def test_there_are_four_with_pictures_and_no_local_paths():
-    assert len(NOTEBOOKS) == 4
+def test_there_are_five_with_pictures_and_no_local_paths():
+    assert len(NOTEBOOKS) == 5
     for path in NOTEBOOKS:
         notebook = nbformat.read(path, 4)
         assert count_pictures(notebook) >= 3
