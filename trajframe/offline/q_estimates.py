@@ -50,7 +50,8 @@ def fitted_value(target: TargetPolicy, states: States, updates: int | None) -> F
     means = np.array([each.mean() for each in values])
     median = int(np.argsort(means)[len(means) // 2])
     q, value = functions[median], float(np.clip(means[median], *steps.value_range))
-    left_out = np.array([first_state_values(q.without(fold), steps).mean() for fold in range(folds)])
+    fits = map(q.without, range(folds)) if folds > 1 else [q]
+    left_out = np.array([first_state_values(fit, steps).mean() for fit in fits])
     measured = with_errors(value, *_errors(steps, values[median], left_out, means))
     optimism = (folds - 1) * (means[median] - left_out.mean())
     return Fit(
