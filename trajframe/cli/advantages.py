@@ -4,10 +4,12 @@ import time
 from typing import Any
 
 from trajframe.cli import options
-from trajframe.cli.options import Option, RequiredOut, SourceArgument, passes_on
+from trajframe.cli.options import Option, RequiredOut, SourceArgument, passes_on, titled
 from trajframe.cli.output import print_json, print_result, progress, should_print, stopping_politely
 from trajframe.errors import TrajframeError, option
 from trajframe.jobs.recompute.known import ESTIMATORS
+
+EXAMPLE = "trajframe advantages runs/trained --gamma 0.99 --lam 0.9 --out advantages"
 
 
 def _discounts(keyword: str, entries: list[str]) -> float | list[float]:
@@ -19,29 +21,35 @@ def _discounts(keyword: str, entries: list[str]) -> float | list[float]:
 
 
 @passes_on(
-    gamma=Option(
-        list[str],
-        "The discount; repeat it for several. Default: the run's own, else 0.99.",
-        metavar="G",
-        convert=_discounts,
+    **titled(
+        "Estimator",
+        estimator=Option(str, f"One of {', '.join(ESTIMATORS)}. Default: gae; with --policy, vtrace.", metavar="NAME"),
+        gamma=Option(
+            list[str],
+            "The discount; repeat it for several. Default: the run's own, else 0.99.",
+            metavar="NUMBER",
+            convert=_discounts,
+        ),
+        lam=Option(float, "GAE's λ. Default: the run's own, else 0.95."),
+        n=Option(int, "The steps of --estimator nstep. Default: 5.", "--n"),
+        reward=Option(
+            str,
+            "The column to use as the reward. Default: reward. A run whose values belong to another column uses that.",
+            metavar="COLUMN",
+        ),
+        normalize=Option(bool, "Standardise advantage over each whole run.", "--normalize"),
     ),
-    lam=Option(float, "λ. Default: the run's own, else 0.95.", metavar="L"),
-    estimator=Option(str, f"One of {', '.join(ESTIMATORS)}. Default: gae; with --policy, vtrace.", metavar="NAME"),
-    n=Option(int, "The steps of --estimator nstep. Default: 5.", "--n"),
-    rho_max=Option(float, "V-trace's cap on the ratio that weighs a TD error. Default: 1.0."),
-    c_max=Option(float, "V-trace's cap on the ratio in the trace. Default: 1.0."),
-    reward=Option(
-        str,
-        "The column to use as the reward. Default: reward. A run whose values belong to another column uses that.",
-        metavar="COLUMN",
+    **titled(
+        "Another critic or policy",
+        critic=Option(str, "Value the steps anew; fit learns a critic from each run.", metavar="RUN_OR_FILE|fit"),
+        policy=Option(str, "The policy that the V-trace targets are for.", metavar="RUN_OR_FILE"),
+        rho_max=Option(float, "V-trace's cap on the ratio that weighs a TD error. Default: 1.0."),
+        c_max=Option(float, "V-trace's cap on the ratio in the trace. Default: 1.0."),
     ),
-    critic=Option(str, "Value the steps anew; fit learns a critic from each run.", metavar="RUN_OR_FILE|fit"),
-    policy=Option(str, "The policy that the V-trace targets are for.", metavar="RUN_OR_FILE"),
-    normalize=Option(bool, "Standardise advantage over each whole run.", "--normalize"),
-    seed=options.SEED,
     **options.CHOOSING,
     **options.READING,
     **options.WORKERS,
+    seed=options.SEED,
 )
 def command(source: SourceArgument, out: RequiredOut, *, as_json: bool, **keywords: Any) -> None:
     """Copy runs with advantages and returns added. After an interruption the same command finishes the job."""

@@ -12,6 +12,7 @@ import typer
 from typer.core import TyperGroup
 
 import trajframe
+from trajframe.cli.help import GroupedCommand
 from trajframe.cli.output import print_result, print_status, spell_out_missing_letters
 from trajframe.errors import TrajframeError, TrajframeNote, TrajframeWarning, use_flags
 
@@ -33,7 +34,9 @@ COMMANDS = (
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _name in COMMANDS:
-    app.command(_name)(import_module(f"trajframe.cli.{_name}").command)
+    _module = import_module(f"trajframe.cli.{_name}")
+    _summary = (_module.command.__doc__ or "").partition(".")[0] + "."
+    app.command(_name, cls=GroupedCommand, short_help=_summary, epilog=_module.EXAMPLE)(_module.command)
 
 
 def _print_version(asked: bool) -> None:
@@ -49,7 +52,10 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """The dataframe toolkit for reinforcement-learning experience."""
+    """The dataframe toolkit for reinforcement-learning experience.
+
+    `trajframe COMMAND --help` ends with an example. Those of collect and train make the runs that the others read.
+    """
     assert isinstance(context.command, TyperGroup) and context.invoked_subcommand
     # A command's parameters are named as its function's keywords.
     parameters = context.command.commands[context.invoked_subcommand].params

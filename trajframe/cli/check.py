@@ -7,15 +7,20 @@ from typing import Any
 import typer
 
 from trajframe.cli import options
-from trajframe.cli.options import Option, SourceArgument, passes_on
+from trajframe.cli.options import Option, SourceArgument, passes_on, titled
 from trajframe.cli.output import print_json, print_result
 from trajframe.errors import counted, printable
 
+EXAMPLE = "trajframe check runs/untrained --env CartPole-v1"
+
 
 @passes_on(
-    policy=Option(Path, "Check that the logprobs are this policy's.", metavar="RUN_OR_FILE"),
-    env=Option(str, "Take the spaces and time limit from this environment.", metavar="ID"),
-    env_args=options.ENV_ARGS,
+    **titled(
+        "What to check against",
+        policy=Option(Path, "Check that the logprobs are this policy's.", metavar="RUN_OR_FILE"),
+        env=Option(str, "Take the spaces and time limit from this environment.", metavar="ID"),
+        env_args=options.ENV_ARGS,
+    ),
     **options.READING,
 )
 def command(source: SourceArgument, *, as_json: bool, **keywords: Any) -> None:

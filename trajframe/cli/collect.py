@@ -4,29 +4,37 @@ import time
 from typing import Any
 
 from trajframe.cli import options
-from trajframe.cli.options import Option, RequiredEnv, RequiredOut, count, passes_on
+from trajframe.cli.options import Option, RequiredEnv, RequiredOut, count, passes_on, titled
 from trajframe.cli.output import print_json, print_result, progress, should_print, stopping_politely
 from trajframe.errors import counted
 
+EXAMPLE = "trajframe collect --env CartPole-v1 --out runs --name untrained"
+
 
 @passes_on(
-    n_steps=Option(int, "At least this many steps. Default: 10,000.", "--steps", metavar="N", parser=count),
-    n_episodes=Option(int, "Exactly this many episodes.", "--episodes", metavar="N", parser=count),
-    reset_seeds=options.RESET_SEEDS,
-    policy=Option(str, "Who acts. Default: a fresh actor-critic.", metavar="RUN_OR_FILE|random"),
-    iteration=Option(int, "An earlier checkpoint of the run that --policy names."),
-    seed=options.SEED,
-    lanes=Option(int, "Environments stepped side by side."),
-    block_lanes=Option(int, "Lanes in a block. A worker takes whole blocks."),
+    **titled(
+        "How much",
+        n_steps=Option(int, "At least this many steps. Default: 10,000.", "--steps", metavar="N", parser=count),
+        n_episodes=Option(int, "Exactly this many episodes.", "--episodes", metavar="N", parser=count),
+        reset_seeds=options.RESET_SEEDS,
+    ),
+    **titled(
+        "Policy",
+        policy=Option(str, "Who acts. Default: a fresh actor-critic.", metavar="RUN_OR_FILE|random"),
+        iteration=Option(int, "An earlier checkpoint of the run that --policy names."),
+    ),
     **options.MAKING,
-    vectorize=Option(bool, "Use the environment's own vectorised form if it has one. Default: True."),
-    stepper=options.STEPPER,
-    action_mask=options.ACTION_MASK,
+    **titled(
+        "Lanes",
+        lanes=Option(int, "Environments stepped side by side."),
+        block_lanes=Option(int, "Lanes in a block. A worker takes whole blocks."),
+        vectorize=Option(bool, "Use the environment's own vectorised form if it has one. Default: True."),
+    ),
     **options.STORING,
     **options.LABELS,
     **options.NAMES,
-    **options.WORKERS,
-    shared_disk=options.SHARED_DISK,
+    **options.STORING_WORKERS,
+    seed=options.SEED,
 )
 def command(env: RequiredEnv, out: RequiredOut, *, as_json: bool, **keywords: Any) -> None:
     """Roll out whole episodes and store them as a run."""

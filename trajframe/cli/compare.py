@@ -4,9 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from trajframe.cli import options
-from trajframe.cli.options import Option, SourceArgument, passes_on
+from trajframe.cli.options import Option, SourceArgument, passes_on, titled
 from trajframe.cli.output import print_json, print_result, print_table
 from trajframe.errors import TrajframeError, option
+
+EXAMPLE = "trajframe compare runs --by run --unit episode --last 20 --out scores.md"
 
 
 def _scales(keyword: str, entries: list[str]) -> object:
@@ -19,22 +21,42 @@ def _scales(keyword: str, entries: list[str]) -> object:
 
 
 @passes_on(
-    by=Option(list[str], "What runs are grouped by: algo, a tag, ...; repeatable. Default: group.", metavar="KEY"),
-    unit=Option(str, "What counts as one score. Use episode for fixed policies. Default: run.", metavar="run|episode"),
-    score=Option(str, "A column such as length, or max(NAME), sum(NAME), ... Default: the return.", metavar="COLUMN"),
-    pair_by=Option(str, "Add differences from the baseline, paired by reset_seed, seed, ...", metavar="KEY"),
-    std=Option(bool, "Show the mean ± the standard deviation.", "--std"),
-    out=Option(Path, "Also write the table as .csv, .md or .tex.", metavar="FILE"),
-    last=Option(int, "How many of a run's last episodes count. Default: 100."),
-    at_step=Option(int, "Score the runs as they stood then. Default: their end.", parser=options.count, metavar="N"),
-    baseline=Option(str, "The group to beat. Default: the first.", metavar="NAME"),
-    normalize=Option(
-        list[str], "The returns that score 0 and 1; repeatable.", metavar="range|ENV=LOW,HIGH", convert=_scales
+    **titled(
+        "Groups",
+        by=Option(list[str], "What runs are grouped by: algo, a tag, ...; repeatable. Default: group.", metavar="KEY"),
+        baseline=Option(str, "The group to beat. Default: the first.", metavar="NAME"),
+        pair_by=Option(str, "Add differences from the baseline, paired by reset_seed, seed, ...", metavar="KEY"),
     ),
-    confidence=Option(float, "The level of the intervals. Default: 0.95."),
-    interval=Option(str, "percentile is the bootstrap of Agarwal et al. Default: auto.", metavar="auto|percentile"),
-    resamples=Option(int, "How many that bootstrap draws. Default: 10000.", parser=options.count, metavar="N"),
-    seed=options.SEED,
+    **titled(
+        "Scores",
+        unit=Option(
+            str, "What counts as one score. Use episode for fixed policies. Default: run.", metavar="run|episode"
+        ),
+        score=Option(
+            str, "A column such as length, or max(NAME), sum(NAME), ... Default: episode_return.", metavar="COLUMN"
+        ),
+        last=Option(int, "How many of a run's last episodes count. Default: 100."),
+        at_step=Option(
+            int, "Score the runs as they stood then. Default: their end.", parser=options.count, metavar="N"
+        ),
+        normalize=Option(
+            list[str], "The returns that score 0 and 1; repeatable.", metavar="range|ENV=LOW,HIGH", convert=_scales
+        ),
+    ),
+    **titled(
+        "Intervals",
+        confidence=Option(float, "The level of the intervals. Default: 0.95."),
+        interval=Option(str, "percentile is the bootstrap of Agarwal et al. Default: auto.", metavar="auto|percentile"),
+        resamples=Option(
+            int, "How many resamples the bootstrap draws. Default: 10000.", parser=options.count, metavar="N"
+        ),
+        seed=options.SEED,
+    ),
+    **titled(
+        "Table",
+        std=Option(bool, "Show the mean ± the standard deviation.", "--std"),
+        out=Option(Path, "Also write the table as .csv, .md or .tex.", metavar="FILE"),
+    ),
     **options.CHOOSING,
     **options.READING,
 )

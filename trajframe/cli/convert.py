@@ -7,9 +7,11 @@ from typing import Annotated, Any
 import typer
 
 from trajframe.cli import options
-from trajframe.cli.options import Option, SourceArgument, passes_on
+from trajframe.cli.options import Option, SourceArgument, passes_on, titled
 from trajframe.cli.output import print_json, print_result
 from trajframe.errors import counted
+
+EXAMPLE = "trajframe convert runs/untrained --out steps.csv"
 
 
 def _list_layouts(is_asked: bool) -> None:
@@ -22,10 +24,13 @@ def _list_layouts(is_asked: bool) -> None:
 
 
 @passes_on(
-    to=Option(str, "Default: by --out's suffix, else parquet.", metavar="parquet|csv|npz|minari"),
+    **titled(
+        "Output",
+        to=Option(str, "The format. Default: by --out's suffix, else parquet.", metavar="parquet|csv|npz|minari"),
+    ),
     **options.READING,
     **options.CHOOSING,
-    **options.LABELS | {"name": Option(str, "The run's name. Default: the source's.")},
+    **options.LABELS | titled("Labels", name=Option(str, "The run's name. Default: the source's.", metavar="NAME")),
 )
 def command(
     source: SourceArgument,

@@ -9,6 +9,7 @@ from trajframe.cli.options import SourceArgument, passes_on
 from trajframe.cli.output import print_json, print_result, print_table
 from trajframe.errors import printable, short_number
 
+EXAMPLE = "trajframe describe runs"
 # Two tables, since one that held all this beside a run's name would not fit in 80 columns.
 _COUNTS = {name: name for name in ("steps", "episodes", "terminated", "truncated", "unfinished")}
 _RETURNS = {

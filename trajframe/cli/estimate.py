@@ -6,26 +6,43 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from trajframe.cli import options
-from trajframe.cli.options import Option, SourceArgument, passes_on
+from trajframe.cli.options import Option, SourceArgument, passes_on, titled
 from trajframe.cli.output import print_json, print_result, print_table, progress, stopping_politely
 from trajframe.errors import counted, short_number
 
 if TYPE_CHECKING:
     from trajframe.offline.estimation import Progress
 
+EXAMPLE = "trajframe estimate runs/untrained --policy random --method wis"
+
 
 @passes_on(
-    method=Option(list[str], "How to estimate; repeatable. Default: fqe.", metavar="fqe|is|wis|dr"),
-    gamma=Option(float, "The discount. Default: the runs' own, else 0.99."),
-    horizon=Option(float, "The steps that a return is summed over, or inf. Default: the time limit.", metavar="N"),
-    checkpoints=Option(bool, "Estimate every checkpoint that a --policy run kept.", "--checkpoints"),
-    deterministic=Option(bool, "The policies take their likeliest action. Default: they sample.", "--deterministic"),
-    confidence=Option(float, "The level of the intervals. Default: 0.95."),
-    reward=Option(str, "The column to sum. Default: reward.", metavar="COLUMN"),
-    updates=Option(int, "Gradient steps for each network. Default: up to 8,000.", parser=options.count, metavar="N"),
-    seed=options.SEED,
+    **titled(
+        "Policies",
+        checkpoints=Option(bool, "Estimate every checkpoint that a --policy run kept.", "--checkpoints"),
+        deterministic=Option(
+            bool, "The policies take their likeliest action. Default: they sample.", "--deterministic"
+        ),
+    ),
+    **titled(
+        "Return",
+        gamma=Option(float, "The discount. Default: the runs' own, else 0.99."),
+        horizon=Option(
+            float, "The steps that a return is summed over, or inf. Default: the time limit.", metavar="STEPS"
+        ),
+        reward=Option(str, "The column to sum. Default: reward.", metavar="COLUMN"),
+    ),
+    **titled(
+        "Method",
+        method=Option(list[str], "How to estimate; repeatable. Default: fqe.", metavar="fqe|is|wis|dr"),
+        updates=Option(
+            int, "Gradient steps for each network. Default: up to 8,000.", parser=options.count, metavar="N"
+        ),
+        confidence=Option(float, "The level of the intervals. Default: 0.95."),
+    ),
     **options.CHOOSING,
     **options.READING,
+    seed=options.SEED,
 )
 def command(
     source: SourceArgument,

@@ -6,22 +6,31 @@ from typing import Annotated, Any
 import typer
 
 from trajframe.cli import options
-from trajframe.cli.options import Option, passes_on
+from trajframe.cli.options import Option, passes_on, titled
 from trajframe.cli.output import print_json, print_result, stopping_politely
 from trajframe.errors import counted
 
+EXAMPLE = "trajframe evaluate runs/trained --episodes 50"
+
 
 @passes_on(
-    env=Option(str, "Default: the one that it was trained on.", metavar="ID"),
-    n_episodes=Option(int, "How many episodes. Default: 20.", "--episodes"),
-    reset_seeds=options.RESET_SEEDS,
-    stochastic=Option(bool, "Sample actions, as in training.", "--stochastic"),
-    seed=options.SEED,
-    iteration=Option(int, "An earlier checkpoint of the run."),
+    **titled(
+        "Policy",
+        iteration=Option(int, "An earlier checkpoint of the run."),
+        stochastic=Option(bool, "Sample actions, as in training.", "--stochastic"),
+    ),
+    **titled(
+        "Episodes",
+        n_episodes=Option(int, "How many episodes. Default: 20.", "--episodes"),
+        reset_seeds=options.RESET_SEEDS,
+        video=Option(Path, "Record an episode as .mp4 or .gif.", metavar="FILE"),
+    ),
+    **titled(
+        "Environment",
+        env=Option(str, "The environment. Default: the one that the policy was trained on.", metavar="ID"),
+    ),
     **options.MAKING,
-    stepper=options.STEPPER,
-    action_mask=options.ACTION_MASK,
-    video=Option(Path, "Record an episode as .mp4 or .gif.", metavar="FILE"),
+    seed=options.SEED,
 )
 def command(
     policy: Annotated[str, typer.Argument(metavar="RUN_OR_FILE", help="A trained run or a checkpoint.")],

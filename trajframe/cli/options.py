@@ -1,5 +1,6 @@
 """How a command's options become its function's keywords, and the options that several commands share."""
 
+import copy
 import functools
 import inspect
 import re
@@ -13,13 +14,15 @@ from trajframe.errors import TrajframeError, argument
 from trajframe.jobs.flag_values import pairs, typed_pairs, whole_number
 
 Command: TypeAlias = Callable[..., None]
+_METAVARS = {int: "N", float: "NUMBER", float | None: "NUMBER"}
 
 
 class Option:
     """A keyword on the command line. It has no default: one that is not given is left to the function's signature.
 
     Its flag is the keyword's own name, unless `flags` gives another. `convert(keyword, given)` makes the function's
-    argument of what was given, and `parser` reads one value's text in place of `kind`.
+    argument of what was given, and `parser` reads one value's text in place of `kind`. The help lists it under
+    `title`, which `titled` sets.
     """
 
     def __init__(
@@ -31,8 +34,23 @@ class Option:
         parser: Callable[[str], object] | None = None,
         convert: Callable[[str, Any], object] = lambda _, given: given,
     ) -> None:
-        self.annotation = Annotated[kind | None, typer.Option(*flags, help=help, metavar=metavar, parser=parser)]
-        self.convert = convert
+        self.kind, self.convert = kind, convert
+        self.title: str | None = None
+        self._declare = functools.partial(
+            typer.Option, *flags, help=help, metavar=metavar or _METAVARS.get(kind), parser=parser
+        )
+
+    @property
+    def annotation(self) -> object:
+        return Annotated[self.kind | None, self._declare(rich_help_panel=self.title)]
+
+
+def titled(title: str, /, **options: Option) -> dict[str, Option]:
+    """Copies of `options`, which the help lists together under `title`."""
+    copies = {name: copy.copy(each) for name, each in options.items()}
+    for each in copies.values():
+        each.title = title
+    return copies
 
 
 def passes_on(**options: Option) -> Callable[[Command], Command]:
@@ -78,6 +96,10 @@ def _listed_seeds(keyword: str, text: str) -> list[int]:
     return list(checked_reset_seeds(chain.from_iterable(ranges)))
 
 
+def _names(_keyword: str, text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
 SourceArgument = Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Folders, files or globs of rollouts.")]
 RequiredOut = Annotated[str, typer.Option(metavar="DIR", help="The folder that holds runs.")]
 RequiredEnv = Annotated[str, typer.Option(metavar="ID", help="A Gymnasium id, or module:Id for your own environment.")]
@@ -94,54 +116,63 @@ RESET_SEEDS = Option(
 ENV_ARGS = Option(
     list[str], "An argument for gymnasium.make; repeatable.", "--env-arg", metavar="KEY=VALUE", convert=typed_pairs
 )
-SHARED_DISK = Option(bool, "Workers write their own files into --out.", "--shared-disk")
 
-MAKING = {
-    "env_args": ENV_ARGS,
-    "max_episode_steps": Option(int, "The time limit. Default: the environment's, else 10,000."),
-}
-ACTION_MASK = Option(str, "Follow the action masks under this key of the info or of a Dict state.", metavar="KEY")
-STEPPER = Option(str, "Step the lanes with envpool.", metavar="envpool")
-STORING = {
-    "info": Option(
+MAKING = titled(
+    "Environment",
+    env_args=ENV_ARGS,
+    max_episode_steps=Option(int, "The time limit. Default: the environment's, else 10,000.", metavar="STEPS"),
+    stepper=Option(str, "Step the lanes with envpool.", metavar="envpool"),
+    action_mask=Option(str, "Follow the action masks under this key of the info or of a Dict state.", metavar="KEY"),
+)
+STORING = titled(
+    "What is stored",
+    info=Option(
         list[str],
         "Store this key of the info that step returned, which describes the next state; repeatable.",
         metavar="KEY",
     ),
-    "state_info": Option(list[str], "Store this key of the info that came with the state; repeatable.", metavar="KEY"),
-    "lane_column": Option(bool, "Store each row's lane.", "--lane-column"),
-}
-READING = {
-    "columns": Option(
+    state_info=Option(list[str], "Store this key of the info that came with the state; repeatable.", metavar="KEY"),
+    lane_column=Option(bool, "Store each row's lane.", "--lane-column"),
+)
+READING = titled(
+    "Other tools' files",
+    columns=Option(
         list[str],
-        "Which of a file's columns is which; repeatable.",
+        "Which of a file's columns is which, as in reward=r; repeatable.",
         "--column",
         metavar="STANDARD=THEIRS",
         convert=pairs,
     ),
-    "time_limit": Option(int, "In a file that does not say: episodes this long were truncated."),
-    "layout": Option(str, "One of `convert --list-layouts`. Default: recognised.", metavar="NAME"),
-}
-CHOOSING = {
-    "run": Option(list[str], "Only this run; repeatable.", metavar="NAME"),
-    "env": Option(list[str], "Only this environment's runs; repeatable.", metavar="ID"),
-}
-LABELS = {
-    "name": Option(str, "The run's name. Default: <env>-s<seed>-<random hex>."),
-    "group": Option(str, "A label for runs that differ only by seed."),
-    "tags": Option(list[str], "A label for the run; repeatable.", "--tag", metavar="KEY=VALUE", convert=pairs),
-}
-NAMES = {
-    f"{column}_names": Option(
-        str, text, metavar="A,B,...", convert=lambda _, names: [*map(str.strip, names.split(","))]
-    )
-    for column, text in {
-        "state": "A name for each entry of the state, for the charts.",
-        "action": "A name for each entry of the action, or for each choice of a Discrete one.",
-    }.items()
-}
-WORKERS = {
-    "workers": Option(int, "Worker count. Default: the cores, where that pays."),
-    "backend": Option(str, "What runs the workers. Default: process.", metavar="process|ray|mpi"),
-    "address": Option(str, "A Ray cluster to join."),
-}
+    time_limit=Option(int, "In a file that does not say: episodes this long were truncated.", metavar="STEPS"),
+    layout=Option(str, "One of `convert --list-layouts`. Default: recognised.", metavar="NAME"),
+)
+CHOOSING = titled(
+    "Which runs",
+    run=Option(list[str], "Only this run; repeatable.", metavar="NAME"),
+    env=Option(list[str], "Only this environment's runs; repeatable.", metavar="ID"),
+)
+LABELS = titled(
+    "Labels",
+    name=Option(str, "The run's name. Default: <env>-s<seed>-<random hex>.", metavar="NAME"),
+    group=Option(str, "A label for runs that differ only by seed.", metavar="NAME"),
+    tags=Option(list[str], "A label for the run; repeatable.", "--tag", metavar="KEY=VALUE", convert=pairs),
+)
+NAMES = titled(
+    "Labels",
+    state_names=Option(str, "A name for each entry of the state, for the charts.", metavar="A,B,...", convert=_names),
+    action_names=Option(
+        str,
+        "A name for each entry of the action, or for each choice of a Discrete one.",
+        metavar="A,B,...",
+        convert=_names,
+    ),
+)
+WORKERS = titled(
+    "Workers",
+    workers=Option(int, "Worker count. Default: the cores, where that pays."),
+    backend=Option(str, "What runs the workers. Default: process.", metavar="process|ray|mpi"),
+    address=Option(str, "A Ray cluster to join.", metavar="HOST:PORT"),
+)
+STORING_WORKERS = WORKERS | titled(
+    "Workers", shared_disk=Option(bool, "Workers write their own files into --out.", "--shared-disk")
+)

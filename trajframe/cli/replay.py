@@ -6,17 +6,21 @@ from typing import Annotated, Any
 import typer
 
 from trajframe.cli import options
-from trajframe.cli.options import Option, SourceArgument, passes_on
+from trajframe.cli.options import Option, SourceArgument, passes_on, titled
 from trajframe.cli.output import print_json, print_result, stopping_politely
 from trajframe.errors import counted
 
+EXAMPLE = "trajframe replay runs/trained --episode worst"
 _FACTS = ("run", "env", "episode", "steps", "episode_return", "method", "max_state_error", "parts_at", "video")
 
 
 @passes_on(
-    run=Option(str, "The run, if there are several.", metavar="NAME"),
-    env=Option(str, "Default: the run's own. For your own environment, module:Id.", metavar="ID"),
-    video=Option(Path, "Write the episode as .mp4 or .gif.", metavar="FILE"),
+    **titled(
+        "Replay",
+        run=Option(str, "The run, if there are several.", metavar="NAME"),
+        env=Option(str, "The environment. Default: the run's own. For your own environment, module:Id.", metavar="ID"),
+        video=Option(Path, "Write the episode as .mp4 or .gif.", metavar="FILE"),
+    ),
     **options.READING,
 )
 def command(

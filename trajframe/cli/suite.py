@@ -8,9 +8,11 @@ from typing import Annotated, Any
 import typer
 
 from trajframe.cli import options
-from trajframe.cli.options import Option, passes_on
+from trajframe.cli.options import Option, passes_on, titled
 from trajframe.cli.output import print_json, print_result, print_status, stopping_politely
 from trajframe.errors import TrajframeError, option, printable
+
+EXAMPLE = "trajframe suite tuned --seeds 3 --dry-run"
 
 
 def _seeds(keyword: str, text: str) -> int | Iterable[int]:
@@ -26,14 +28,24 @@ def _seeds(keyword: str, text: str) -> int | Iterable[int]:
 
 
 @passes_on(
-    out=options.OUT,
-    only=Option(list[str], "Choose experiments; repeatable.", metavar="GLOB"),
-    seeds=Option(str, "A count from 0, a list or a range.", metavar="N|A,B|A-B", convert=_seeds),
-    jobs=Option(int, "Runs at a time. Default: 1."),
-    n_iter=Option(int, "Iterations of each run, in place of the suite's."),
-    batch_steps=Option(int, "Steps in a batch, in place of the suite's."),
-    store_every=Option(int, "Store every Nth episode; 0 for none."),
-    dry_run=Option(bool, "List the runs, and start none.", "--dry-run"),
+    **titled(
+        "Which runs",
+        only=Option(list[str], "Only the experiments whose names match; repeatable.", metavar="GLOB"),
+        seeds=Option(
+            str,
+            "The seeds: a count from 0, a list such as 0,1,2 or a range such as 5-9.",
+            metavar="SEEDS",
+            convert=_seeds,
+        ),
+        dry_run=Option(bool, "List the runs, and start none.", "--dry-run"),
+    ),
+    **titled("Running", out=options.OUT, jobs=Option(int, "Runs at a time. Default: 1.")),
+    **titled(
+        "Training",
+        n_iter=Option(int, "Iterations of each run, in place of the suite's."),
+        batch_steps=Option(int, "Steps in a batch, in place of the suite's."),
+        store_every=Option(int, "Store every Nth episode; 0 for none."),
+    ),
 )
 def command(
     suite: Annotated[str, typer.Argument(metavar="NAME_OR_FILE", help="trpo-gae, tuned, or a file of command lines.")],

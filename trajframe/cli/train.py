@@ -7,28 +7,39 @@ from pathlib import Path
 from typing import Any
 
 from trajframe.cli import options
-from trajframe.cli.options import Option, count, passes_on
+from trajframe.cli.options import Option, count, passes_on, titled
 from trajframe.cli.output import print_json, print_result, progress, should_print, stopping_politely
 from trajframe.errors import counted
 from trajframe.learn.settings import Settings, Sizes
 
+EXAMPLE = "trajframe train --env CartPole-v1 --steps 20k --out runs --name trained"
 _FLAGS = {"n_steps": ("--steps",), "n_iterations": ("--iterations",)}
+_METAVARS = {"algo": "NAME", "activation": "NAME", "hidden": "N,N,...", "critic_hidden": "N,N,..."}
+# The help's groups, in order. A setting that is in none is listed under General.
+_GROUPS = {
+    "When to stop": "n_steps n_iterations target_return",
+    "Learning": "algo tuned batch_steps gamma lam anneal entropy_bonus minibatches",
+    "TRPO": "max_kl cg_iterations cg_damping fisher_subsample",
+    "Reusing batches": "reuse ratio_cap min_ess",
+    "PPO and cloning": "epochs learning_rate clip",
+    "GAIL": "bc_iterations discriminator_steps discriminator_learning_rate",
+    "Networks": "hidden activation initial_std head_gain state_clip",
+    "Critic": "critic_hidden critic_epochs critic_learning_rate critic_time gamma_heads",
+    "Lanes": "lanes block_lanes vectorize",
+    "What is stored": "store_every checkpoint_every",
+    "Workers": "data_parallel",
+}
 
 
 def training_options(*, without: tuple[str, ...]) -> dict[str, Option]:
     """The options that `train` and `imitate` share, and one for each setting that the command has a use for."""
-    return {
-        "seed": options.SEED,
-        **options.LABELS,
-        **options.MAKING,
-        **options.WORKERS,
-        "shared_disk": options.SHARED_DISK,
-        "tuned": Option(bool, "Use a known task's tuned settings in place of the defaults. Default: True."),
-        **{setting.name: _option_for(setting) for setting in fields(Settings) if setting.name not in without},
-        "stepper": options.STEPPER,
-        "action_mask": options.ACTION_MASK,
-        **options.STORING,
-    }
+    settings = {setting.name: _option_for(setting) for setting in fields(Settings) if setting.name not in without}
+    settings["tuned"] = Option(bool, "Use a known task's tuned settings in place of the defaults. Default: True.")
+    grouped: dict[str, Option] = {}
+    for title, names in _GROUPS.items():
+        grouped |= titled(title, **{name: settings.pop(name) for name in names.split() if name in settings})
+    shared = options.MAKING | options.STORING | options.STORING_WORKERS | options.LABELS
+    return {"seed": options.SEED} | grouped | settings | shared
 
 
 def _option_for(setting: Field[Any]) -> Option:
@@ -36,15 +47,20 @@ def _option_for(setting: Field[Any]) -> Option:
     text = setting.metadata["help"] + ("" if default is None else f" Default: {default}.")
     if setting.type in (int, int | None):
         return Option(int, text, *_FLAGS.get(setting.name, ()), metavar="N", parser=count)
-    return Option(str if setting.type in (Sizes, Sizes | None) else setting.type, text)
+    return Option(
+        str if setting.type in (Sizes, Sizes | None) else setting.type, text, metavar=_METAVARS.get(setting.name)
+    )
 
 
 @passes_on(
-    env=Option(str, "A Gymnasium id, or module:Id for your own.", metavar="ID"),
-    out=options.OUT,
-    resume=Option(Path, "Continue a run, to --steps in all.", metavar="RUN"),
-    **options.NAMES,
+    **titled(
+        "The run (give --env and --out, or --resume)",
+        env=Option(str, "A Gymnasium id, or module:Id for your own.", metavar="ID"),
+        out=options.OUT,
+        resume=Option(Path, "Continue a run, to --steps in all.", metavar="RUN"),
+    ),
     **training_options(without=("bc_iterations", "discriminator_steps", "discriminator_learning_rate")),
+    **options.NAMES,
 )
 def command(*, as_json: bool, **keywords: Any) -> None:
     """Train a policy, and store every step that it takes.
