@@ -49,6 +49,12 @@ def loaded(tmp_path, flags):
     return load_suite(tmp_path / "suite.txt")
 
 
+def test_a_line_names_the_entries_of_states_and_actions(tmp_path):
+    (tmp_path / "suite.txt").write_text("trajframe train --env CartPole-v1 --state-names x,v,a,w --action-names l,r")
+    options = load_suite(tmp_path / "suite.txt")[0].options
+    assert (options["state_names"], options["action_names"]) == (["x", "v", "a", "w"], ["l", "r"])
+
+
 def test_a_line_takes_every_flag_of_train():
     for option in typer.main.get_command(app).commands["train"].params:
         for flag in (*option.opts, *option.secondary_opts):

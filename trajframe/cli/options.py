@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeAlias
 import typer
 
 from trajframe.errors import TrajframeError, argument
-from trajframe.jobs.flag_values import pairs, typed_pairs, whole_number
+from trajframe.jobs.flag_values import listed_names, pairs, typed_pairs, whole_number
 
 Command: TypeAlias = Callable[..., None]
 _METAVARS = {int: "N", float: "NUMBER", float | None: "NUMBER"}
@@ -96,10 +96,6 @@ def _listed_seeds(keyword: str, text: str) -> list[int]:
     return list(checked_reset_seeds(chain.from_iterable(ranges)))
 
 
-def _names(_keyword: str, text: str) -> list[str]:
-    return [name.strip() for name in text.split(",")]
-
-
 SourceArgument = Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Folders, files or globs of rollouts.")]
 RequiredOut = Annotated[str, typer.Option(metavar="DIR", help="The folder that holds runs.")]
 RequiredEnv = Annotated[str, typer.Option(metavar="ID", help="A Gymnasium id, or module:Id for your own environment.")]
@@ -159,12 +155,14 @@ LABELS = titled(
 )
 NAMES = titled(
     "Labels",
-    state_names=Option(str, "A name for each entry of the state, for the charts.", metavar="A,B,...", convert=_names),
+    state_names=Option(
+        str, "A name for each entry of the state, for the charts.", metavar="A,B,...", convert=listed_names
+    ),
     action_names=Option(
         str,
         "A name for each entry of the action, or for each choice of a Discrete one.",
         metavar="A,B,...",
-        convert=_names,
+        convert=listed_names,
     ),
 )
 WORKERS = titled(

@@ -42,3 +42,7 @@ def literal(text: str) -> object:
         return words[text.lower()] if text.lower() in words else ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return text
+
+
+def listed_names(_keyword: str, text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]

@@ -49,7 +49,19 @@ _SCORED_TASKS = """
     Hopper-v5 Walker2d-v5 Ant-v5 Swimmer-v5 Humanoid-v5
 """
 # The keywords of `train` that are not settings.
-_OWN = ("max_episode_steps", "env_args", "tuned", "group", "tags", "workers", "backend", "address", "shared_disk")
+_OWN = (
+    "max_episode_steps",
+    "env_args",
+    "tuned",
+    "group",
+    "tags",
+    "workers",
+    "backend",
+    "address",
+    "shared_disk",
+    "state_names",
+    "action_names",
+)
 _MOST_BYTES = 2**24
 
 

@@ -3,13 +3,13 @@
 import difflib
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import fields
 from itertools import product
 from typing import Any, NamedTuple
 
 from trajframe.errors import TrajframeError
-from trajframe.jobs.flag_values import literal, pairs, typed_pairs, whole_number
+from trajframe.jobs.flag_values import listed_names, literal, pairs, typed_pairs, whole_number
 from trajframe.learn.settings import Settings
 
 MOST_RUNS = 100_000
@@ -18,9 +18,16 @@ IGNORED = ("out", "json", "outfile", "metadata", "plot", "video", "use_hdf", "sn
 _KINDS: dict[str, object] = {
     **{setting.name: setting.type for setting in fields(Settings)},
     **dict.fromkeys(["env", "name", "group", "backend", "address", "resume", "agent", *IGNORED], str),
+    **dict.fromkeys(["state_names", "action_names"], str),
     **dict.fromkeys(["seed", "max_episode_steps", "workers"], int),
     **dict.fromkeys(["tuned", "shared_disk", "json"], bool),
     **dict.fromkeys(["env_args", "tags", "info", "state_info"], list),
+}
+_CONVERTERS: dict[str, Callable[[str, Any], object]] = {
+    "env_args": typed_pairs,
+    "tags": pairs,
+    "state_names": listed_names,
+    "action_names": listed_names,
 }
 _ALIASES = {
     "iterations": "n_iterations",
@@ -62,10 +69,7 @@ def keywords(flags: tuple[Flag, ...]) -> dict[str, Any]:
     given: dict[str, Any] = {}
     for keyword, value, _ in flags:
         given[keyword] = [*given.get(keyword, []), value] if _KINDS[keyword] is list else value
-    for keyword, convert in (("env_args", typed_pairs), ("tags", pairs)):
-        if keyword in given:
-            given[keyword] = convert(keyword, given[keyword])
-    return given
+    return given | {name: convert(name, given[name]) for name, convert in _CONVERTERS.items() if name in given}
 
 
 def _choices(word: str, text: str | None) -> list[Flag]:
