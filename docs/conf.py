@@ -6,15 +6,12 @@ a file that is no page, such as an example or a notebook, becomes a download.
 
 import trajframe
 
+GUIDE = "table record simulator import failures advantages curate feed compare choose train cluster"
+REFERENCE = """format recording collecting agents importing estimators analysis editing comparing offline replay plots
+    training scaling object-storage api"""
 NAVIGATION = {
-    "Guide": [
-        f"guide/{name}"
-        for name in (
-            *("table", "record", "simulator", "import", "failures", "advantages"),
-            *("curate", "feed", "compare", "choose", "train", "cluster"),
-        )
-    ],
-    "Reference": ["reference/*"],
+    "Guide": [f"guide/{name}" for name in GUIDE.split()],
+    "Reference": [f"reference/{name}" for name in REFERENCE.split()],
     "Project": [
         "README </README>",
         "benchmarks",
@@ -48,7 +45,7 @@ def add_navigation(app, page, source):
     """Sphinx reads the navigation from the front page, where it would be clutter in plain Markdown."""
     if page == root_doc:
         for caption, pages in NAVIGATION.items():
-            source[0] += "\n".join(["\n```{toctree}", ":hidden:", ":glob:", f":caption: {caption}", *pages, "```\n"])
+            source[0] += "\n".join(["\n```{toctree}", ":hidden:", f":caption: {caption}", *pages, "```\n"])
 
 
 def setup(app):
