@@ -1,6 +1,6 @@
 """How often each 95% interval holds the truth, and how wide it is: python -m benchmarks.coverage
 
-It prints the table of docs/reference/analysis.md, whose truths are those of a million scores, or exact for rates. Then
+It prints the table of docs/reference/comparing.md, whose truths are those of a million scores, or exact for rates. Then
 it prints the table of `benchmarks.sepsis`.
 """
 

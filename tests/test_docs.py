@@ -55,6 +55,7 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_manual_names_every_training_setting():
-    manual = "".join((ROOT / "docs/reference" / name).read_text("utf-8") for name in ["training.md", "collecting.md"])
-    assert [entry.name for entry in fields(Settings) if entry.name not in manual.replace("-", "_")] == []
+def test_the_manual_explains_every_training_setting():
+    manual = (ROOT / "docs/reference/api.md").read_text("utf-8")
+    section = manual.split("### tj.train\n")[1].split("\n### ")[0]
+    assert [entry.name for entry in fields(Settings) if not re.search(rf"\b{entry.name}`?: \w", section)] == []

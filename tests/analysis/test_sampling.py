@@ -110,14 +110,16 @@ def test_unpadded_windows_say_once_how_many_episodes_they_left_out(steps):
 
 @pytest.mark.slow
 def test_the_manuals_recipe_gives_returns_to_go_in_a_data_loader(tmp_path, monkeypatch):
-    pytest.importorskip("torch")
-    (recipe,) = re.findall(
-        r"```python\n(import torch\n.*?)```", (ROOT / "docs/reference/analysis.md").read_text("utf-8"), re.DOTALL
-    )
+    torch = pytest.importorskip("torch")
+    (recipe,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference/editing.md").read_text("utf-8"), re.DOTALL)
     monkeypatch.chdir(ROOT)
-    names = {"tj": tj, "pl": pl}
+    names = {}
     exec(recipe, names)
-    states, actions, returns, times, mask = (np.concatenate(part) for part in zip(*names["loader"], strict=True))
+    batches = list(torch.utils.data.DataLoader(names["sequences"], batch_size=256, shuffle=True))
+    states, actions, returns, times, mask = (
+        np.concatenate([batch[name] for batch in batches])
+        for name in ["state", "action", "returns", "step", "state_mask"]
+    )
     steps = tj.read("data/cartpole/lam95-s0").join(
         tj.episodes(tj.read("data/cartpole/lam95-s0")).filter("complete").select("episode", "length"), on="episode"
     )
