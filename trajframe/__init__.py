@@ -8,7 +8,7 @@ import concurrent.futures.thread as _thread_pools  # noqa: F401
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _MODULES = ("arrays", "plot")
 _HOMES = {
