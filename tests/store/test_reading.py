@@ -116,3 +116,44 @@ def test_an_altered_discount_in_the_footer_is_refused(tmp_path):
     path.write_bytes(path.read_bytes().replace(b'"gamma": 0.99', b'"gamma": 0.98'))
     with pytest.raises(DamagedFile, match="copies of its footer"):
         tj.runs(path)
+
+
+@pytest.fixture
+def sweep(tmp_path, monkeypatch):
+    """Small runs around a large one. The last has a column that the others lack."""
+    monkeypatch.setattr(reading, "_FILES_AT_ONCE", 3)
+    monkeypatch.setattr(reading, "_SMALL_BYTES", 20_000)
+    for place, lengths in enumerate([[3, 4], [5], [2, 2], [6], [400], [1, 7], [3], [4, 1]]):
+        steps = random_run(lengths)
+        extra = {"extra": 1.5} if place == 7 else {}
+        info = tj.RunInfo(run_id=str(place) * 32, versions={})
+        tj.write(steps.with_columns(**extra), tmp_path / "sweep", name=f"r{place}", info=info)
+    return sorted((tmp_path / "sweep").iterdir())
+
+
+def test_many_runs_are_read_and_described_as_each_is_alone(sweep):
+    alone = pl.concat([pl.read_parquet(run / "*.parquet") for run in sweep], how="diagonal")
+    (_, alike), _ = reading.scan_runs(stored_runs(sweep))
+    assert_frame_equal(tj.read(sweep), alone)
+    assert_frame_equal(tj.scan(sweep).collect(), alone)
+    for rows in (0, 7, 8, 17):
+        assert_frame_equal(alike.head(rows).collect(), alone.drop("extra").head(rows))
+    assert_frame_equal(tj.describe(sweep), pl.concat(map(tj.describe, sweep)))
+
+
+@pytest.mark.parametrize("verb", [tj.read, tj.describe])
+def test_a_damaged_file_among_small_ones_is_named(sweep, verb):
+    damage(file := sweep[1] / "part-000000.parquet", "reward")
+    with pytest.raises(DamagedFile, match="checksum") as caught:
+        verb(sweep)
+    assert caught.value.path == file
+
+
+def test_a_flipped_bit_in_one_of_several_small_files_is_refused_or_harmless(sweep):
+    file, rng = sweep[1] / "part-000000.parquet", np.random.default_rng(0)
+    sound, expected = file.read_bytes(), tj.read(sweep[:3])
+    for place in [sound.index(b"logprob"), *rng.integers(sound.index(b"ARROW:schema"), size=60)]:
+        file.write_bytes(sound)
+        flip(file, place, rng.integers(8))
+        with suppress(tj.TrajframeError):
+            assert_frame_equal(tj.read(sweep[:3]), expected)

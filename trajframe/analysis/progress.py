@@ -7,11 +7,14 @@ from collections.abc import Sequence
 from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import polars as pl
 
 from trajframe.errors import TrajframeError, note, warn
 from trajframe.formats.sources import Run
 from trajframe.store.metrics_log import read_metrics
+from trajframe.store.parts import Part
+from trajframe.store.reading import scan_parts
 from trajframe.table.boundaries import is_broken
 from trajframe.table.episodes import episodes
 from trajframe.table.flags import FLAGS
@@ -58,18 +61,38 @@ def episodes_of(run: Run) -> pl.DataFrame:
 
 def read_episodes(runs: Sequence[Run]) -> None:
     """Have `episodes_of` ready for many small runs. One query for them all costs far less than one for each."""
-    alike: dict[tuple[object, ...], list[tuple[Run, pl.LazyFrame]]] = {}
+    alike: dict[object, list[Run]] = {}
     for run in runs:
         if run not in _episodes and run.stored and 0 < sum(part.rows for part in run.stored.parts) <= _SMALL_RUN:
-            schema = {name: kind for name, kind in run.steps.collect_schema().items() if name in _OF_EPISODES}
-            alike.setdefault(tuple(schema.items()), []).append((run, run.steps.select(*schema)))
+            alike.setdefault(_schema_key(run), []).append(run)
     for members in alike.values():
         for start in range(0, len(members), _RUNS_AT_ONCE):
             batch = members[start : start + _RUNS_AT_ONCE]
-            steps = pl.concat(rows.with_columns(run=place).collect() for place, (_, rows) in enumerate(batch))
-            table = timed_episodes(steps.lazy(), is_broken=is_broken()).collect()
-            for (place,), own in table.partition_by("run", as_dict=True).items():
-                _episodes[batch[place][0]] = own.drop("run")
+            table = timed_episodes(_numbered_steps(batch).lazy(), is_broken=is_broken()).collect()
+            for (place,), own in table.partition_by("run", as_dict=True, include_key=False).items():
+                _episodes[batch[place]] = own
+
+
+def _uniform_parts(run: Run) -> Sequence[Part]:
+    """The run's files if they hold it alone and have one schema, and else none."""
+    parts = run.stored.parts if run.stored and run.stored.is_own else ()
+    return parts if len({part.schema_key for part in parts}) == 1 else ()
+
+
+def _schema_key(run: Run) -> object:
+    if parts := _uniform_parts(run):
+        return parts[0].schema_key
+    return tuple((name, kind) for name, kind in run.steps.collect_schema().items() if name in _OF_EPISODES)
+
+
+def _numbered_steps(runs: Sequence[Run]) -> pl.DataFrame:
+    """What `timed_episodes` reads of runs with one `_schema_key`. `run` is the place of each row's run."""
+    needed, files = pl.selectors.by_name(_OF_EPISODES, require_all=False), [_uniform_parts(run) for run in runs]
+    if not all(files):
+        return pl.concat(run.steps.select(needed).collect().with_columns(run=place) for place, run in enumerate(runs))
+    (steps,) = scan_parts([part for parts in files for part in parts])
+    places = np.repeat(np.arange(len(runs)), [sum(part.rows for part in parts) for parts in files])
+    return steps.select(needed).collect().with_columns(run=places)
 
 
 def count_lanes() -> pl.Expr:

@@ -32,6 +32,7 @@ from trajframe.store.parts import (
     read_part,
     source_text,
 )
+from trajframe.store.reading import without_clashes
 from trajframe.store.remote import StorageOptions
 from trajframe.store.runs import RepeatedRun, group_runs
 from trajframe.table import arrow
@@ -142,11 +143,12 @@ def select_runs(runs: Sequence[Run], *, run: Names = None, env: Names = None) ->
             continue
         names = [wanted] if isinstance(wanted, str) else list(wanted)
         known = [each.info.run if keyword == "run" else each.info.env for each in runs]
-        if missing := [name for name in names if name not in known]:
+        present, chosen = set(known), set(names)
+        if missing := [name for name in names if name not in present]:
             raise TrajframeError(
                 f"no run has {option(keyword, missing[0])}. There are: {listed(sorted(set(map(str, known))))}."
             )
-        runs = [each for each, name in zip(runs, known, strict=True) if name in names]
+        runs = [each for each, name in zip(runs, known, strict=True) if name in chosen]
     return list(runs)
 
 
@@ -235,11 +237,10 @@ def _runs_of(imported: "ImportedRuns") -> list[Run]:
     ]
 
 
-def _union(found: list[Run], *, verify: bool) -> pl.LazyFrame:
-    scans = [
-        scan_runs([run.stored], verify=verify) if run.stored else [(str(run.info.run), run.steps)] for run in found
-    ]
-    return union([scan for each in scans for scan in each])
+def _scans(found: list[Run], *, verify: bool) -> list[tuple[str, pl.LazyFrame]]:
+    """`open_runs` gives the stored runs first."""
+    stored = scan_runs([run.stored for run in found if run.stored], verify=verify)
+    return stored + [(str(run.info.run), run.steps) for run in found if not run.stored]
 
 
 def scan(
@@ -269,7 +270,7 @@ def scan(
     """
     source = located(source, storage_options)
     found = open_runs(source, run=run, env=env, columns=columns, time_limit=time_limit, layout=layout, room=math.inf)
-    return _union(found, verify=False)
+    return union(_scans(found, verify=False))
 
 
 def read(
@@ -290,7 +291,8 @@ def read(
     """
     source = located(source, storage_options)
     found = open_runs(source, run=run, env=env, columns=columns, time_limit=time_limit, layout=layout, room=math.inf)
-    return _union(found, verify=True).collect()
+    # One query of many scans takes more than the sum of their times.
+    return pl.concat([rows.collect() for rows in without_clashes(_scans(found, verify=True))], how="diagonal_relaxed")
 
 
 def runs(

@@ -58,6 +58,11 @@ class Part:
         with reading(self.path):
             return list_chunks(self.path, self.schema.names)
 
+    @cached_property
+    def schema_key(self) -> bytes:
+        """`schema` as bytes, which are quick to compare and to hash."""
+        return bytes(self.schema.serialize())
+
     @property
     def is_steps_table(self) -> bool:
         return self.footer is not None or set(KEY) <= set(self.schema.names)
@@ -251,14 +256,15 @@ def prefetch_footers(paths: Sequence[AnyPath]) -> None:
 
 def open_part(path: AnyPath) -> Part:
     with open_parquet(path) as file:
-        schema, metadata = file.schema_arrow.remove_metadata(), file.metadata
+        annotated, metadata = file.schema_arrow, file.metadata
+        schema = annotated.remove_metadata()
         # Decoding the footer's text finds damage that pyarrow overlooks and that polars panics at.
         _ = metadata.created_by, _all_names(schema)
         entries = {key.decode(): text for key, text in (metadata.metadata or {}).items()}
         if metadata.num_rows != sum(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)):
             raise ValueError("its counts of rows disagree")
         # Parquet has no checksum for this, but Arrow keeps a second copy.
-        if (file.schema_arrow.metadata or {}).get(FOOTER_KEY.encode()) not in (None, entries.get(FOOTER_KEY)):
+        if (annotated.metadata or {}).get(FOOTER_KEY.encode()) not in (None, entries.get(FOOTER_KEY)):
             raise ValueError("the two copies of its footer disagree")
         size = path.stat().st_size
     footer = Footer.decode(entries[FOOTER_KEY], path) if FOOTER_KEY in entries else None

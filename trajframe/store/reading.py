@@ -2,14 +2,15 @@
 
 polars decodes Parquet fastest, but ignores checksums. So the pages of the columns that a query reads are checked here,
 without being decoded, before polars is given the file. A remote file is read by pyarrow, which verifies as it decodes,
-so that each page is fetched once.
+so that each page is fetched once. pyarrow also reads a series of small files, since it costs less for each file.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from itertools import groupby
+from functools import lru_cache, partial
+from itertools import accumulate, groupby
 from typing import Any
 
 import polars as pl
@@ -22,10 +23,11 @@ from trajframe.store.pages import verify_chunks
 from trajframe.store.parts import Part, StoredRun, read_part, reading
 from trajframe.store.remote import RemotePath
 from trajframe.table.schema import COLUMNS
-from trajframe.workers.threads import map_threads
+from trajframe.workers.threads import map_threads, usable_threads
 
 RANGE_BYTES = 64 * 2**20
 _THREADED_BYTES = 4 * 2**20
+_SMALL_BYTES, _FILES_AT_ONCE = 2**19, 128
 _DECODING_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError)
 # Before version 2, polars hangs if all its threads are in sources that run queries of their own, and it turns a
 # source's error into one of its own.
@@ -51,14 +53,18 @@ class RowRange:
         """The rows, which need to be verified first."""
         with _decoding(self.part):
             if _is_read_by_pyarrow(self.part):
-                # Counting rows asks for no column, and a table needs one to have a length.
-                names = None if columns is None else list(columns) or self.part.schema.names[:1]
-                table = read_part(self.part.path, names, rows=range(self.offset, self.offset + self.length))
-                if table.num_rows != self.length:
-                    raise DamagedFile(self.part.path, "its counts of rows disagree")
-                return pl.DataFrame(pl.from_arrow(table, rechunk=False))
+                return pl.DataFrame(pl.from_arrow(self.to_arrow(columns), rechunk=False))
             rows = _plain_scan([self.part]).slice(self.offset, self.length)
             return (rows if columns is None else rows.select(columns)).collect()
+
+    def to_arrow(self, columns: Sequence[str] | None, *, threads: bool = True) -> pa.Table:
+        """The rows as pyarrow reads them, which verifies each page's checksum."""
+        # Counting rows asks for no column, and a table needs one to have a length.
+        names = None if columns is None else list(columns) or self.part.schema.names[:1]
+        table = read_part(self.part.path, names, rows=range(self.offset, self.offset + self.length), threads=threads)
+        if table.num_rows != self.length:
+            raise DamagedFile(self.part.path, "its counts of rows disagree")
+        return table
 
     def verify(self, columns: Collection[str] | None = None) -> None:
         """Raise `DamagedFile` unless the pages that hold these rows of `columns`, or of all columns, are sound."""
@@ -87,10 +93,15 @@ def whole(part: Part) -> RowRange:
 
 def row_ranges(part: Part) -> list[RowRange]:
     """The whole file, or stretches of it if it is too large to hold at once. One file always gives the same."""
-    size = max(1, RANGE_BYTES // max(1, sum(map(_width, part.schema.types))))
+    size = max(1, RANGE_BYTES // _row_width(part.schema_key))
     if part.rows <= (4 * size if part.footer else size):
         return [whole(part)]
     return [RowRange(part, offset, min(size, part.rows - offset)) for offset in range(0, part.rows, size)]
+
+
+@lru_cache
+def _row_width(schema_key: bytes) -> int:
+    return max(1, sum(map(_width, pa.ipc.read_schema(pa.py_buffer(schema_key)).types)))
 
 
 def _width(kind: pa.DataType) -> int:
@@ -108,19 +119,31 @@ def scan_parts(parts: Sequence[Part], *, verify: bool = True) -> list[pl.LazyFra
     With `verify`, a query checks the pages of the columns that it reads, and raises `DamagedFile` for any fault.
     Without it, local files get polars' own scans, which a user can save or send to another process.
     """
-    stretches = [list(alike) for _, alike in groupby(parts, key=lambda part: part.schema)]
+    stretches = [list(alike) for _, alike in groupby(parts, key=lambda part: part.schema_key)]
     if verify or any(isinstance(part.path, RemotePath) for part in parts):
         return [_verified_scan([rows for part in alike for rows in row_ranges(part)]) for alike in stretches]
     return [_plain_scan(alike) for alike in stretches]
 
 
 def scan_runs(runs: Sequence[StoredRun], *, verify: bool = True) -> list[tuple[str, pl.LazyFrame]]:
-    """Scans that together hold exactly the rows of `runs`, each with its run's name."""
-    return [
-        (run.name, scan if run.is_own else scan.filter(pl.col("run").cast(pl.String) == run.name))
-        for run in runs
-        for scan in scan_parts(run.parts, verify=verify)
-    ]
+    """Scans that together hold exactly the rows of `runs`, in order, each with the name of its first run.
+
+    Neighbours with one schema share a scan, since polars' time grows faster than the number of scans in a query.
+    """
+    scans = []
+    for are_own, neighbours in groupby(runs, key=lambda run: run.is_own):
+        if are_own:
+            files = [(run.name, part) for run in neighbours for part in run.parts]
+            for _, alike in groupby(files, key=lambda file: file[1].schema_key):
+                names, parts = zip(*alike, strict=True)
+                scans += [(names[0], scan) for scan in scan_parts(parts, verify=verify)]
+        else:
+            scans += [
+                (run.name, scan.filter(pl.col("run").cast(pl.String) == run.name))
+                for run in neighbours
+                for scan in scan_parts(run.parts, verify=verify)
+            ]
+    return scans
 
 
 @contextmanager
@@ -140,27 +163,56 @@ def _plain_scan(parts: Sequence[Part]) -> pl.LazyFrame:
 
 
 def _verified_scan(ranges: Sequence[RowRange]) -> pl.LazyFrame:
-    """A query reads one of `ranges` at a time. Each column of each is verified once, however many queries read it."""
-    first = ranges[0].part
-    schema = pl.Schema(first.schema) if _is_read_by_pyarrow(first) else _plain_scan([first]).collect_schema()
-    verified: list[set[str]] = [set() for _ in ranges]
+    """A query reads one of `_batches` at a time. A large file's columns are verified once, for all queries."""
+    schema, batches = _schema(ranges[0].part), _batches(ranges)
+    verified: list[set[str]] = [set() for _ in batches]
 
     def read(
         columns: list[str] | None, predicate: pl.Expr | None, most_rows: int | None, _batch_rows: int | None
     ) -> Iterator[pl.DataFrame]:
         names = schema.names() if columns is None else columns
         left = sum(rows.length for rows in ranges) if most_rows is None else most_rows
-        for rows, seen in zip(ranges, verified, strict=True):
-            wanted = RowRange(rows.part, rows.offset, min(rows.length, left))
-            if unseen := set(names) - seen:
-                wanted.verify(unseen)
-                seen |= unseen if wanted.length == rows.length else set()
-            table = wanted.decode(names)
+        for batch, seen in zip(batches, verified, strict=True):
+            rows, length = batch[0], min(sum(rows.length for rows in batch), left)
+            if len(batch) > 1:
+                table = _read_small_files(batch, names, length)
+            else:
+                wanted = RowRange(rows.part, rows.offset, length)
+                if unseen := set(names) - seen:
+                    wanted.verify(unseen)
+                    seen |= unseen if length == rows.length else set()
+                table = wanted.decode(names)
             yield table if predicate is None else table.filter(predicate)
-            if not (left := left - wanted.length):
+            if not (left := left - length):
                 return
 
     return _source(read, schema)
+
+
+def _schema(part: Part) -> pl.Schema:
+    return pl.Schema(part.schema) if _is_read_by_pyarrow(part) else _plain_scan([part]).collect_schema()
+
+
+def _batches(ranges: Sequence[RowRange]) -> list[list[RowRange]]:
+    """Each range alone, except that trajframe's own small files go with their small neighbours."""
+
+    def is_small(rows: RowRange) -> bool:
+        return rows.part.footer is not None and 0 < rows.part.rows * _row_width(rows.part.schema_key) <= _SMALL_BYTES
+
+    batches = []
+    for are_small, stretch in groupby(ranges, key=is_small):
+        alike, size = list(stretch), _FILES_AT_ONCE if are_small else 1
+        batches += [alike[start : start + size] for start in range(0, len(alike), size)]
+    return batches
+
+
+def _read_small_files(batch: Sequence[RowRange], columns: Sequence[str], length: int) -> pl.DataFrame:
+    """The first `length` rows."""
+    # The files have one schema, so the first shows for all that no column's name is damaged.
+    batch[0].verify(columns=())
+    needed = batch[: 1 + bisect_left(list(accumulate(rows.length for rows in batch)), length)]
+    tables = map_threads(lambda rows: rows.to_arrow(columns, threads=False), needed, usable_threads())
+    return pl.DataFrame(pa.concat_tables(tables).combine_chunks()).head(length)
 
 
 def _source(read: Callable[..., Iterator[pl.DataFrame]], schema: pl.Schema) -> pl.LazyFrame:
@@ -187,11 +239,12 @@ def _source(read: Callable[..., Iterator[pl.DataFrame]], schema: pl.Schema) -> p
 
 
 def union(scans: Sequence[tuple[str, pl.LazyFrame]]) -> pl.LazyFrame:
-    """Named scans one after another, with the union of their columns.
+    """Named scans one after another, with the union of the columns that `without_clashes` keeps."""
+    return scans[0][1] if len(scans) == 1 else pl.concat(without_clashes(scans), how="diagonal_relaxed")
 
-    A column whose type differs between them is left out, with a warning that names the runs, unless it has a
-    `widened_type`.
-    """
+
+def without_clashes(scans: Sequence[tuple[str, pl.LazyFrame]]) -> list[pl.LazyFrame]:
+    """Named scans, less each column whose types in them differ and have no `widened_type`. A warning names the runs."""
     owners: dict[str, dict[pl.DataType, str]] = {}
     for run, scan in scans:
         for name, dtype in scan.collect_schema().items():
@@ -203,8 +256,7 @@ def union(scans: Sequence[tuple[str, pl.LazyFrame]]) -> pl.LazyFrame:
             f"left out {', '.join(clashes)}, as the runs disagree on the type ({clashes[0]} is {example}). "
             f"To get every column, choose runs with {option('env')} or {option('run')}."
         )
-    frames = [scan.drop(clashes, strict=False) if clashes else scan for _, scan in scans]
-    return frames[0] if len(frames) == 1 else pl.concat(frames, how="diagonal_relaxed")
+    return [scan.drop(clashes, strict=False) if clashes else scan for _, scan in scans]
 
 
 def widened_type(name: str, types: Collection[pl.DataType]) -> pl.DataType | None:
