@@ -60,11 +60,19 @@ def call(name: str, thing: Any) -> str:
     return textwrap.fill(text, WIDTH, subsequent_indent="    ", break_on_hyphens=False)
 
 
+def escaped(text: str) -> str:
+    """Outside code, Markdown would read `__call__` as bold and `<name>` as a tag."""
+    return re.sub(r"(`[^`]*`)|__|<(?=\w)", lambda found: found[1] or "".join(f"\\{each}" for each in found[0]), text)
+
+
 def as_markdown(paragraph: str) -> str:
     if paragraph.startswith(">>>"):
         return f"```pycon\n{paragraph}\n```"
     if paragraph.startswith("    "):
         return f"```\n{textwrap.dedent(paragraph)}\n```"
+    if paragraph.startswith("Settings:\n"):
+        return "Settings:\n\n" + as_markdown(textwrap.dedent(paragraph.partition("\n")[2]))
+    paragraph = escaped(paragraph)
     if PARAMETER.match(paragraph) and paragraph[0] == paragraph[0].lower():
         return "\n".join(PARAMETER.sub(r"- `\1`: ", line) for line in paragraph.splitlines())
     return paragraph
@@ -72,7 +80,9 @@ def as_markdown(paragraph: str) -> str:
 
 def entry(name: str, thing: Any, level: int) -> str:
     paragraphs = inspect.cleandoc(thing.__doc__).split("\n\n")
-    return "\n\n".join([f"{'#' * level} {name}", f"```\n{call(name, thing)}\n```", *map(as_markdown, paragraphs)])
+    return "\n\n".join(
+        [f"{'#' * level} {escaped(name)}", f"```\n{call(name, thing)}\n```", *map(as_markdown, paragraphs)]
+    )
 
 
 def reference() -> str:
