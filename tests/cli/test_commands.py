@@ -28,6 +28,17 @@ print({"numpy", "polars", "pyarrow", "numba", "gymnasium", "altair"} & set(sys.m
     assert printed.endswith("set()\n")
 
 
+def test_a_command_loads_no_other_and_runs_with_the_garbage_collector_on(tmp_path):
+    code = """
+import gc, sys
+from trajframe.cli.app import COMMANDS, app
+app(["collect", "--env", "CartPole-v1", "--episodes", "1", "--out", sys.argv[1]], standalone_mode=False)
+print([name for name in COMMANDS if f"trajframe.cli.{name}" in sys.modules], "polars" in sys.modules, gc.isenabled())
+"""
+    printed = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True, check=True).stdout
+    assert printed.endswith("['collect'] False True\n")
+
+
 def test_every_public_name_resolves_to_its_object():
     for name in tj.__all__:
         assert getattr(tj, name).__name__.rpartition(".")[2] == name

@@ -5,14 +5,13 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
 import trajframe
-from trajframe.cli.help import GroupedCommand
+from trajframe.cli.loading import LazyCommands
 from trajframe.cli.output import print_result, print_status, spell_out_missing_letters
 from trajframe.errors import TrajframeError, TrajframeNote, TrajframeWarning, use_flags
 
@@ -32,11 +31,16 @@ COMMANDS = (
     "suite",
 )
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _name in COMMANDS:
-    _module = import_module(f"trajframe.cli.{_name}")
-    _summary = (_module.command.__doc__ or "").partition(".")[0] + "."
-    app.command(_name, cls=GroupedCommand, short_help=_summary, epilog=_module.EXAMPLE)(_module.command)
+
+class _LazyGroup(TyperGroup):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.commands = LazyCommands(COMMANDS)  # type: ignore[assignment]
+
+
+app = typer.Typer(
+    cls=_LazyGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 
 def _print_version(asked: bool) -> None:

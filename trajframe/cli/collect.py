@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from trajframe.cli import options
+from trajframe.cli.loading import without_garbage_collection
 from trajframe.cli.options import Option, RequiredEnv, RequiredOut, count, passes_on, titled
 from trajframe.cli.output import print_json, print_result, progress, should_print, stopping_politely
 from trajframe.errors import counted
@@ -38,7 +39,8 @@ EXAMPLE = "trajframe collect --env CartPole-v1 --out runs --name untrained"
 )
 def command(env: RequiredEnv, out: RequiredOut, *, as_json: bool, **keywords: Any) -> None:
     """Roll out whole episodes and store them as a run."""
-    from trajframe.rollout.collection import DEFAULT_STEPS, run_collection
+    with without_garbage_collection():
+        from trajframe.rollout.collection import DEFAULT_STEPS, run_collection
 
     start = time.perf_counter()
     with stopping_politely(), progress("collect") as update:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trajframe.cli import options
+from trajframe.cli.loading import without_garbage_collection
 from trajframe.cli.options import Option, count, passes_on, titled
 from trajframe.cli.output import print_json, print_result, progress, should_print, stopping_politely
 from trajframe.errors import counted
@@ -67,7 +68,8 @@ def command(*, as_json: bool, **keywords: Any) -> None:
 
     Known tasks have tuned settings, which replace the defaults below; flags override both.
     """
-    from trajframe import train
+    with without_garbage_collection():
+        from trajframe import train
 
     train_and_report("train", train, keywords, as_json=as_json)
 
