@@ -3,12 +3,14 @@ from contextlib import suppress
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from polars.testing import assert_frame_equal
 
 import trajframe as tj
 from tests.estimators.reference import random_run
+from trajframe.analysis.check import linter
 from trajframe.store import reading, writer
 from trajframe.store.files import DamagedFile
 from trajframe.store.nullable_arrays import writable
@@ -157,3 +159,19 @@ def test_a_flipped_bit_in_one_of_several_small_files_is_refused_or_harmless(swee
         flip(file, place, rng.integers(8))
         with suppress(tj.TrajframeError):
             assert_frame_equal(tj.read(sweep[:3]), expected)
+
+
+def test_check_lets_go_of_the_images_that_it_has_seen(tmp_path, monkeypatch):
+    frames, step = np.zeros((200, 32, 32), np.uint8), np.arange(200)
+    run = tj.write(pl.DataFrame({"state": frames, "reward": 1.0, "done": step == 199}), tmp_path)
+    held, add = [], linter._RunAudit.add
+
+    def add_and_measure(*args, **options):
+        add(*args, **options)
+        held.append(pa.total_allocated_bytes())
+
+    monkeypatch.setattr(linter, "_PIECE_BYTES", 8 * frames[:20].nbytes)
+    monkeypatch.setattr(linter._RunAudit, "add", add_and_measure)
+    tj.check(run)
+    assert len(held) > 8
+    assert held[-2] - held[1] < frames.nbytes / 4

@@ -44,6 +44,7 @@ def score_runs(
 ) -> dict[Run, Scores]:
     """The scores of the runs that have any. `score` is None for the return."""
     found, doubts = {}, _Doubts()
+    averaging = {"share": last_shares(last), "mean": last_return(last)}
     for run in runs:
         table = episodes_of(run) if score is None and pair_column is None else _scored_episodes(run, score, pair_column)
         rows = table.filter(pl.col("weight") > 0)
@@ -56,7 +57,7 @@ def score_runs(
         if not so_far.height:
             continue
         values = so_far["episode_return"].to_numpy()
-        shares, mean = (column.to_numpy() for column in so_far.select(share=last_shares(last), mean=last_return(last)))
+        shares, mean = (column.to_numpy() for column in so_far.select(**averaging))
         if not math.isfinite(mean[0]):
             what = "returns" if score is None else "scores"
             raise TrajframeError(f"the {what} of {run.info.run} are not finite. {name_of_check()} finds the place.")

@@ -184,7 +184,7 @@ def _evenly(count: int, stride: int) -> Integers:
 def _line(name: str, column: pl.Series, final: pl.Series, places: Integers, *, is_summed: bool) -> dict[str, Any]:
     """The values at `places`, or the sums from each to the next, and that in the `final` state if there is one."""
     values = _rounded(np.add.reduceat(column.to_numpy(), places) if is_summed else column.to_numpy()[places])
-    return {"name": name, "values": values, "final": _rounded(final.drop_nulls().to_numpy())}
+    return {"name": name, "values": values, "final": _rounded(final.to_numpy()) if final.count() else []}
 
 
 def _final_states(rows: pl.DataFrame, dtype: Any) -> pl.DataFrame:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import polars as pl
+import pyarrow as pa
 
 from trajframe.analysis.check import rows as row_checks
 from trajframe.analysis.check.episodes import AutoresetAudit, beyond_time_limit, broken_episodes, time_limits
@@ -183,14 +184,21 @@ class _Linter:
                 unread = part.rows
                 for batch in read_batches(part.path, rows_within(_PIECE_BYTES, pl.Schema(part.schema))):
                     unread -= batch.num_rows
-                    yield from ((rows, part.path) for rows in self._keyed_pieces(pl.DataFrame(batch), part.path))
+                    yield from self._pieces_of(batch, part.path)
                 if unread:
                     raise DamagedFile(part.path, "its counts of rows disagree")
 
     def _imported_pieces(self, run: Run) -> Iterator[tuple[pl.DataFrame, AnyPath | None]]:
         with self._reporting(run.path):
             for batch in run.batches():
-                yield from ((rows, run.path) for rows in self._keyed_pieces(pl.DataFrame(batch), run.path))
+                yield from self._pieces_of(batch, run.path)
+
+    def _pieces_of(
+        self, batch: pa.RecordBatch | pa.Table, file: AnyPath | None
+    ) -> Iterator[tuple[pl.DataFrame, AnyPath | None]]:
+        # With `pl.DataFrame(batch)`, each small column that an audit keeps would hold the memory of all the others.
+        steps = pl.DataFrame(pl.from_arrow(batch, rechunk=False))
+        return ((rows, file) for rows in self._keyed_pieces(steps, file))
 
     def _keyed_pieces(self, steps: Table, file: AnyPath | None) -> Iterator[pl.DataFrame]:
         schema = steps.collect_schema()
