@@ -1,4 +1,5 @@
 import pickle
+import warnings
 from contextlib import suppress
 
 import numpy as np
@@ -151,13 +152,14 @@ def test_a_damaged_file_among_small_ones_is_named(sweep, verb):
     assert caught.value.path == file
 
 
-def test_a_flipped_bit_in_one_of_several_small_files_is_refused_or_harmless(sweep):
+def test_a_flipped_bit_in_one_of_several_small_files_is_told_of_or_harmless(sweep):
+    """A flipped type looks like runs that disagree on it, which is a warning."""
     file, rng = sweep[1] / "part-000000.parquet", np.random.default_rng(0)
     sound, expected = file.read_bytes(), tj.read(sweep[:3])
     for place in [sound.index(b"logprob"), *rng.integers(sound.index(b"ARROW:schema"), size=60)]:
         file.write_bytes(sound)
         flip(file, place, rng.integers(8))
-        with suppress(tj.TrajframeError):
+        with suppress(tj.TrajframeError, tj.TrajframeWarning), warnings.catch_warnings(action="error"):
             assert_frame_equal(tj.read(sweep[:3]), expected)
 
 
