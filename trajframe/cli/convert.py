@@ -30,7 +30,8 @@ def _list_layouts(is_asked: bool) -> None:
     ),
     **options.READING,
     **options.CHOOSING,
-    **options.LABELS | titled("Labels", name=Option(str, "The run's name. Default: the source's.", metavar="NAME")),
+    **options.LABELS
+    | titled("Labels", name=Option(str, "The run's name. Default: the source's.", "--name", metavar="NAME")),
 )
 def command(
     source: SourceArgument,

@@ -23,6 +23,8 @@ class Option:
     Its flag is the keyword's own name, unless `flags` gives another. `convert(keyword, given)` makes the function's
     argument of what was given, and `parser` reads one value's text in place of `kind`. The help lists it under
     `title`, which `titled` sets.
+
+    Give `flags` if `metavar` is the keyword in capitals: typer 0.27 would spell the flag that way too.
     """
 
     def __init__(
@@ -149,7 +151,7 @@ CHOOSING = titled(
 )
 LABELS = titled(
     "Labels",
-    name=Option(str, "The run's name. Default: <env>-s<seed>-<random hex>.", metavar="NAME"),
+    name=Option(str, "The run's name. Default: <env>-s<seed>-<random hex>.", "--name", metavar="NAME"),
     group=Option(str, "A label for runs that differ only by seed.", metavar="NAME"),
     tags=Option(list[str], "A label for the run; repeatable.", "--tag", metavar="KEY=VALUE", convert=pairs),
 )

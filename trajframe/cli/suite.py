@@ -34,6 +34,7 @@ def _seeds(keyword: str, text: str) -> int | Iterable[int]:
         seeds=Option(
             str,
             "The seeds: a count from 0, a list such as 0,1,2 or a range such as 5-9.",
+            "--seeds",
             metavar="SEEDS",
             convert=_seeds,
         ),
