@@ -1,6 +1,7 @@
 """Estimates from fitted Q evaluation: a value with its standard error and diagnostics, and Q for doubly robust."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -50,7 +51,7 @@ def fitted_value(target: TargetPolicy, states: States, updates: int | None) -> F
     means = np.array([each.mean() for each in values])
     median = int(np.argsort(means)[len(means) // 2])
     q, value = functions[median], float(np.clip(means[median], *steps.value_range))
-    fits = map(q.without, range(folds)) if folds > 1 else [q]
+    fits: Iterable[QFunction] = map(q.without, range(folds)) if folds > 1 else [q]
     left_out = np.array([first_state_values(fit, steps).mean() for fit in fits])
     measured = with_errors(value, *_errors(steps, values[median], left_out, means))
     optimism = (folds - 1) * (means[median] - left_out.mean())

@@ -147,8 +147,9 @@ def _tall(panel: alt.Chart, height: int) -> alt.Chart:
 
 def _y(title: str, **axis: Any) -> alt.Y:
     """With a level title, which a low panel has room for."""
-    axis = {"titleAngle": 0, "titleAlign": "right", "titleBaseline": "middle", "titleX": -52, "tickCount": 3} | axis
-    return alt.Y("y:Q", title=wrapped(title), axis=alt.Axis(**axis), scale=alt.Scale(zero=False))
+    level: dict[str, Any] = {"titleAngle": 0, "titleAlign": "right", "titleBaseline": "middle", "titleX": -52}
+    axis.setdefault("tickCount", 3)
+    return alt.Y("y:Q", title=wrapped(title), axis=alt.Axis(**level | axis), scale=alt.Scale(zero=False))
 
 
 def _line(
