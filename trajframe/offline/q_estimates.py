@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from trajframe.kernels.types import Flags, Floats, Integers
-from trajframe.offline.fitted_q import first_state_values, last_iterate, q_iterates
+from trajframe.offline.fitted_q import QFunction, first_state_values, last_iterate, q_iterates
 from trajframe.offline.intervals import Measured, mean_of, with_errors
 from trajframe.offline.q_functions import RIDGES, NetworkQ, States
 from trajframe.offline.q_table import TableQ
