@@ -254,6 +254,7 @@ def test_another_tools_file(tmp_path):
     assert tj.read(out).select("advantage", "returns").rows() == [(1, 1.5), (-1, 1)]
 
 
+@pytest.mark.slow
 def test_worker_processes_write_the_same_files(runs, tmp_path):
     options = {"critic": tj.Critic.new(PLANE), "normalize": True}
     alone, shared = (tj.recompute(runs, tmp_path / str(workers), workers=workers, **options) for workers in (1, 2))

@@ -27,6 +27,7 @@ def test_the_gist_has_72_experiments_that_all_map_to_todays_ids():
     assert chosen["run"].to_list() == ["Hopper-v0-s0", "Hopper-v0-s1", "Pong-ram-v0-s0", "Pong-ram-v0-s1"]
 
 
+@pytest.mark.slow
 def test_a_suite_outlives_a_failure_skips_what_is_finished_and_uses_no_shell(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "suite.txt").write_text(LINES)
@@ -88,6 +89,7 @@ def test_sweeps_multiply_and_name_their_runs_and_groups(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_sweep_trains_a_group_for_each_value_and_resumes(tmp_path):
     loaded(tmp_path, "--env Pendulum-v1 --steps 0.2k --lam {0,0.9} --group try --tag who=me --env-arg g=5")
     assert set(tj.run_suite(tmp_path / "suite.txt", tmp_path / "runs")["status"]) == {"finished"}

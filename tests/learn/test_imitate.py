@@ -19,6 +19,7 @@ def demonstrations():
     return tj.collect("CartPole-v1", balance, n_episodes=8)
 
 
+@pytest.mark.slow
 def test_cloning_balances_from_a_file_with_no_rewards(demonstrations, tmp_path):
     demonstrations.select("episode", "step", "action", "state").write_ndjson(tmp_path / "expert.jsonl")
     with pytest.warns(tj.TrajframeNote):
@@ -27,6 +28,7 @@ def test_cloning_balances_from_a_file_with_no_rewards(demonstrations, tmp_path):
     assert tj.evaluate(run)["mean_return"] >= 475
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("space", [spaces.Discrete(2), spaces.Box(-1, 2, (1,))], ids=str)
 def test_gail_follows_the_expert_against_the_environments_reward(tmp_path, space):
     make = partial(Match, space)

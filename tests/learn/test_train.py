@@ -26,6 +26,7 @@ def test_the_defaults_solve_cartpole(tmp_path, seed):
     assert steps.filter("done").sort("global_step")["step"].tail(100).mean() + 1 >= 475
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"algo": "ppo"}, {"algo": "ppo", "gamma_heads": 4}, {"algo": "tnpg"}, {"reuse": 2}], ids=str
 )
@@ -35,6 +36,7 @@ def test_each_learner_solves_cartpole(tmp_path, options, seed):
     assert tj.metrics(run)["recent_return"][-1] >= 475
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "space", [spaces.MultiBinary(2), spaces.MultiDiscrete([2, 3]), spaces.Box(-1, 2, (2,))], ids=str
 )

@@ -39,6 +39,7 @@ def test_values_pass_back_through_truncations():
     assert_allclose(critic(np.arange(4)), [0.729, 0.81, 0.9, 1], atol=0.02)
 
 
+@pytest.mark.slow
 def test_it_explains_held_out_cartpole_returns_as_well_as_the_trainers_critic(tmp_path):
     run = tj.train("CartPole-v1", n_steps=30_000, out=tmp_path)
     steps, is_held_out = tj.read(run), pl.col("episode") % 5 == 0

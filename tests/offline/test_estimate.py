@@ -34,6 +34,7 @@ def test_every_method_converges_to_the_true_value():
     assert many.columns == ["policy", "method", "estimate", "low", "high", "ess", "behavior", "reliable"]
 
 
+@pytest.mark.slow
 def test_the_intervals_cover_the_true_value():
     with warnings.catch_warnings(action="ignore", category=tj.TrajframeWarning):
         table = pl.concat(estimates(simulate(500, seed)) for seed in range(200))
@@ -202,6 +203,7 @@ def test_a_fit_that_would_blow_up_still_gives_a_number():
     assert 0 < found["estimate"][0] < 100
 
 
+@pytest.mark.slow
 def test_an_endless_task_is_summed_to_its_time_limit_or_for_ever():
     steps = drift(20, 10).with_columns(reward=1)
     for horizon, total in [(None, (1 - 0.9**10) / 0.1), (math.inf, 10)]:
@@ -257,6 +259,7 @@ def test_the_t_quantile(freedom):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("always")
 def test_the_command_ranks_the_checkpoints_of_a_run(cli):
     rows = json.loads(cli("estimate", RUN, "--policy", RUN, "--checkpoints", "--updates", "600", "--json").stdout)

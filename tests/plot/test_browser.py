@@ -77,6 +77,7 @@ def test_images_become_frames(tmp_path):
     assert list(lines(episode)) == ["action", "reward"]
 
 
+@pytest.mark.slow
 def test_the_page_compares_groups_and_lists_findings(tmp_path):
     for seed in range(24):
         steps = earning([seed, seed]).with_columns(logprob=np.nan if seed == 3 else -1.0)

@@ -37,6 +37,7 @@ def test_the_stored_episodes_replay(name, tmp_path):
     assert all(tj.replay(tmp_path, episode=episode).parts_at is None for episode in range(5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared_disk", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_dead_workers_seeds_are_taken_up_again(shared_disk, tmp_path):
     mishap = {"at": {8: "die"}, "once": str(tmp_path / "died")}

@@ -28,6 +28,7 @@ def test_one_or_two_workers_collect_the_same_rows(tmp_path, env, options):
     assert_frame_equal(written.drop("episode").sort("global_step"), alone.drop("episode").sort("global_step"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"reuse": 1, "data_parallel": True}, {"algo": "ppo", "data_parallel": True}], ids=str
 )
@@ -36,6 +37,7 @@ def test_one_or_two_workers_train_the_same_weights(tmp_path, options):
     assert tj.Policy.load(train(workers=1)).digest() == tj.Policy.load(train(workers=2)).digest()
 
 
+@pytest.mark.slow
 def test_a_data_parallel_step_equals_the_single_process_step(tmp_path):
     train = partial(tj.train, "Pendulum-v1", n_iterations=1, batch_steps=3000, lanes=12, out=tmp_path)
     single, parallel = tj.Policy.load(train(workers=1)), tj.Policy.load(train(workers=2, data_parallel=True))
