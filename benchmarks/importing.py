@@ -1,4 +1,4 @@
-"""Reading a clean CSV file against `pl.read_csv`, and converting one that holds many runs."""
+"""Reading long and wide CSV files against `pl.read_csv`, and converting one that holds many runs."""
 
 import tempfile
 import time
@@ -32,10 +32,18 @@ def log(rows: int) -> pl.DataFrame:
 
 def measure_reading(file: Path) -> None:
     table = log(1_000_000)
-    for what, rows in {"ids, steps and flags": table, "flags alone": table.drop("episode", "step")}.items():
+    pixels = np.random.default_rng(0).integers(256, size=(20, 84 * 84))
+    images = pl.DataFrame(pixels, [f"obs_{index}" for index in range(84 * 84)])
+    tables = {
+        "1,000,000 rows with ids, steps and flags": table,
+        "1,000,000 rows with flags alone": table.drop("episode", "step"),
+        "1,000,000 rows with sparse rewards": table.with_columns(reward=pl.col("done").cast(pl.Float64)),
+        "20 rows with 84×84 pixels as columns": images.hstack(table[:20].select("action", "reward", "done")),
+    }
+    for what, rows in tables.items():
         rows.write_csv(file)
         ours, theirs = in_turns(*(partial(seconds, partial(read, file)) for read in (tj.read, pl.read_csv)), rounds=7)
-        report(f"tj.read over pl.read_csv, 1,000,000 rows with {what}", ours / theirs, "×")
+        report(f"tj.read over pl.read_csv, {what}", ours / theirs, "×")
 
 
 def measure_converting(file: Path) -> None:

@@ -8,6 +8,7 @@ from polars.testing import assert_frame_equal
 import trajframe as tj
 from tests.formats.samples import CLEAN, EXPECTED, quiet, read_text, said
 from trajframe.formats import limits
+from trajframe.formats.readers import column_types
 
 pytestmark = quiet
 HEADER, *ROWS = CLEAN.splitlines()
@@ -202,3 +203,18 @@ def test_labels_keep_their_spelling(tmp_path):
         ("1e-3", "1.1"),
         ("1e-3", "1.10"),
     ]
+
+
+@pytest.mark.parametrize("stacked_cells", [0, 5, 1000])
+def test_columns_that_are_parsed_together_keep_their_own_types(tmp_path, monkeypatch, stacked_cells):
+    monkeypatch.setattr(column_types, "_STACKED_CELLS", stacked_cells)
+    file = tmp_path / "log.csv"
+    header = "reward,done,obs_0,obs_1,obs_2,code,big,pair,other,word\n"
+    file.write_text(header + f"1,0,1, 2.5,−3,007,{2**62},[1 2],[5 6],\n2,1,4,5,6,8,1,[3 4],,left\n", encoding="utf-8")
+    assert tj.read(file).select("state", "code", "big", "pair", "other", "word").rows() == [
+        ([1, 2.5, -3], "007", 2**62, [1, 2], [5, 6], None),
+        ([4, 5, 6], "8", 1, [3, 4], None, "left"),
+    ]
+    file.write_text(file.read_text(encoding="utf-8").replace("4,5,6", "4,oops,6"), encoding="utf-8")
+    with pytest.raises(tj.TrajframeError, match="line 3: obs_1 is 'oops'"):
+        tj.read(file)

@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeAlias
 
 from trajframe.errors import TrajframeError, phrase, require_whole
 from trajframe.formats.errors import Origin, SourceError, column_option, listed
+from trajframe.formats.limits import MAX_COLUMNS
 from trajframe.store.parts import natural_key
 from trajframe.table.flags import FLAGS
 from trajframe.table.schema import COLUMNS
@@ -138,7 +139,7 @@ def _parts(wanted: object) -> list[str]:
     return [str(part).strip() for part in several if part not in (None, "")]
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=MAX_COLUMNS)
 def _plain(name: str) -> str:
     return re.sub(r"[\s_./-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
@@ -146,7 +147,7 @@ def _plain(name: str) -> str:
 _ROLES = {_plain(name): role for role, names in USUAL_NAMES.items() for name in (role, *names.split())}
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=MAX_COLUMNS)
 def role_of(name: str) -> str | None:
     """The role that a column of this name would usually play, whole or as a part."""
     stem, form = _stem(name)

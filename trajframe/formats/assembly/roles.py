@@ -58,7 +58,7 @@ class RoleParser:
         for role in self.roles.keys() & {"valid", "padding"}:
             chunk = chunk.filter(self._column(role, chunk, table) == (role == "valid"))
         columns = [self._column(role, chunk, table).alias(role_column(role)) for role in roles]
-        columns += [table.column(chunk, name, self.schema[name]).alias(alias) for name, alias in extra_columns.items()]
+        columns += [own.alias(extra_columns[own.name]) for own in table.columns(chunk, extra_columns, self.schema)]
         rows = pl.DataFrame([chunk[LINE], *columns])
         for role in (role for role in self.meanings() if role not in self.roles):
             if role == "truncated":
@@ -76,7 +76,7 @@ class RoleParser:
         for name in () if role in (*FLAG_ROLES, *LABEL_ROLES) else table.spellings.keys() & match.columns:
             if misfit := table.spellings[name].misfit():
                 raise BadCell(misfit.place, role, name, f"is {shown(misfit.cell)}{_hint(misfit.cell)}")
-        columns = [table.column(chunk, name, self.schema[name]) for name in match.columns]
+        columns = table.columns(chunk, match.columns, self.schema)
         if role in SPACE_ROLES and match.form != "entries":
             return self._space(role, match, columns, place)
         columns = [_scalar(role, column, place) for column in columns]

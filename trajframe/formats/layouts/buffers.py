@@ -24,6 +24,7 @@ _BUFFER_NAMES = {
     "pointer": r"_*(write_)?(ptr|pointer|pos|position|cursor|top)|_*(next|write|insert)_(idx|index)|mem_cntr",
 }
 OFFSET_NAMES = re.compile(r"(?i)(len|length|size|offset|start|end|idx|index|indice|boundarie|split|ptr)s?$")
+_ZERO = r"(?i)^(0*\.?0*|false|nan)$"
 _UNFILLED = "the buffer is filled no further, so the rows from here on are left out."
 _MARKS = ("episode", "start", "done", "step")
 
@@ -69,26 +70,28 @@ def filled_rows(raw: Raw, length: int) -> list[range]:
 def filled_table(raw: Raw, read: Callable[[], Iterable[pl.DataFrame]]) -> Raw:
     """A table as far as the caller says it is filled; else without its last rows of zeros, if no other state is so."""
     filled, rest = _counter(raw, "filled", sys.maxsize)[1], replace(raw, options=raw.options.without("filled"))
-    state = [name for name, role in roles_of(raw.shapes, raw.options.columns).items() if role == "state"]
-
-    def are_blank(rows: pl.DataFrame) -> NDArray[np.bool_]:
-        spelt = pl.col(pl.String).str.contains(r"(?i)^(0*\.?0*|false|nan)$").not_()  # a CSV file's head is still text
-        return is_blank(rows.drop(LINE, strict=False).with_columns(spelt.fill_null(False)).to_struct())
-
+    state = {name for name, role in roles_of(raw.shapes, raw.options.columns).items() if role == "state"}
     for tail in deque(read(), maxlen=1) if state and "filled" not in raw.options.columns else ():
-        if (
-            set(state) <= set(tail.columns)
-            and are_blank(tail[-2:]).all()
-            and (state[1:] or tail[state[0]].dtype.is_nested())
-        ):
-            blank = np.concatenate([are_blank(rows) for rows in read()])
-            stateless = np.concatenate([are_blank(rows[state]) for rows in read()])
+        is_vector = state <= set(tail.columns) and (len(state) > 1 or tail[min(state)].dtype.is_nested())
+        if is_vector and _are_blank(tail[-2:], sorted(tail.columns, key=state.__contains__)).all():
+            blank = np.concatenate([_are_blank(rows, rows.columns) for rows in read()])
+            stateless = np.concatenate([_are_blank(rows, state) for rows in read()])
             used = len(np.trim_zeros(~blank, "b"))
             filled = used if used + 1 < len(blank) and not stateless[:used].any() else None
     if filled and len(lines := pl.concat(rows[LINE] for rows in read())[filled:]):
         note(f"{raw.place(lines[0])}: {_UNFILLED}")
         return replace(rest, chunks=lambda: (rows.filter(pl.col(LINE) < lines[0]) for rows in read()))
     return rest
+
+
+def _are_blank(rows: pl.DataFrame, names: Iterable[str]) -> NDArray[np.bool_]:
+    """Which rows are blank in all these columns, which may still be text. The first few usually settle it."""
+    blank = np.ones(rows.height, bool)
+    for cells in (rows[name] for name in names if name != LINE):
+        blank &= is_blank(~cells.str.contains(_ZERO).fill_null(True) if cells.dtype == pl.String else cells)
+        if not blank.any():
+            break
+    return blank
 
 
 def _counter(raw: Raw, role: str, length: int) -> tuple[str, int | None]:

@@ -21,6 +21,6 @@ def arrange(raw: Raw) -> Rows:
     table, roles = find_types(flat(raw)), raw.by_role()
     if not table.schema.get(roles.get("reward") or roles.get("action", ""), pl.Null()).is_nested() or raw.is_unrolled:
         return Rows(table.raw)
-    frames = (pl.DataFrame([table.column(chunk, name) for name in table.schema]) for chunk in table.chunks())
+    frames = (pl.DataFrame(table.columns(chunk, table.schema, table.schema)) for chunk in table.chunks())
     held = [named_arrays(row) for frame in frames for row in frame.iter_rows(named=True)]
     return Rows(by_episode(replace(raw, unit="row", continues=False), lambda _: enumerate(map(dict, held))))

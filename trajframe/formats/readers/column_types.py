@@ -5,12 +5,13 @@ A column's type is settled by all of its cells, so every chunk is looked at befo
 
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 import polars as pl
 
 from trajframe.formats.errors import Place, SourceError
@@ -48,6 +49,8 @@ _WORD = re.compile(r"(?i)\W*(?!(n/?a|null)\W*$)[^\W\d]")
 _UNNAMED = re.compile(r"|column_[0-9]+|Unnamed: [0-9]+")
 # How RLlib's packed values begin: base64 of an LZ4 frame, or of a pickle.
 _PICKLE = re.compile(r"(BCJNG|gA[JNSUW])[A-Za-z0-9+/=\s]{20}")
+# A call to polars costs as much as some thousands of cells do, so short columns are handled this many cells at once.
+_STACKED_CELLS = 2**16
 _Cells = TypeVar("_Cells", pl.Series, pl.Expr)
 
 
@@ -65,12 +68,12 @@ class Spellings:
     shapes: dict[tuple[int, ...], Example] = field(default_factory=dict)
     decimal_comma: bool = False
 
-    def add(self, column: pl.Series, lines: pl.Series, table: Raw) -> None:
+    def add(self, column: pl.Series, cells: pl.Series, kinds: Mapping[str, int], lines: pl.Series, table: Raw) -> None:
+        """`cells` are the column's, cleaned, and `kinds` has the row of the first of each kind."""
+
         def example(row: int) -> Example:
             return Example(table.place(lines[row]), column[row])
 
-        cells = _cleaned(column)
-        kinds = _first_of_each_kind(cells)
         for kind, row in kinds.items():
             self.cells.setdefault(kind, example(row))
         if "list" not in kinds:
@@ -80,7 +83,7 @@ class Spellings:
         for row in sizes.with_row_index().drop_nulls().unique(["size", "brackets"], keep="first")["index"].sort()[:3]:
             self.shapes.setdefault(_shape(cells[row], sizes["size"][row], example(row)), example(row))
         flat = pl.DataFrame({"entry": lists}).with_row_index().filter(lists.list.len() > 0).explode("entry")
-        for kind, row in _first_of_each_kind(flat["entry"].str.strip_chars()).items():
+        for kind, row in _first_of_each_kind(flat["entry"].str.strip_chars(), 1)[0].items():
             self.entries.setdefault(kind, example(flat["index"][row]))
 
     @property
@@ -136,14 +139,27 @@ class TypedTable:
     pickled: list[str]
     rows: int
 
-    def column(self, chunk: pl.DataFrame, name: str, dtype: pl.DataType | None = None) -> pl.Series:
-        dtype = dtype or self.schema[name]
-        column: pl.Series | None = chunk.get_column(name, default=None)
-        if column is None or column.null_count() == len(column) or name not in self.schema:
-            return pl.Series(name, dtype=dtype).clear(chunk.height)
-        if column.dtype == pl.String and name in self.spellings:
-            column = as_text(column) if dtype == pl.String else self.spellings[name].parse(column).alias(name)
-        return column if column.dtype == dtype else column.cast(dtype)
+    def column(self, chunk: pl.DataFrame, name: str) -> pl.Series:
+        return self.columns(chunk, [name], self.schema)[0]
+
+    def columns(self, chunk: pl.DataFrame, names: Collection[str], types: Mapping[str, pl.DataType]) -> list[pl.Series]:
+        """These columns of a chunk, as `types`. Those that it lacks are null."""
+        found: dict[str, pl.Series] = {}
+        alike: dict[tuple[pl.DataType, bool] | None, list[pl.Series]] = {}
+        for name in names:
+            column: pl.Series | None = chunk.get_column(name, default=None)
+            if column is None or column.null_count() == len(column) or name not in self.schema:
+                column = pl.Series(name, dtype=types[name]).clear(chunk.height)
+            elif column.dtype == pl.String and (spelt := self.spellings.get(name)):
+                parsing = None if types[name] == pl.String else (spelt.dtype, spelt.decimal_comma)
+                alike.setdefault(parsing, []).append(column)
+            found[name] = column
+        for parsing, texts in alike.items():
+            parse = self.spellings[texts[0].name].parse if parsing else as_text
+            found |= {
+                text.name: own.alias(text.name) for text, own in zip(texts, _cell_by_cell(parse, texts), strict=True)
+            }
+        return [found[name] if found[name].dtype == types[name] else found[name].cast(types[name]) for name in names]
 
     def chunks(self) -> Iterator[pl.DataFrame]:
         return (chunk for chunk in (self.raw.chunks or tuple)() if chunk.height)
@@ -171,36 +187,45 @@ def find_types(table: Raw) -> TypedTable:
         columns = [column for column in chunk if column.name != LINE]
         found.schema |= {column.name: column.dtype for column in columns}
         check_columns(len(found.schema), table.origin)
-        roles = roles_of(chunk.columns, table.options.columns)
+        roles, texts = roles_of(chunk.columns, table.options.columns), []
         for column in (column for column in columns if column.null_count() < len(column)):
             is_parsed = table.unit == "line" or column.name in wanted or roles[column.name] not in (None, "run", "env")
             if column.name in found.pickled or _is_pickled(column):
                 found.pickled.append(column.name)
             elif column.dtype == pl.String and is_parsed and not table.infos:
-                found.spellings.setdefault(column.name, Spellings()).add(column, chunk[LINE], table)
+                texts.append(column)
             else:
                 types.setdefault(column.name, set()).add(column.dtype)
             if column.name == "index" and not _counts_from(found.rows, column):
                 wanted.add(column.name)
+        lines = chunk[LINE]
+        for own, stack in _stacks(texts):
+            cells = _cleaned(stack)
+            for text, clean, kinds in zip(
+                own, _unstacked(cells, own), _first_of_each_kind(cells, len(own)), strict=True
+            ):
+                found.spellings.setdefault(text.name, Spellings()).add(text, clean, kinds, lines, table)
         found.rows += chunk.height
     _settle_decimal_mark(found.spellings.values(), table)
     for name, role in roles_of(list(found.schema), table.options.columns).items():
         spelt = {found.spellings[name].dtype} if name in found.spellings and found.spellings[name].cells else set()
-        kinds = types.get(name, set()) | spelt
-        found.schema[name] = common_type(kinds or [found.schema[name]], f"{table.origin}: {name}")
+        dtypes = types.get(name, set()) | spelt
+        found.schema[name] = common_type(dtypes or [found.schema[name]], f"{table.origin}: {name}")
         if spelt and role in LABEL_ROLES and (role == "run" or not found.is_whole(name)):
             found.schema[name] = pl.String()  # 1.1 and 1.10 are two labels
         is_index = _INDEX_NAMES.fullmatch(name) and found.schema[name].is_numeric() and not table.infos
-        is_idle = not kinds and (role or _UNNAMED.fullmatch(name))
+        is_idle = not dtypes and (role or _UNNAMED.fullmatch(name))
         if name in found.pickled or (is_index and name not in wanted) or is_idle:
             del found.schema[name]
-        elif not kinds:
+        elif not dtypes:
             found.blank.add(name)
     return found
 
 
 def common_type(types: Collection[pl.DataType], what: str) -> pl.DataType:
     """One that holds the values of them all. Arrays of different sizes become Lists."""
+    if len(types) == 1:
+        return next(iter(types))
     if len({getattr(dtype, "shape", None) for dtype in types}) > 1:
         types = [pl.List(dtype.inner) if isinstance(dtype, pl.Array) else dtype for dtype in types]
     if len({dtype.is_nested() for dtype in types if dtype != pl.Null}) < 2:
@@ -211,20 +236,41 @@ def common_type(types: Collection[pl.DataType], what: str) -> pl.DataType:
     )
 
 
-def plain_type(cells: pl.Series, role: str | None) -> pl.DataType:
-    """The type in which polars is to parse the rest of a column that begins with these cells."""
-    if role == "run" or (cells := cells.drop_nulls()).is_empty() or cells.str.contains(_SPELLINGS["code"]).any():
-        return pl.String()
+def plain_types(columns: Sequence[pl.Series], roles: Iterable[str | None]) -> Iterator[pl.DataType]:
+    """The types in which polars is to parse the rest of the columns that begin with these cells."""
+    codes = _cell_by_cell(lambda cells: cells.str.contains(_SPELLINGS["code"]), columns)
+    for cells, role, is_code in zip(columns, roles, codes, strict=True):
+        is_text = role == "run" or cells.null_count() == len(cells) or is_code.any()
+        yield pl.String() if is_text else _plain_type(cells, role)
+
+
+def _plain_type(cells: pl.Series, role: str | None) -> pl.DataType:
     for dtype in (pl.Int64(),) if role in LABEL_ROLES else (pl.Int64(), pl.Float64()):
-        if not cells.cast(dtype, strict=False).has_nulls():
+        if cells.cast(dtype, strict=False).null_count() == cells.null_count():
             return dtype
     return pl.Boolean() if cells.str.contains(_SPELLINGS["flag"]).all() else pl.String()
+
+
+def _stacks(columns: Sequence[pl.Series]) -> Iterator[tuple[Sequence[pl.Series], pl.Series]]:
+    """A chunk's text columns in groups, each beside its cells, a column after another. A long column is alone."""
+    count = 1 + _STACKED_CELLS // len(columns[0]) if columns else 1
+    for start in range(0, len(columns), count):
+        yield (own := columns[start : start + count]), pl.concat(own, rechunk=len(own) > 1)
+
+
+def _unstacked(stack: pl.Series, columns: Sequence[pl.Series]) -> list[pl.Series]:
+    return [stack.slice(index * len(own), len(own)) for index, own in enumerate(columns)]
+
+
+def _cell_by_cell(convert: Callable[[pl.Series], pl.Series], columns: Sequence[pl.Series]) -> list[pl.Series]:
+    """`convert` of each of a chunk's text columns. What it makes of a cell must not depend on the others."""
+    return [column for own, stack in _stacks(columns) for column in _unstacked(convert(stack), own)]
 
 
 def _is_pickled(column: pl.Series) -> bool:
     if column.dtype == pl.Binary:
         return role_of(column.name) in SPACE_ROLES
-    return column.dtype == pl.String and bool(_PICKLE.match(column.drop_nulls()[0]))
+    return column.dtype == pl.String and bool(_PICKLE.match(column[0] or column.drop_nulls()[0]))
 
 
 def _counts_from(first: int, column: pl.Series) -> bool:
@@ -279,19 +325,21 @@ def _cleaned(column: pl.Series) -> pl.Series:
     return cells
 
 
-def _first_of_each_kind(cells: pl.Series) -> dict[str, int]:
-    found = {}
+def _first_of_each_kind(cells: pl.Series, columns: int) -> list[dict[str, int]]:
+    """For each of the `columns` that are stacked in `cells`, the row of its first cell of each kind, in their order."""
+    found, height = [dict[str, int]() for _ in range(columns)], len(cells) // columns
     left = pl.DataFrame({"cell": cells}).with_row_index().drop_nulls()
-    for kind, pattern in _SPELLINGS.items():
+    for kind, pattern in (*_SPELLINGS.items(), ("text", "")):
         if (fits := left["cell"].str.contains(pattern)).any():
-            found[kind] = left["index"][int(fits.arg_max() or 0)]
+            owners, rows = np.divmod(left["index"].filter(fits).to_numpy(), height)
+            for first in (0, *np.flatnonzero(np.diff(owners)) + 1):
+                found[owners[first]].setdefault(kind, int(rows[first]))
             if (left := left.filter(~fits)).is_empty():
                 break
-    if not left.is_empty():
-        found.setdefault("text", left["index"][0])
-    if "code" in found and _are_long_integers(cells):
-        found["integer"] = found.pop("code")
-    return dict(sorted(found.items(), key=lambda item: item[1]))
+    for index, kinds in enumerate(found):
+        if "code" in kinds and _are_long_integers(cells.slice(index * height, height)):
+            kinds["integer"] = kinds.pop("code")
+    return [dict(sorted(kinds.items(), key=lambda item: item[1])) for kinds in found]
 
 
 def _are_long_integers(cells: pl.Series) -> bool:

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 
@@ -16,7 +17,7 @@ import polars as pl
 from trajframe.formats import limits
 from trajframe.formats.errors import NotSteps, Place, SourceError, column_option
 from trajframe.formats.names import Options, role_of, roles_of
-from trajframe.formats.readers.column_types import as_text, plain_type
+from trajframe.formats.readers.column_types import as_text, plain_types
 from trajframe.formats.readers.raw import LINE, Raw
 from trajframe.formats.readers.text import Text, open_text
 from trajframe.formats.spool import Spool
@@ -37,9 +38,13 @@ class Dialect:
 
     def heads(self, cells: list[str], separator: str) -> bool:
         """Whether `cells` are plainly a row of data under this header, whatever roles their words may sound like."""
-        own, other = (sum(bool(_NUMBER.fullmatch(cell)) for cell in row) for row in (self.cells, cells))
-        is_title = 2 * self.cells.count("") >= len(self.cells)
-        return (separator, len(cells)) == (self.separator, len(self.cells)) and other > own and not is_title
+        if (separator, len(cells)) != (self.separator, len(self.cells)) or 2 * self.cells.count("") >= len(self.cells):
+            return False  # a line that is mostly empty is a title
+        return any(islice(filter(_NUMBER.fullmatch, cells), self._numbers, None))
+
+    @cached_property
+    def _numbers(self) -> int:
+        return sum(bool(_NUMBER.fullmatch(cell)) for cell in self.cells)
 
 
 def read_delimited(path: Path, options: Options, spool: Spool) -> Raw:
@@ -58,13 +63,13 @@ def _chunks(
     blocks: Iterable[bytes], text: Text, dialect: Dialect, roles: Mapping[str, str | None]
 ) -> Iterator[pl.DataFrame]:
     types = untyped = pl.Schema({str(index): pl.String for index in range(len(roles))})
-    line = dialect.line + 1
+    line, rows = dialect.line + 1, pl.DataFrame()
     for block in filter(None, blocks):
+        if rows.height and rows.dtypes[:-1] == untyped.dtypes():  # after the head, or a block that belies its types
+            types = pl.Schema(zip(untyped, plain_types(rows.get_columns()[:-1], roles.values()), strict=True))
         parsed = _quickly(block, line, dialect, types) or _quickly(block, line, dialect, untyped)
         rows, line = parsed or _carefully(block, line, dialect, text)
         rows = _without_fillers(rows, dialect)
-        if rows.height and rows.dtypes[:-1] == untyped.dtypes():  # the head, or a block that belies its types
-            types = pl.Schema(zip(untyped, map(plain_type, rows, roles.values()), strict=True))
         yield rows.rename(dict(zip(untyped, roles, strict=True)))
 
 
@@ -97,7 +102,8 @@ def _dialect(head: list[str], options: Options, path: Path) -> Dialect:
             cells = [cell.strip() for cell in next(reader, [])[: limits.MAX_COLUMNS + 1]]
             if best and best.heads(cells, separator):
                 continue
-            known = {role_of(cell) or cell for cell in cells if role_of(cell) or cell.casefold() in given}
+            roles = {cell: role_of(cell[:300]) for cell in cells}  # with the wrong separator, a cell is a whole line
+            known = {role or cell for cell, role in roles.items() if role or cell.casefold() in given}
             is_words = len(known) < 2 and not all(map(_NUMBER.fullmatch, cells))
             is_prose = separator == " " and (is_words or any(mark in text for mark in ",;\t:"))
             if not is_prose and (score := (len(known), separator != " " and len(cells) > 1, len(cells))) > best_score:
@@ -177,10 +183,13 @@ def _without_fillers(rows: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
     """Without comments, empty rows, and the repeats of the header that joining files leaves."""
     if rows["0"].dtype != pl.String and not rows["0"].has_nulls():
         return rows
-    cells = [pl.col(name).cast(pl.String).str.strip_chars(" \t\ufeff").fill_null("") for name in rows.columns[:-1]]
-    is_comment = cells[0].str.starts_with("# ") & dialect.has_comments
-    if (suspects := rows.filter(cells[0].is_in(["", dialect.cells[0]]) | is_comment)).is_empty():
+
+    def cell(index: int) -> pl.Expr:
+        return pl.col(str(index)).cast(pl.String).str.strip_chars(" \t\ufeff").fill_null("")
+
+    is_comment = cell(0).str.starts_with("# ") & dialect.has_comments
+    if (suspects := rows.filter(cell(0).is_in(["", dialect.cells[0]]) | is_comment)).is_empty():
         return rows
-    is_empty = pl.all_horizontal(cell == "" for cell in cells)
-    is_header = pl.all_horizontal(cell == name for cell, name in zip(cells, dialect.cells, strict=True))
+    is_empty = pl.all_horizontal(cell(index) == "" for index in range(len(dialect.cells)))
+    is_header = pl.all_horizontal(cell(index) == name for index, name in enumerate(dialect.cells))
     return rows.filter(~pl.col(LINE).is_in(suspects.filter(is_comment | is_empty | is_header)[LINE].implode()))
