@@ -51,8 +51,9 @@ def recognised(raw: Raw, spool: Spool) -> tuple[str, Raw]:
     return name, raw
 
 
-def arrange(name: str, raw: Raw, spool: Spool) -> Rows:
-    """The rows that a layout makes of `raw`. The caller's conventions override the layout's."""
+def arranged(raw: Raw, spool: Spool) -> tuple[str, Rows]:
+    """The layout of `raw`, and the rows that it makes of it. The caller's conventions override the layout's."""
+    name, raw = recognised(raw, spool)
     rows, options = layout_named(name).arrange(raw), raw.options
     if options.extra_row:
         rows = replace(rows, extra_row=EXTRA_ROWS[options.extra_row], alternatives={})
@@ -60,9 +61,4 @@ def arrange(name: str, raw: Raw, spool: Spool) -> Rows:
         rows = replace(rows, alternatives={each: f"{name}+{each.name}" for each in EXTRA_ROWS.values()})
     if rows.table.chunks is not None and rows.table.chunks is not raw.chunks:
         rows = replace(rows, table=replace(rows.table, chunks=spool.remember(rows.table.chunks)))
-    return rows
-
-
-def arranged(raw: Raw, spool: Spool) -> tuple[str, Rows]:
-    name, raw = recognised(raw, spool)
-    return name, arrange(name, raw, spool)
+    return name, rows
