@@ -259,6 +259,8 @@ def _stacks(columns: Sequence[pl.Series]) -> Iterator[tuple[Sequence[pl.Series],
 
 
 def _unstacked(stack: pl.Series, columns: Sequence[pl.Series]) -> list[pl.Series]:
+    if len(columns) > 1 and stack.dtype.is_nested():  # polars 1.35 gives Arrow a wrong offset for a sliced Array
+        return [stack.gather(rows) for rows in np.arange(len(stack)).reshape(len(columns), -1)]
     return [stack.slice(index * len(own), len(own)) for index, own in enumerate(columns)]
 
 
