@@ -44,9 +44,9 @@ def concatenate(arrays: list[NDArray[Any]]) -> NDArray[Any]:
 
 
 def from_polars(rows: Any, **options: Any) -> Any:
-    """A DataFrame or a Series that may hold Structs, as Arrow.
+    """A DataFrame or a Series that may hold Structs or Arrays, as Arrow.
 
-    polars 1.35 gives a slice of a Struct that has nulls the wrong offset, so such a column is copied first.
+    polars 1.35 gives a slice of either that has nulls the wrong offset, so such a column is copied first.
     """
     if hasattr(rows, "get_columns"):
         return rows.with_columns(map(_unsliced, rows.get_columns())).to_arrow(**options)
@@ -54,7 +54,13 @@ def from_polars(rows: Any, **options: Any) -> Any:
 
 
 def _unsliced(column: Any) -> Any:
-    return column.gather(np.arange(len(column))) if hasattr(column.dtype, "fields") and column.has_nulls() else column
+    return column.gather(np.arange(len(column))) if _has_nested_nulls(column) else column
+
+
+def _has_nested_nulls(column: Any) -> bool:
+    if hasattr(column.dtype, "fields"):
+        return bool(column.has_nulls()) or any(map(_has_nested_nulls, column.struct.unnest()))
+    return hasattr(column.dtype, "shape") and bool(column.has_nulls())
 
 
 def to_numpy(column: pa.Array | pa.ChunkedArray, name: str = "a column") -> NDArray[Any]:
