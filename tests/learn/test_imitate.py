@@ -43,6 +43,7 @@ def test_gail_follows_the_expert_against_the_environments_reward(tmp_path, space
     assert tj.evaluate(run, make)["mean_return"] == pytest.approx(-1, abs=0.15)
 
 
+@pytest.mark.slow
 def test_gail_stores_the_environments_reward_and_never_learns_from_it(demonstrations, tmp_path):
     def imitate(reward, **options):
         def make():

@@ -31,6 +31,7 @@ def test_a_resumed_run_goes_on_with_its_weights_optimiser_and_numbering(tmp_path
         tj.train(resume=run, gamma=0.5, n_iterations=9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_stopped_run_resumes_above_all_that_it_stored(tmp_path, stop):
     run, log = tmp_path / "a", tmp_path / "a" / "_train" / "metrics.jsonl"

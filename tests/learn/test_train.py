@@ -18,6 +18,7 @@ from trajframe.learn.algorithms import reuse
 from trajframe.rollout import driver as driver
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 def test_the_defaults_solve_cartpole(tmp_path, seed):
     run = tj.train("CartPole-v1", n_steps=200_000, target_return=475, seed=seed, out=tmp_path)
@@ -106,6 +107,7 @@ def test_trpo_step_on_a_stored_batch_gives_the_next_checkpoint(tmp_path):
     assert report.kl == pytest.approx(tj.metrics(run)["kl"][2], rel=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"reuse": 1}, {"algo": "ppo", "data_parallel": True}], ids=str)
 def test_the_same_seed_gives_the_same_table_and_weights(tmp_path, monkeypatch, options):
     train = partial(tj.train, "Pendulum-v1", n_steps=1200, batch_steps=400, out=tmp_path, **options)

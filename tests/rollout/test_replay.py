@@ -28,6 +28,7 @@ def play(env, episodes, each_state=lambda: None, **reset):
     env.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "options"),
     [

@@ -18,6 +18,7 @@ from trajframe.workers.pool import map_items
 from trajframe.workers.processes import Processes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("env", "options"), [("CartPole-v1", {"block_lanes": 2}), ("Pendulum-v1", {})])
 def test_one_or_two_workers_collect_the_same_rows(tmp_path, env, options):
     collect = partial(tj.collect, env, n_steps=2000, lanes=6, name="a", **options)
