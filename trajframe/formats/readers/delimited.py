@@ -40,7 +40,8 @@ class Dialect:
         """Whether `cells` are plainly a row of data under this header, whatever roles their words may sound like."""
         if (separator, len(cells)) != (self.separator, len(self.cells)) or 2 * self.cells.count("") >= len(self.cells):
             return False  # a line that is mostly empty is a title
-        return any(islice(filter(_NUMBER.fullmatch, cells), self._numbers, None))
+        numbers = (cell for cell in cells if _NUMBER.fullmatch(cell))
+        return any(islice(numbers, self._numbers, None))
 
     @cached_property
     def _numbers(self) -> int:
