@@ -1,12 +1,16 @@
 """What the report says of runs: their comparison, and the explanations around it."""
 
+import sys
+
 import numpy as np
 import polars as pl
 import pytest
+import vl_convert
 
 import trajframe as tj
 from tests.analysis.tables import earning, store
 from tests.plot.test_files import Page
+from trajframe.plot.page import page as html_page
 from trajframe.plot.page import remark_html
 
 
@@ -47,3 +51,16 @@ def test_code_in_a_remark_is_set_as_code():
         "<p>Run <code>a &lt;b&gt;</code>, <code>tj.check</code> or <code>--last</code> 5, "
         "or pass <code>by=&#x27;run&#x27;</code>.</p>"
     )
+
+
+def test_the_chart_libraries_are_bundled_once_unless_their_copy_is_damaged_or_cannot_be_kept(tmp_path, monkeypatch):
+    bundles = []
+    monkeypatch.setattr(vl_convert, "javascript_bundle", lambda _: bundles.append(1) or "const π = 3")
+    monkeypatch.setattr(sys, "pycache_prefix", str(tmp_path / "cache"))
+    first = html_page("a", {})
+    assert "const π = 3" in first and html_page("a", {}) == first and len(bundles) == 1
+    (kept,) = tmp_path.rglob("vega-*")
+    kept.write_bytes(kept.read_bytes()[:-3])
+    assert html_page("a", {}) == html_page("a", {}) == first and len(bundles) == 2
+    monkeypatch.setattr(sys, "pycache_prefix", str(kept))  # a file, so no folder can be made in it
+    assert html_page("a", {}) == first and len(bundles) == 3

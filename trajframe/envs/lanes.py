@@ -354,8 +354,7 @@ class StepperLanes(VectorLanes):
         return states, reward, terminated, truncated
 
     def _agree(self, one: SpaceValues, other: SpaceValues, lanes: Flags) -> bool:
-        pairs = zip(*(spaces.leaves(self._task.observation_space, each) for each in (one, other)), strict=True)
-        return all(np.array_equal(first[lanes], second[lanes]) for (_, first), (_, second) in pairs)
+        return spaces.are_equal(self._task.observation_space, spaces.take(one, lanes), spaces.take(other, lanes))
 
     def _doubt_finals(self, before: SpaceValues, finals: SpaceValues) -> None:
         """Warn if, time after time, a step seems to have led to the very state that the next episode begins in."""

@@ -2,17 +2,21 @@
 
 import json
 import re
-import subprocess
-import sys
+import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from html import escape
+from importlib.metadata import version
 from importlib.resources import files
+from importlib.util import cache_from_source
+from pathlib import Path
 from typing import Any
 
 import polars as pl
 import vl_convert
 
-from trajframe.errors import short_number
+from trajframe.errors import TrajframeError, short_number
+from trajframe.store.files import replace_file
 
 _POLICY = "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data: blob:"
 # In a message: what is in backticks, a function of ours, a flag, or a keyword with its value.
@@ -21,23 +25,24 @@ _MESSAGES = ("message", "remedy")
 _LONG_CELL = 28
 
 
-def libraries_from_a_process() -> str | None:
-    """Vega's scripts, or None if that fails. Bundling them takes seconds, and in this process would hold the GIL."""
-    code = "import sys, vl_convert; sys.stdout.buffer.write(vl_convert.javascript_bundle(None).encode())"
-    try:
-        return subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, check=True).stdout.decode()
-    except (OSError, subprocess.CalledProcessError):
-        return None
+def _libraries() -> str:
+    """Vega's scripts. Bundling them takes seconds, so they are kept beside Python's bytecode if that is writable."""
+    kept = Path(cache_from_source(__file__)).with_name(f"vega-{version('vl-convert-python')}.zlib")
+    with suppress(OSError, zlib.error):
+        return zlib.decompress(kept.read_bytes()).decode()
+    scripts = vl_convert.javascript_bundle(None)  # type: ignore[arg-type]
+    with suppress(TrajframeError):
+        replace_file(kept, zlib.compress(scripts.encode()))
+    return scripts
 
 
-def page(title: str, sections: Mapping[str, str], libraries: str | None = None) -> str:
+def page(title: str, sections: Mapping[str, str]) -> str:
     """`sections` maps a name to HTML."""
     links = "".join(f'<a href="#s{place}">{escape(name)}</a> ' for place, name in enumerate(sections))
     body = "\n".join(f'<section id="s{place}">{content}</section>' for place, content in enumerate(sections.values()))
     style, script = (
         files(__package__).joinpath(name).read_text(encoding="utf-8") for name in ("report.css", "report.js")
     )
-    libraries = libraries or vl_convert.javascript_bundle(None)  # type: ignore[arg-type]
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -52,7 +57,7 @@ def page(title: str, sections: Mapping[str, str], libraries: str | None = None) 
 <nav>{links}</nav>
 <noscript><p>The charts and the episode browser need JavaScript.</p></noscript>
 {body}
-<script type="module">{libraries}</script>
+<script type="module">{_libraries()}</script>
 <script type="module">{script}</script>
 </body>
 </html>

@@ -24,22 +24,12 @@ from trajframe.plot.browser import browser_html
 from trajframe.plot.curves import learning_curve
 from trajframe.plot.distributions import IQM_MEANS, return_distribution, value_vs_return
 from trajframe.plot.metrics import diagnostics
-from trajframe.plot.page import (
-    chart_html,
-    frame_html,
-    heading_html,
-    libraries_from_a_process,
-    page,
-    remark_html,
-    table_html,
-    terms_html,
-)
+from trajframe.plot.page import chart_html, frame_html, heading_html, page, remark_html, table_html, terms_html
 from trajframe.plot.scores import fixed_runs, scores_chart
 from trajframe.plot.states import has_pictures, visitation
 from trajframe.plot.style import Chart, NothingToDraw, Series, gather
 from trajframe.store.parts import Names
 from trajframe.table.boundaries import Table
-from trajframe.workers.threads import on_new_thread
 
 HEADINGS = {
     "learning-curve": "Learning curves",
@@ -52,7 +42,6 @@ HEADINGS = {
 # How many runs each chart of a report draws. The learning curves and the tables have them all.
 _MOST_RUNS = {"diagnostics": 48, "returns": 48, "value": 12, "visitation": 48}
 _MOST_PANELS = 12
-_FEW_RUNS = 20
 _POINTS, _CURVE_POINTS = 60, 20_000
 _MOST_FINDINGS = 500
 _MOST_SCORES = 100
@@ -109,10 +98,7 @@ class Report:
     def html(self) -> str:
         runs = self._series.runs
         title = f"trajframe report: {runs[0].info.run if len(runs) == 1 else f'{len(runs):,} runs'}"
-        if len(runs) <= _FEW_RUNS:
-            return page(title, self._sections())
-        with on_new_thread(libraries_from_a_process) as libraries:
-            return page(title, self._sections(), libraries.result())
+        return page(title, self._sections())
 
     def _sections(self) -> dict[str, str]:
         sections = {

@@ -169,9 +169,9 @@ def stretches(rows: pl.DataFrame) -> pl.DataFrame:
     rows = rows.select(
         "episode", pl.col("step").cast(pl.Int64), **flags(rows.schema) | {"done": ends_episode(rows.schema)}
     )
-    starts = ~continues_episode(rows.schema)
+    rows = rows.with_columns(starts=~continues_episode(rows.schema))
+    step, starts = pl.col("step"), pl.col("starts")
     ends = starts.shift(-1, fill_value=True)
-    step = pl.col("step")
     return rows.select(pl.col("episode", *FLAGS).filter(ends), first=step.filter(starts), last=step.filter(ends))
 
 

@@ -60,22 +60,23 @@ def not_finite(rows: pl.DataFrame) -> Iterator[Finding]:
     for column in (name for name in _MUST_BE_FINITE if is_known(rows, name)):
         offends = _has_not_finite(rows[column])
         if column == "final_value":  # nothing reads it after a termination
-            offends = offends & ~rows["terminated"]
-        yield from found_in(_where(rows, offends), "error", "not_finite", f"{column} is NaN or infinite", column)
+            offends &= ~rows["terminated"].to_numpy()
+        offending = _where(rows, pl.Series(offends))
+        yield from found_in(offending, "error", "not_finite", f"{column} is NaN or infinite", column)
 
 
-def _has_not_finite(column: pl.Series) -> pl.Series:
+def _has_not_finite(column: pl.Series) -> Flags:
     if column.dtype.is_float():
-        return ~column.is_finite().fill_null(True)
-    offends = pl.Series(np.zeros(len(column), np.bool_))
+        return np.asarray(~np.isfinite((column.fill_null(0) if column.has_nulls() else column).to_numpy()))
+    offends = np.zeros(len(column), np.bool_)
     if isinstance(column.dtype, pl.Struct):
         for field in column.struct.unnest():
             offends |= _has_not_finite(field)
     elif isinstance(column.dtype, pl.Array | pl.List) and _holds_floats(column.dtype):
-        present = column.drop_nulls()
+        present = column.drop_nulls() if column.has_nulls() else column
         if (inner := _has_not_finite(present.explode())).any():
             lengths = present.list.len() if isinstance(column.dtype, pl.List) else present.arr.len()
-            offends.scatter(np.repeat(column.is_not_null().arg_true(), lengths)[inner.to_numpy()], True)
+            offends[np.repeat(column.is_not_null().arg_true(), lengths)[inner]] = True
     return offends
 
 

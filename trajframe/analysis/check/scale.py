@@ -55,7 +55,7 @@ def values_off_scale(rows: pl.DataFrame, gamma: float | None, reward: str) -> It
     if not (is_known(rows, "value") and is_known(rows, reward)):
         return
     gammas = _USUAL_GAMMAS if gamma is None else (gamma,)
-    fits = [_fits(rows, each, reward) for each in gammas]
+    fits = _fits(rows, gammas, reward)
     if not all(blocks and blocks[-1].scale > 0 and not blocks[-1].is_within(_FAR) for blocks in fits):
         return
     others = [name for name in rows.columns if name not in (*_NEEDED, reward)]
@@ -86,22 +86,27 @@ def _stays_away(blocks: Sequence[_Fit]) -> bool:
 def _is_owner(rows: pl.DataFrame, other: str, reward: str, gammas: Sequence[float]) -> bool:
     """Whether the column `other` is a rescaled `reward`, on the values' scale."""
     same_sign = rows.select((pl.col(other).sign() == pl.col(reward).sign()).fill_null(False).mean()).item()
-    return same_sign > 0.99 and any(
-        blocks and blocks[-1].is_within(_NEAR) for blocks in (_fits(rows, gamma, other) for gamma in gammas)
-    )
+    return same_sign > 0.99 and any(blocks and blocks[-1].is_within(_NEAR) for blocks in _fits(rows, gammas, other))
 
 
-def _fits(rows: pl.DataFrame, gamma: float, reward: str) -> list[_Fit]:
-    """For each of a few blocks of rows, in the order of training. There are none if the rows are few or broken."""
-    # With no rewards, GAE(1) is minus the part of each value that is due before the bootstrap.
-    due = -gae(gamma, 1, reward=pl.col("value") * 0)
+def _fits(rows: pl.DataFrame, gammas: Sequence[float], reward: str) -> list[list[_Fit]]:
+    """For each discount, a fit for each of a few blocks of rows. There are none if the rows are few or broken."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            table = rows.with_columns(due=due, earned=gae(gamma, 1, reward=reward) + due)
+            table = rows.with_columns(
+                paid=gae(gammas, 1, reward=reward), unpaid=gae(gammas, 1, reward=pl.col("value") * 0)
+            )
     except TrajframeError:
-        return []
-    table = table.sort(name for name in ("iteration", "episode") if name in table.columns)
-    numbers = table.select(pl.col("value", "due", "earned").cast(pl.Float64)).to_numpy()
+        return [[] for _ in gammas]
+    in_training_order = table.sort(name for name in ("iteration", "episode") if name in table.columns)
+    value, paid, unpaid = (in_training_order[name].to_numpy() for name in ("value", "paid", "unpaid"))
+    # With no rewards, GAE(1) is minus the part of each value that is due before the bootstrap.
+    with np.errstate(invalid="ignore"):
+        return [_fit_blocks(value, due, earned) for due, earned in zip(-unpaid.T, (paid - unpaid).T, strict=True)]
+
+
+def _fit_blocks(value: Floats, due: Floats, earned: Floats) -> list[_Fit]:
+    numbers = np.stack([value, due, earned], axis=1, dtype=np.float64)
     numbers = numbers[np.isfinite(numbers).all(axis=1)]
     if not (blocks := min(_MOST_BLOCKS, len(numbers) // _LEAST_BLOCK_ROWS)):
         return []
