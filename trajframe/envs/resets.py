@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from trajframe.table.strict_json import jsonable
 
 _BIT_GENERATORS = {kind.__name__: kind for kind in (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937)}
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=jsonable)
 # How far a generator is wound back in search of the reset that left it where it was.
 _MOST_DRAWS = 512
 # ALE saves a Mersenne Twister as text, and the last one decides which actions stick.
@@ -46,7 +47,7 @@ def before_reset(env: Any, seed: object = None, options: object = None) -> bytes
 
 
 def _encoded(snapshot: dict[str, object]) -> bytes:
-    return json.dumps(snapshot, separators=(",", ":"), default=jsonable).encode()
+    return _ENCODER.encode(snapshot).encode()
 
 
 def _saved(emulator: Any) -> bytes:
