@@ -6,7 +6,7 @@ from benchmarks.harness import in_turns, report, scratch
 from benchmarks.writer import seconds
 from examples import jax_ppo
 
-ITERATIONS, LANES, TICKS = 30, 64, 128
+ITERATIONS, LANES, TICKS = 100, 64, 128  # the example's own
 
 
 def main() -> None:

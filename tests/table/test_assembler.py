@@ -24,8 +24,8 @@ def assemble(rows, **options):
     for number, (lane, done, take_now) in enumerate(rows):
         row = {"state": [number], "done": [done], "iteration": [number // 10], "final_value": [float(number)]}
         assembler.add(pa.table(row), np.array([lane]))
-        taken += [assembler.take()] if take_now else []
-    return [*taken, assembler.take(unfinished=True)]
+        taken += [assembler.take(can_wait=number % 2 == 1)] if take_now else []
+    return [*filter(None, taken), assembler.take(unfinished=True)]
 
 
 @given(ROWS)
@@ -42,6 +42,13 @@ def test_episodes_come_out_whole_in_the_order_that_they_end(rows):
     ]
     steps = pa.concat_tables(each.steps for each in assemble(rows))
     assert steps.select(list(expected[0])).to_pylist() == expected
+
+
+def test_a_few_ended_rows_among_many_open_ones_wait_only_if_they_can():
+    assembler = Assembler()
+    assembler.add(pa.table({"state": range(10), "done": [True] + [False] * 9}), np.zeros(10, np.int32))
+    assert assembler.take(can_wait=True) is None and assembler.held_rows == 10
+    assert assembler.take().steps["state"].to_pylist() == [0]
 
 
 def test_large_chunks_are_gathered_as_small_ones_are(monkeypatch):

@@ -202,7 +202,7 @@ class Sink:
             self._lost_steps, self._has_gap = self._lost_steps + steps, True
             raise
         if self._assembler.is_worth_taking:
-            self._pass_on(unfinished=False, may_overlap=True)
+            self._pass_on(unfinished=False, can_wait=True)
         self._pass_on_if_due()
 
     def _assemble(self, batch: StepBatch) -> None:
@@ -230,12 +230,12 @@ class Sink:
             self._pass_on(unfinished=False)
             self._has_unpublished = self._destination.is_failing
 
-    def _pass_on(self, *, unfinished: Collection[int] | bool, may_overlap: bool = False) -> None:
+    def _pass_on(self, *, unfinished: Collection[int] | bool, can_wait: bool = False) -> None:
         """Give the destination the episodes that have ended, and the open ones of the `unfinished` lanes.
 
-        With `may_overlap`, it may return while they are being written.
+        If that `can_wait`, it may leave a few for later, or return while they are being written.
         """
-        if (episodes := self._assembler.take(unfinished=unfinished)) is None:
+        if (episodes := self._assembler.take(unfinished=unfinished, can_wait=can_wait)) is None:
             return
         steps, split = episodes
         if self._store_every > 1:
@@ -243,7 +243,7 @@ class Sink:
             steps = steps.filter(arrow.from_numpy(kept))
         steps, resets = split_resets(steps)
         self._wait_for_writing()
-        if may_overlap and steps.nbytes >= BACKGROUND_BYTES:
+        if can_wait and steps.nbytes >= BACKGROUND_BYTES:
             with suppress(RuntimeError):  # at exit, Python 3.12 starts no thread
                 writing = threading.Thread(target=self._write, args=(steps, split, resets), daemon=True)
                 writing.start()

@@ -14,6 +14,7 @@ from trajframe.table.schema import FINAL_COLUMNS
 
 MEMORY_BUDGET = 256 * 2**20
 _LARGE_CHUNK_BYTES = 2**20
+_LEAST_SHARE = 0.25
 
 
 class Assembled(NamedTuple):
@@ -81,11 +82,12 @@ class Assembler:
     def held_rows(self) -> int:
         return sum(map(len, self._lanes))
 
-    def take(self, *, unfinished: Collection[int] | bool = False) -> Assembled | None:
+    def take(self, *, unfinished: Collection[int] | bool = False, can_wait: bool = False) -> Assembled | None:
         """Give out the episodes that have ended, and the open ones of the `unfinished` lanes (True for all).
 
         Past the memory budget the longest open episodes are given out in pieces, and named in `split`.
-        Returns None if no table was ever added. If the rows cannot be copied, as when memory runs out, they stay held.
+        Returns None if no table was ever added, or if the caller `can_wait` and few rows are ready: taking any copies
+        all that stay. If the rows cannot be copied, as when memory runs out, they stay held.
         """
         if not self._tables:
             return None
@@ -99,6 +101,9 @@ class Assembler:
         )
         given = np.where(closing, length, 0)
         self._make_room(given, length, closing, row_bytes=rows.nbytes / len(lane))
+        if can_wait and given.sum() < _LEAST_SHARE * len(lane):
+            self._held_bytes, self._new_bytes = rows.nbytes, 0
+            return None
 
         ended_at = last_row
         if "global_step" in rows.column_names and not rows["global_step"].null_count:
