@@ -14,7 +14,7 @@ import rlax
 import torch
 from stable_baselines3.common.buffers import RolloutBuffer
 from tianshou.algorithm import Algorithm
-from tianshou.data import ReplayBuffer, SpaceValues
+from tianshou.data import Batch, ReplayBuffer
 from torchrl.objectives.value import functional as torchrl
 
 import trajframe as tj
@@ -92,7 +92,7 @@ def from_rlax(x: SimpleNamespace) -> dict[str, np.ndarray]:
 def from_tianshou(x: SimpleNamespace) -> dict[str, np.ndarray]:
     buffer = ReplayBuffer(STEPS)
     for t in range(STEPS):
-        buffer.add(SpaceValues(obs=t, act=0, rew=x.reward[t], terminated=x.terminated[t], truncated=x.truncated[t]))
+        buffer.add(Batch(obs=t, act=0, rew=x.reward[t], terminated=x.terminated[t], truncated=x.truncated[t]))
     batch, rows = buffer.sample(0)
     targets, advantage = Algorithm.compute_episodic_return(batch, buffer, rows, x.next_value, x.value, GAMMA, LAM)
     nstep = Algorithm.compute_nstep_return(batch, buffer, rows, lambda _, at: torch.tensor(x.next_value[at]), GAMMA, N)
